@@ -1,0 +1,135 @@
+"""Image and text features from an open_clip model, as the model returns them."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwriter.encoders.clip_towers import encode_image, encode_text
+from shardwriter.encoders.locate import is_local, public_name, split_architecture
+from shardwriter.encoders.protocol import Encoder
+from shardwriter.encoders.runtime import Model, Runtime, loading, weights_hash
+from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.imaging.colour import as_image
+from shardwriter.options import BuildOptions
+
+
+def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
+    runtime = Runtime.choose(options)
+    clip, preprocess, tokenizer = _read(model)
+    activations = sorted({type(module).__name__ for module in clip.modules() if "GELU" in type(module).__name__})
+    identity = {
+        "model": public_name(model),
+        "weights": weights_hash(clip.state_dict().items()),
+        "activation": " ".join(activations),
+        "precision": runtime.precision,
+    }
+    network = Model(
+        _place(clip, runtime, runtime.dtype), lambda dtype: _place(_read(model)[0], runtime, dtype), runtime
+    )
+    batch_size = options.batch_size or (32 if runtime.on_cpu else 256)
+    return [
+        ImageEncoder(network, preprocess, identity, batch_size),
+        TextEncoder(network, tokenizer, identity, batch_size),
+    ]
+
+
+class ImageEncoder:
+    name = "clip_image"
+    fields: Sequence[str] = (name,)
+    reads = "pixels"
+
+    def __init__(self, model: Model, preprocess: Any, identity: dict[str, Any], batch_size: int) -> None:
+        self._model, self._preprocess = model, preprocess
+        self.identity, self.chunk_size = identity, batch_size
+
+    def prepare(self, pixels: np.ndarray, notes: Counter[str]) -> torch.Tensor:
+        prepared: torch.Tensor = self._preprocess(as_image(pixels))
+        return prepared
+
+    def encode(self, images: Sequence[torch.Tensor]) -> Sequence[Mapping[str, np.ndarray]]:
+        features = self._model.run(encode_image, torch.stack(list(images)))
+        return [{self.name: row} for row in features.half().numpy()]
+
+
+class TextEncoder:
+    """A row per caption. A caption past the context length is the mean of its parts."""
+
+    name = "clip_text"
+    fields: Sequence[str] = (name,)
+    reads = "captions"
+
+    def __init__(self, model: Model, tokenizer: Any, identity: dict[str, Any], batch_size: int) -> None:
+        self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
+        self.identity, self.chunk_size = identity, 4 * batch_size
+
+    def prepare(self, captions: Sequence[str], notes: Counter[str]) -> list[torch.Tensor]:
+        parts = [[caption] if self._fits(caption) else self._split(caption) for caption in captions]
+        notes["long captions split and averaged"] += sum(some != [whole] for some, whole in zip(parts, captions))
+        return [self._tokenizer(some) for some in parts]
+
+    def encode(self, samples: Sequence[list[torch.Tensor]]) -> Sequence[Mapping[str, np.ndarray]]:
+        captions = [parts for sample in samples for parts in sample]
+        tokens, copies = torch.cat(captions).unique(dim=0, return_inverse=True)
+        # Captions of like length share a batch, so that little of it is padding.
+        order = tokens.count_nonzero(dim=1).argsort(stable=True)
+        features = torch.cat([self._model.run(encode_text, tokens[some]) for some in order.split(self._batch_size)])
+        features = features[order.argsort()][copies]
+        means = torch.stack([parts.mean(dim=0) for parts in features.split([len(parts) for parts in captions])])
+        return [{self.name: rows.numpy()} for rows in means.half().split([len(sample) for sample in samples])]
+
+    def _fits(self, text: str) -> bool:
+        """Tokenizers cut silently, but what they cut shows as a change when they get more room."""
+        room = self._tokenizer.context_length
+        if len(text) < room // 4 and text.isascii():
+            return True
+        longer = self._tokenizer([text], context_length=room + 2)[0]
+        return bool(longer[room] == longer[room + 1] == self._padding)
+
+    @property
+    def _padding(self) -> int:
+        return int(self._tokenizer([""])[0, -1])
+
+    def _split(self, caption: str) -> list[str]:
+        """At full stops and commas. A part that is still too long is halved between words."""
+        parts = [part.strip() for part in re.split("[.,。，、]", caption) if part.strip()]
+        return [piece for part in parts or [caption] for piece in self._halve(part)]
+
+    def _halve(self, text: str) -> list[str]:
+        if len(text) < 2 or self._fits(text):
+            return [text]
+        middle = len(text) // 2
+        cut = space if (space := text.rfind(" ", middle // 2, middle + 1)) > 0 else middle
+        return self._halve(text[:cut].strip()) + self._halve(text[cut:].strip())
+
+
+def _read(model: str) -> tuple[Any, Any, Any]:
+    with loading("--clip", model):
+        import open_clip
+
+        architecture, weights = split_architecture(model)
+        local = os.path.expanduser(weights) if is_local(weights) else None
+        if architecture is None and (local or "/" in weights):
+            name, arguments = f"local-dir:{local}" if local else f"hf-hub:{weights}", {}
+        else:
+            name, arguments = architecture or weights, {"pretrained": local or weights}
+            if name not in open_clip.list_models():
+                hint = did_you_mean(name, open_clip.list_models())
+                raise OptionError(f"--clip {model}: open_clip has no architecture {name!r}{hint}")
+            tags = open_clip.list_pretrained_tags_by_model(name)
+            if not local and weights not in tags:
+                raise OptionError(
+                    f"--clip {model}: name the weights as {name}:TAG, with a file or one of {', '.join(tags)}"
+                )
+            # open_clip only warns when weights trained with QuickGELU meet an architecture without it.
+            arguments["force_quick_gelu"] = open_clip.get_pretrained_cfg(name, weights).get("quick_gelu", False)
+        clip, preprocess = open_clip.create_model_from_pretrained(name, **arguments)
+        return clip.eval(), preprocess, open_clip.get_tokenizer(name)
+
+
+def _place(clip: Any, runtime: Runtime, dtype: torch.dtype) -> torch.nn.Module:
+    return clip.to(runtime.device, dtype)  # type: ignore[no-any-return]

@@ -1,0 +1,37 @@
+"""Runs CLIP's two towers, leaving out work that cannot change the result."""
+
+from typing import Any
+
+import torch
+
+
+def encode_image(clip: Any, images: torch.Tensor) -> torch.Tensor:
+    features: torch.Tensor = clip.encode_image(images.to(next(clip.visual.parameters()).dtype), normalize=False)
+    return features
+
+
+def encode_text(clip: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """In a causal tower no token sees a later one, so the padding after the longest caption can go."""
+    features: torch.Tensor
+    mask = getattr(clip, "attn_mask", None)
+    if mask is None or getattr(clip, "text_pool_type", None) != "argmax":
+        features = clip.encode_text(tokens, normalize=False)
+        return features
+    length = int(tokens.argmax(dim=1).max()) + 1
+    shortened = {
+        "positional_embedding": clip.positional_embedding[:length],
+        "attn_mask": mask[:length, :length],
+    }
+    features = torch.func.functional_call(
+        _TextTower(clip), {f"clip.{k}": v for k, v in shortened.items()}, tokens[:, :length]
+    )
+    return features
+
+
+class _TextTower(torch.nn.Module):
+    def __init__(self, clip: Any) -> None:
+        super().__init__()
+        self.clip = clip
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.clip.encode_text(tokens, normalize=False)

@@ -1,0 +1,106 @@
+"""From checked bytes to a batch: decode each field, run the transforms, hand over tensors."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwriter.format.fields import CONDITIONING
+from shardwriter.format.manifest import Manifest
+from shardwriter.format.sample import user_metadata
+from shardwriter.imaging.geometry import Geometry
+from shardwriter.loaders import columns
+from shardwriter.loaders.batch import Batch
+from shardwriter.loaders.chance import Draws
+from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.transforms.transform import Choices, Transform
+
+_FROM_INDEX = ("label", "label_name", *CONDITIONING)
+_FLIPPED = {"latent": "latent_flip", "latent_std": "latent_flip_std"}
+
+
+class Raw(NamedTuple):
+    """All that a batch is made from. It can be sent to another process."""
+
+    rows: np.ndarray
+    members: Mapping[str, list[bytes]]  # by field
+    datasets: np.ndarray
+    choices: Choices
+    seeds: np.ndarray
+    padding: np.ndarray
+
+
+class Assembler:
+    def __init__(
+        self,
+        schema: Schema,
+        transforms: Sequence[Transform],
+        geometry: Geometry | None,
+        manifests: Sequence[Manifest],
+    ) -> None:
+        self.transforms, self._geometry = transforms, geometry
+        self._loaded, self._helpers = schema.loaded, schema.helpers
+        self._suffixes = {field: member.rpartition(".")[2] for field, member in schema.members[0].items()}
+        self._empty_caption, self._picks_caption = schema.empty_caption, schema.picks_caption
+        self._class_names = [manifest.class_names for manifest in manifests]
+        self._foreign = [manifest.foreign for manifest in manifests]
+        self.flipped_fields = {
+            name: _FLIPPED[name] for name in self._loaded if schema.flips_latent and name in _FLIPPED
+        }
+        self.reads = list(dict.fromkeys(member for name in self._loaded for member in self._members_for(name)))
+
+    def _members_for(self, name: str) -> list[str]:
+        if name in _FROM_INDEX:
+            return []
+        if name == "caption" and not self._picks_caption:
+            return ["txt"]
+        if name in ("caption", "captions"):
+            return ["json", "txt"] if any(self._foreign) else ["json"]
+        return [name] if name in self._suffixes and name != "source" else ["json"]
+
+    def __call__(self, raw: Raw) -> dict[str, Any]:
+        keys = [key.decode() for key in raw.rows["key"].tolist()]
+        batch = Batch({"key": keys, "padding": raw.padding}, raw.rows, self._helpers, self._empty_caption)
+        described = self._described(raw, keys) if "json" in raw.members else []
+        pictures = [name for name in self._loaded if name in columns.PICTURES]
+        if pictures or self._geometry:
+            foreign = [self._foreign[which] for which in raw.datasets.tolist()]
+            columns.load_pictures(
+                batch, {name: raw.members[name] for name in pictures}, raw.rows, foreign, self._geometry
+            )
+        for name in self._loaded:
+            if name not in pictures and name not in CONDITIONING:
+                batch.fields[name] = self._column(name, raw, described)
+        for number, transform in enumerate(self.transforms):
+            transform.apply(batch, Draws(raw.seeds).fork(number))
+        return batch.finish([name for name in self._loaded if name in CONDITIONING])
+
+    def _column(self, name: str, raw: Raw, described: list[dict[str, Any]]) -> Any:
+        if name == "label":
+            return raw.rows["label"].copy()
+        if name == "label_name":
+            names = (self._class_names[which] for which in raw.datasets.tolist())
+            return [some[at] if 0 <= at < len(some) else "" for some, at in zip(names, raw.rows["label"].tolist())]
+        if name == "caption" and not self._picks_caption:
+            return list(map(bytes.decode, raw.members["txt"]))
+        if name == "caption":
+            return [one["captions"][at] for one, at in zip(described, raw.choices.caption.tolist())]
+        if name in ("captions", "source"):
+            return [one[name] for one in described]
+        if name in self._empty_caption:
+            return columns.array_rows(raw.members[name], raw.choices.caption)
+        if name in self._suffixes:
+            return columns.members(raw.members[name], self._suffixes[name])
+        metadata = [user_metadata(one) for one in described]
+        return metadata if name == "metadata" else [one.get(name) for one in metadata]
+
+    def _described(self, raw: Raw, keys: list[str]) -> list[dict[str, Any]]:
+        """Each sample's json member. Someone else's is all metadata, and is given the shape of ours."""
+        described: list[Any] = json.loads(b"[%b]" % b",".join([data or b"{}" for data in raw.members["json"]]))
+        for at, which in enumerate(raw.datasets.tolist() if any(self._foreign) else ()):
+            if self._foreign[which]:
+                caption = raw.members["txt"][at].decode() if "txt" in raw.members else ""
+                metadata = described[at] if isinstance(described[at], dict) else {"json": described[at]}
+                described[at] = {"source": keys[at], "captions": [caption], "metadata": metadata}
+        return described

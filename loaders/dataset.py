@@ -1,0 +1,74 @@
+"""Random access to samples."""
+
+import operator
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+
+from shardwriter.loaders.delivery import REQUESTS_IN_FLIGHT
+from shardwriter.loaders.feed import Data, Feed
+from shardwriter.loaders.plan import Stretch
+from shardwriter.loaders.reader import Reader
+from shardwriter.parallel import threads
+
+
+class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
+    """Samples by position or by key, for any DataLoader. The keywords are in docs/loading.md."""
+
+    def __init__(self, data: Data, **reading: Any) -> None:
+        self._feed = Feed(data, **reading)
+        self._starts = np.concatenate([[0], np.cumsum(self._feed.view.counts.sum(axis=1, dtype=np.int64))])
+        self._epoch = 0
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self._feed.datasets[0].manifest.class_names)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Random transforms draw anew for each epoch."""
+        self._epoch = epoch
+        if self._feed.weights:  # a mix rotates its samples from epoch to epoch
+            vars(self).pop("_keys", None)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
+        return self.__getitems__([which])[0]
+
+    def __getitems__(self, several: Sequence[SupportsIndex | str]) -> list[dict[str, Any]]:
+        """A DataLoader calls this with a whole batch, whose reads can then overlap."""
+        numbers = np.array([self._number(which) for which in several], np.int64)
+        shards = np.searchsorted(self._starts, numbers, "right") - 1
+        ones = np.ones_like(numbers)
+        stretch = Stretch(shards, numbers - self._starts[shards], sizes=ones, buckets=ones - 1, padding=ones < 0)
+        with threads(REQUESTS_IN_FLIGHT) as requests:
+            opened = Reader(self._feed, self._epoch, requests).open(stretch)
+            batches = [self._feed.assembler(opened.read(step)) for step in range(len(numbers))]
+        return [{name: column[0] for name, column in batch.items() if name != "padding"} for batch in batches]
+
+    def _number(self, which: SupportsIndex | str) -> int:
+        if isinstance(which, str):
+            keys, order = self._keys
+            at = int(np.searchsorted(keys, which.encode()))
+            if at == len(keys) or keys[at] != which.encode():
+                raise KeyError(f"no sample has the key {which!r}")
+            return int(order[at])
+        number = operator.index(which)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"there is no sample {number} among {len(self):,}")
+        return number % len(self)
+
+    @cached_property
+    def _keys(self) -> tuple[np.ndarray, np.ndarray]:
+        """Every key in sorted order, and its position. This reads all indexes, once."""
+        parts = []
+        for shard, count in enumerate(np.diff(self._starts).tolist()):
+            places = self._feed.view.resolve(np.full(count, shard), np.arange(count), self._epoch)
+            parts.append(self._feed.rows.take(*places, None)["key"].copy())
+        keys = np.concatenate(parts)
+        order = np.argsort(keys, kind="stable")
+        return keys[order], order

@@ -1,0 +1,88 @@
+"""What a Loader and a Dataset share: the opened data, the selection, and how a batch is made."""
+
+import inspect
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from shardwriter import values
+from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.loaders.arguments import parsed
+from shardwriter.loaders.assemble import Assembler
+from shardwriter.loaders.cache import Cache
+from shardwriter.loaders.rows import Rows, read_index
+from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.selection import Selection
+from shardwriter.loaders.transforms.adapters import as_transform
+from shardwriter.loaders.view import View
+from shardwriter.storage import Location
+
+Data = Location | Sequence[Location] | Mapping[Any, float]
+"""One dataset, a list of them to be read as one, or a dict of datasets and their weights."""
+
+
+class Feed:
+    def __init__(
+        self,
+        data: Data,
+        *,
+        fields: Sequence[str] | None = None,
+        transforms: Sequence[Any] = (),
+        seed: int = 0,
+        index: Location | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | str = "50GB",
+        **choosing: Any,
+    ) -> None:
+        known = [*inspect.signature(Feed).parameters, *inspect.signature(Selection.parse).parameters]
+        for name in choosing.keys() - known:
+            hint = " (threads are workers=, and worker processes are processes=)" if name == "num_workers" else ""
+            raise OptionError(f"there is no keyword {name!r}{hint or did_you_mean(name, known)}")
+        self.selection = Selection.parse(**choosing)
+        self.seed = parsed("seed", seed, values.whole(-(2**63)))
+        locations, self.weights = _locations(data)
+        if index is not None and len(locations) > 1:
+            raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
+        self.datasets = [StoredDataset.open(location, storage_options, index) for location in locations]
+        self.remote = any(dataset.shards.remote or dataset.indexes.remote for dataset in self.datasets)
+        self.cache = None
+        if cache_dir is not None:
+            tables = [dataset.table.shards for dataset in self.datasets]
+            in_use = {
+                value for table in tables for name in ("checksum", "index_checksum") for value in table[name].tolist()
+            }
+            self.cache = Cache(cache_dir, parsed("cache_size", cache_size, values.byte_count), in_use)
+        self.view = View(self.datasets, self.weights, self.selection, partial(read_index, cache=self.cache))
+
+        self.schema = Schema(self.datasets, fields, self.view.any_size)
+        if self.selection.geometry:
+            cached = [name for name in self.schema.image_features if name != "clip_image"]
+            self.schema.refuse(cached, "size= or buckets=", "which has the stored size")
+        steps = [as_transform(one) for one in (transforms if isinstance(transforms, Sequence) else [transforms])]
+        for transform in steps:
+            transform.check(self.schema)
+        self.schema.check()
+        self.assembler = Assembler(self.schema, steps, self.selection.geometry, [one.manifest for one in self.datasets])
+        indexed = [*self.assembler.reads, *self.assembler.flipped_fields.values()]
+        members = [{field: some.get(field, field) for field in indexed} for some in self.schema.members]
+        self.rows = Rows(self.datasets, self.view, self.selection, members, self.cache)
+
+    def settings(self) -> dict[str, Any]:
+        """What decides which samples an epoch has, wherever they are stored."""
+        tables = " ".join(dataset.manifest.files[dataset.manifest.table] for dataset in self.datasets)
+        return {"dataset": tables, "weights": self.weights, "seed": self.seed, **self.selection.settings()}
+
+
+def _locations(data: Data) -> tuple[list[Location], list[float] | None]:
+    locations = list(data) if isinstance(data, Mapping | list | tuple) else [data]
+    if not locations or not all(isinstance(one, str | os.PathLike) for one in locations):
+        raise OptionError(f"expected a dataset's path or URL, a list of them, or a dict with weights, not {data!r}")
+    if not isinstance(data, Mapping):
+        return locations, None
+    if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in data.values()):
+        raise OptionError(f"weights are numbers above 0, not {list(data.values())}")
+    return locations, [float(weight) for weight in data.values()]

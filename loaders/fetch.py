@@ -1,0 +1,117 @@
+"""Gets the bytes of a stretch's members: straight from local files, or ahead of time in merged ranges."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from shardwriter.errors import StorageError
+from shardwriter.format.checksum import checksum
+from shardwriter.loaders.cache import Cache
+from shardwriter.loaders.ranges import merge
+from shardwriter.storage import LocalStore, Store
+
+WIDEST_GAP = 48 << 10  # about what a link carries in the time that a request costs
+OVERDRAFT = 1.1  # a rank downloads at most this many times the stored size of its samples
+
+
+class ShardFile(NamedTuple):
+    store: Store
+    name: str
+    checksum: int
+
+
+class Spans(NamedTuple):
+    """Arrays with an entry per member, sample after sample."""
+
+    files: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    checksums: np.ndarray
+
+
+class Fetch(Protocol):
+    def read(self, members: slice) -> list[bytes]:
+        """Unchecked. The caller reads what fails its checksum again, and reports what stays wrong."""
+
+
+class _Descriptor:
+    """Closes when the last stretch that reads its file is gone."""
+
+    number = -1
+
+    def __del__(self) -> None:
+        if self.number >= 0:
+            os.close(self.number)
+
+
+class LocalFetch:
+    _open: WeakValueDictionary[tuple[str, str, int], _Descriptor] = WeakValueDictionary()
+
+    def __init__(self, files: Sequence[ShardFile], spans: Spans) -> None:
+        self._held = [self._descriptor(file) for file in files]
+        self._descriptors = np.array([held.number for held in self._held], int)[spans.files].tolist()
+        self._offsets, self._sizes = spans.offsets.tolist(), spans.sizes.tolist()
+
+    def read(self, members: slice) -> list[bytes]:
+        try:
+            return list(map(os.pread, self._descriptors[members], self._sizes[members], self._offsets[members]))
+        except OSError:
+            return [b""] * len(self._sizes[members])
+
+    def _descriptor(self, file: ShardFile) -> _Descriptor:
+        assert isinstance(file.store, LocalStore)
+        name = file.store.root, file.name, file.checksum
+        if (held := self._open.get(name)) is None:
+            held = _Descriptor()
+            with suppress(StorageError):
+                held.number = file.store.open_descriptor(file.name)
+                self._open[name] = held
+        return held
+
+
+class RangeFetch:
+    def __init__(
+        self,
+        files: Sequence[ShardFile],
+        spans: Spans,
+        stored_bytes: float,
+        pool: Executor,
+        cache: Cache | None,
+    ) -> None:
+        self._files, self._spans, self._cache = files, spans, cache
+        waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
+        ranges = self._ranges = merge(spans.files, spans.offsets, spans.sizes, WIDEST_GAP, waste)
+        self._within = spans.offsets - ranges.offsets[ranges.of_member]
+        self._by_range = np.argsort(ranges.of_member, kind="stable")
+        self._bounds = np.searchsorted(ranges.of_member[self._by_range], np.arange(len(ranges.sizes) + 1))
+        first_needed = np.argsort(self._by_range[self._bounds[:-1]])
+        self._downloads: dict[int, Future[bytes]] = {n: pool.submit(self._download, n) for n in first_needed.tolist()}
+
+    def read(self, members: slice) -> list[bytes]:
+        spans = (array[members].tolist() for array in (self._ranges.of_member, self._within, self._spans.sizes))
+        return [self._downloads[number].result()[start : start + size] for number, start, size in zip(*spans)]
+
+    def _download(self, number: int) -> bytes:
+        file = self._files[self._ranges.files[number]]
+        offset, size = int(self._ranges.offsets[number]), int(self._ranges.sizes[number])
+        cache = self._cache if file.store.remote else None
+        if cache and self._sound(number, data := cache.get(file.checksum, offset, size)):
+            return data
+        for _ in range(3):  # one request again is cheaper than one for each member of a range cut short
+            data = file.store.read_range(file.name, offset, size)
+            if len(data) == size:
+                break
+        if cache and self._sound(number, data):
+            cache.put(file.checksum, offset, data)
+        return data
+
+    def _sound(self, number: int, data: bytes) -> bool:
+        members = self._by_range[self._bounds[number] : self._bounds[number + 1]]
+        spans = (array[members].tolist() for array in (self._within, self._spans.sizes, self._spans.checksums))
+        view = memoryview(data)
+        return all(checksum(view[start : start + size]) == expected for start, size, expected in zip(*spans))

@@ -1,0 +1,164 @@
+"""The Loader, which takes the place of torch's DataLoader."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from shardwriter import values
+from shardwriter.errors import OptionError
+from shardwriter.loaders import state
+from shardwriter.loaders.arguments import parsed
+from shardwriter.loaders.deal import steps_per_rank
+from shardwriter.loaders.delivery import Delivery
+from shardwriter.loaders.device import on_device, usable_device
+from shardwriter.loaders.feed import Data, Feed
+from shardwriter.loaders.order import Order, batch_count
+from shardwriter.loaders.plan import Plan
+from shardwriter.loaders.ranks import find_rank
+from shardwriter.loaders.state import Position
+
+
+class Loader:
+    """Batches of one bucket each. An epoch delivers every sample exactly once across all ranks, and
+    every rank takes `len(loader)` steps. Each pass that reaches its last batch is one epoch.
+
+    It also takes every keyword of `Dataset`: `fields`, `transforms`, `seed`, `where`, `keys`, `split`,
+    `val_share`, `size`, `fit`, `buckets`, `bucket_step`, `index`, `storage_options`, `cache_dir` and
+    `cache_size`. docs/loading.md describes them all.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulate: int = 1,
+        device: str | int | torch.device | None = None,
+        workers: int | None = None,
+        processes: int = 0,
+        start_method: str | None = None,
+        on_damage: str = "raise",
+        **reading: Any,
+    ) -> None:
+        self.batch_size: int = parsed("batch_size", batch_size, values.whole(1))
+        self.accumulate: int = parsed("accumulate", accumulate, values.whole(1))
+        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._given_rank = rank, world_size
+        self._substitutes = parsed("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
+        self.substituted: list[str] = []  # the keys of the damaged samples that were replaced
+        self._device = None if device is None else usable_device(device)
+        self._feed = feed = Feed(data, **reading)
+        if feed.schema.any_size and feed.schema.pictures and self.batch_size > 1:
+            raise OptionError(
+                "the images differ in size, so they cannot share a batch: pass size= or buckets=, or a crop "
+                "among the transforms, or build with --size or --buckets"
+            )
+        self._delivery = Delivery(
+            feed,
+            self.batch_size,
+            None if workers is None else max(1, parsed("workers", workers, values.whole(0))),
+            parsed("processes", processes, values.whole(0)),
+            start_method and parsed("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),
+            pin=self._device is not None and self._device.type == "cuda",
+        )
+        self._start = Position()  # where a new pass begins
+        self._handed = Position()  # what has been handed over
+        len(self)
+        small = [size for size, total in zip(feed.view.buckets, feed.view.totals) if 0 < total < self.batch_size]
+        if drop_last and small:
+            warnings.warn(
+                f"with drop_last=True, buckets of fewer than {self.batch_size} samples never train: "
+                + ", ".join(f"{width}x{height}" for width, height in small),
+                stacklevel=2,
+            )
+
+    # Looked up on each use, since a trainer may start its process group after the loader is made.
+    @property
+    def rank(self) -> int:
+        return find_rank(*self._given_rank)[0]
+
+    @property
+    def world_size(self) -> int:
+        return find_rank(*self._given_rank)[1]
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or that the next pass delivers."""
+        return self._start.epoch
+
+    @property
+    def samples(self) -> int:
+        """How many samples an epoch has on all ranks together, before `drop_last`."""
+        return int(self._feed.view.totals.sum())
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self._feed.datasets[0].manifest.class_names)
+
+    def __len__(self) -> int:
+        batches = batch_count(self._feed.view.totals, self.batch_size, self._drop_last)
+        steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
+        if not steps:
+            raise OptionError(
+                f"an epoch would have no steps: {self.samples:,} samples make {batches:,} full batches of "
+                f"{self.batch_size}, and world_size × accumulate is {self.world_size * self.accumulate}. "
+                "Lower batch_size or pass drop_last=False"
+            )
+        return steps
+
+    def set_epoch(self, epoch: int) -> None:
+        """A position loaded within that same epoch is kept."""
+        epoch = parsed("epoch", epoch, values.whole(0))
+        self._start = self._handed = self._start if epoch == self._start.epoch else Position(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The batches handed over so far. It is the same on every rank while they are in step."""
+        return state.save(self._handed, self._settings())
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        position = state.load(saved, self._settings())
+        # On another world size, all that was left of the epoch may have been padding.
+        if not self._plan(position.continued_on(self.world_size, self.accumulate)).steps:
+            position = Position(position.epoch + 1)
+        self._start = self._handed = position
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        if torch.utils.data.get_worker_info() is not None:
+            raise OptionError(
+                "a Loader takes the place of torch's DataLoader and cannot run inside one: iterate it "
+                "directly and set workers=, or give the DataLoader a shardwriter Dataset"
+            )
+        len(self)
+        self._handed = self._start
+        return self._pass(self._start.continued_on(self.world_size, self.accumulate))
+
+    def _pass(self, start: Position) -> Iterator[dict[str, Any]]:
+        plan = self._plan(start)
+        stretches = plan.stretches(self.rank, first_alone=self._feed.remote)
+        substituted = self.substituted if self._substitutes else None
+        with closing(self._delivery.run(stretches, start.epoch, substituted)) as made:
+            batches = on_device(made, self._device) if self._device else made
+            for done, batch in enumerate(batches, start.legs[-1].steps + 1):
+                if done < plan.steps:
+                    self._handed = start.at_step(done)
+                else:  # Lightning takes exactly len() batches and never asks for the end.
+                    made.close()
+                    self._start = self._handed = Position(start.epoch + 1)
+                yield batch
+
+    def _plan(self, position: Position) -> Plan:
+        view = self._feed.view
+        seed = (self._feed.seed, position.epoch) if self._shuffle else None
+        order = Order(view.counts, view.grain, self.batch_size, self._drop_last, seed)
+        return Plan(order, position.legs, self._drop_last)
+
+    def _settings(self) -> dict[str, Any]:
+        own = {"batch_size": self.batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
+        return self._feed.settings() | own

@@ -1,0 +1,142 @@
+"""From a stretch of the plan to checked bytes, a batch at a time."""
+
+import warnings
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwriter.errors import DamagedError, NotFoundError
+from shardwriter.format.checksum import checksum
+from shardwriter.format.index import member_columns, read_member
+from shardwriter.loaders.assemble import Raw
+from shardwriter.loaders.chance import Draws, hashed, seed_of
+from shardwriter.loaders.feed import Feed
+from shardwriter.loaders.fetch import Fetch, LocalFetch, RangeFetch, ShardFile, Spans
+from shardwriter.loaders.plan import Stretch
+from shardwriter.loaders.transforms.transform import Choices
+
+MOST_SUBSTITUTES = 32
+
+
+class DamagedSample(DamagedError):
+    def __init__(self, message: str, place: int = 0, key: str = "") -> None:
+        super().__init__(message)
+        self.place, self.key = place, key
+
+
+@dataclass(frozen=True)
+class Reader:
+    feed: Feed
+    epoch: int
+    requests: Executor  # for remote reads
+    substituted: list[str] | None = None  # the keys of damaged samples; None makes damage an error
+
+    def open(self, stretch: Stretch) -> "OpenStretch":
+        return OpenStretch(self, stretch)
+
+
+class OpenStretch:
+    """Making one reads the indexes that it needs and, for a remote dataset, starts its downloads."""
+
+    def __init__(self, reader: Reader, stretch: Stretch) -> None:
+        feed, self._reader, self.stretch = reader.feed, reader, stretch
+        self._bounds = [0, *np.cumsum(stretch.sizes).tolist()]
+        shards, places = feed.view.resolve(stretch.shards, stretch.positions, reader.epoch)
+        self._rows = feed.rows.take(shards, places, reader.requests if feed.remote else None)
+        self._datasets = feed.view.dataset_of(shards)
+        # An occurrence, not a stored sample, is what draws: each repeat gets its own augmentation.
+        self._seeds = hashed(stretch.positions, hashed(stretch.shards, seed_of(feed.seed, reader.epoch, "draws")))
+        self._choices = Choices.plain(self._rows["caption_count"])
+        for number, transform in enumerate(feed.assembler.transforms):
+            transform.choose(self._choices, Draws(self._seeds).fork(number))
+
+        distinct, files = np.unique(shards, return_inverse=True)
+        self._files = [self._file(shard) for shard in distinct.tolist()]
+        self._fields = feed.assembler.reads
+        columns = [[self._column(field, part) for field in self._fields] for part in range(3)]
+        offsets, sizes, checksums = (np.array(some).T.ravel() for some in columns)
+        self._spans = Spans(np.repeat(files, len(self._fields)), offsets, sizes.astype(np.int64), checksums)
+        self._fetch: Fetch
+        if feed.remote and self._fields:
+            stored_bytes = float(feed.view.sample_bytes[self._datasets].sum())
+            self._fetch = RangeFetch(self._files, self._spans, stored_bytes, reader.requests, feed.cache)
+        else:
+            self._fetch = LocalFetch(self._files if self._fields else [], self._spans)
+
+    def read(self, step: int) -> Raw:
+        try:
+            return self._read(step)
+        except DamagedSample as damage:
+            if self._reader.substituted is None:
+                raise DamagedError(str(damage)) from None
+            return self._substitute(step, damage)
+
+    def _read(self, step: int) -> Raw:
+        start, stop, width = self._bounds[step], self._bounds[step + 1], len(self._fields)
+        members = slice(start * width, stop * width)
+        try:
+            data = self._fetch.read(members)
+            expected = self._spans.checksums[members].tolist()
+            if list(map(checksum, data)) != expected:
+                for at in range(len(data)):
+                    if checksum(data[at]) != expected[at]:
+                        data[at] = self._read_again(members.start + at, at // width)
+        except NotFoundError as error:
+            datasets = [self._reader.feed.datasets[which] for which in np.unique(self._datasets[start:stop])]
+            raise next((told for one in datasets if (told := one.explain(error)) is not error), error) from None
+        return Raw(
+            rows=self._rows[start:stop],
+            members={field: data[at::width] for at, field in enumerate(self._fields)},
+            datasets=self._datasets[start:stop],
+            choices=self._choices.between(start, stop),
+            seeds=self._seeds[start:stop],
+            padding=np.full(stop - start, self.stretch.padding[step]),
+        )
+
+    def _read_again(self, member: int, place: int) -> bytes:
+        file, *span = (int(array[member]) for array in self._spans)
+        sample, field = divmod(member, len(self._fields))
+        key = self._rows["key"][sample].decode()
+        try:
+            return read_member(self._files[file].store, self._files[file].name, key, self._fields[field], *span)
+        except DamagedError as error:
+            raise DamagedSample(str(error), place, key) from error
+
+    def _substitute(self, step: int, damage: DamagedSample) -> Raw:
+        """The step with other samples of its bucket in the damaged ones' places, marked as padding."""
+        assert self._reader.substituted is not None
+        samples, counts = slice(*self._bounds[step : step + 2]), self._reader.feed.view.counts
+        shards, positions = self.stretch.shards[samples].copy(), self.stretch.positions[samples].copy()
+        single = Stretch(shards, positions, *(column[step : step + 1] for column in self.stretch[2:]))
+        bucket = int(single.buckets[0])
+        ends = np.cumsum(counts[:, bucket], dtype=np.int64)
+        tries = np.zeros(len(shards), int)
+        while tries[damage.place] < MOST_SUBSTITUTES:
+            at = damage.place
+            if not tries[at]:
+                self._reader.substituted.append(damage.key)
+                warnings.warn(f"{damage}; another sample takes its place", stacklevel=1)
+            tries[at] += 1
+            pick = Draws(self._seeds[samples]).fork("substitute", int(tries[at])).below(ends[-1])[at]
+            shards[at] = shard = np.searchsorted(ends, pick, "right")
+            positions[at] = int(counts[shard, : bucket + 1].sum()) - (ends[shard] - pick)
+            try:
+                raw = OpenStretch(self._reader, single)._read(0)
+                return raw._replace(padding=raw.padding | (tries > 0))
+            except DamagedSample as more:
+                damage = more
+        raise DamagedError(f"{damage}, and so are the {MOST_SUBSTITUTES} samples that were tried before it")
+
+    def _file(self, shard: int) -> ShardFile:
+        feed = self._reader.feed
+        which = int(feed.view.dataset_of(np.array(shard)))
+        dataset, number = feed.datasets[which], shard - int(feed.view.first_shards[which])
+        return ShardFile(dataset.shards, dataset.table.name(number), int(dataset.table.shards["checksum"][number]))
+
+    def _column(self, field: str, part: int) -> np.ndarray:
+        """A flipped sample reads its flipped latent, and only that."""
+        column: np.ndarray = self._rows[member_columns(field)[part]]
+        if flipped := self._reader.feed.assembler.flipped_fields.get(field):
+            return np.where(self._choices.flipped, self._rows[member_columns(flipped)[part]], column)
+        return column

@@ -1,0 +1,109 @@
+"""What a batch is made from and what it ends up holding, settled before anything is read."""
+
+from collections.abc import Sequence
+
+from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.fields import field_of
+from shardwriter.format.sample import COMPANIONS
+
+_ONLY_ON_REQUEST = ("latent_flip", "latent_std", "latent_flip_std", "captions", "metadata")
+
+
+class Schema:
+    """Transforms adjust it in turn, and refuse here what would train on mismatched data."""
+
+    def __init__(self, datasets: Sequence[StoredDataset], fields: Sequence[str] | None, any_size: bool) -> None:
+        self._datasets = datasets
+        manifests = [dataset.manifest for dataset in datasets]
+        self.stored = [name for name in manifests[0].fields if all(name in other.fields for other in manifests)]
+        self.members = [{field_of(member): member for member in manifest.members} for manifest in manifests]
+        self.empty_caption = datasets[0].table.empty_caption
+        self.any_size = any_size  # whether the images of a batch may still differ in size
+        self.floats = False  # whether the pixels are no longer uint8
+        self.picks_caption = False  # whether a caption other than the first may be delivered
+        self.flips_latent = False
+        self.tokenized = False
+        self.open_ended = False  # whether a user's function may have added fields
+        if isinstance(fields, str):
+            raise OptionError(f"fields= takes a list, such as [{fields!r}]")
+        self.everything = fields is None
+        if fields is None:
+            metadata = manifests[0].metadata.keys() - self.members[0].keys()
+            basic = ("caption", "label", "label_name", "source", "original_size")
+            fields = [n for n in self.stored if n not in _ONLY_ON_REQUEST and (n in basic or n not in metadata)]
+        self.asked = [name for name in dict.fromkeys(fields) if name not in ("key", "padding")]
+        self.loaded = [name for name in self.asked if name in self.stored]
+        self.helpers: list[str] = []  # loaded for a transform, and left out of the batch
+        self.present = list(self.loaded)  # what the next transform finds
+
+    @property
+    def pictures(self) -> list[str]:
+        return [name for name in self.present if name in ("image", "hint", *COMPANIONS)]
+
+    @property
+    def text_features(self) -> list[str]:
+        return [name for name in self.present if name in self.empty_caption]
+
+    @property
+    def image_features(self) -> list[str]:
+        return [name for name in self.present if name in ("latent", "latent_flip", "clip_image")]
+
+    def need(self, name: str, user: object, fix: str = "") -> None:
+        """Load a field for a transform, whether or not the batch is to hold it."""
+        if name in self.present:
+            return
+        if name not in self.stored or name in self.loaded:
+            raise OptionError(f"{user} needs the field {name!r}, which is not there" + (f": {fix}" if fix else ""))
+        for names in (self.loaded, self.helpers, self.present):
+            names.append(name)
+
+    def add(self, name: str) -> None:
+        if name in self.present:
+            raise OptionError(f"two fields would have the name {name!r}")
+        self.present.append(name)
+        self.asked = [asked for asked in self.asked if asked != name]
+
+    def hide(self, *names: str) -> None:
+        self.helpers += [name for name in names if name in self.present]
+
+    def refuse(self, names: Sequence[str], user: object, why: str) -> None:
+        if names:
+            fix = "pass fields= without it" if self.everything else "take it out of fields="
+            raise OptionError(f"{user} would not match the cached {names[0]}, {why}: {fix}")
+
+    def check(self) -> None:
+        for name in self.asked:
+            if name not in self.stored and (name in _HOW_TO_GET or not self.open_ended):
+                lacking = next(dataset for dataset in self._datasets if name not in dataset.manifest.fields)
+                hint = _HOW_TO_GET.get(name) or did_you_mean(name, self.stored)
+                raise OptionError(
+                    f"{lacking.shards} has no field {name!r}{hint}; it has {', '.join(lacking.manifest.fields)}"
+                )
+        first = self._datasets[0]
+        for other in self._datasets[1:]:
+            for name in self.loaded:
+                if (made := _maker(first, name)) != (also := _maker(other, name)):
+                    differing = ", ".join(key for key in {**made, **also} if made.get(key) != also.get(key))
+                    raise OptionError(
+                        f"cannot mix the {name} of {first.shards} and of {other.shards}, which differ in {differing}: "
+                        "build both the same way, or leave it out of fields="
+                    )
+
+
+_HOW_TO_GET = {
+    "latent": " (build with --vae)",
+    "latent_flip": " (build with --vae and --flip)",
+    "clip_image": " (build with --clip)",
+    "clip_text": " (build with --clip)",
+    "hint": " (CannyHint adds it)",
+}
+
+
+def _maker(dataset: StoredDataset, field: str) -> dict[str, object]:
+    """What gives a field's values their meaning."""
+    if field == "label":
+        return {"class names": dataset.manifest.class_names}
+    encoders = dataset.manifest.encoders
+    identity = encoders.get(field) or next((one for one in encoders.values() if field in one.get("fields", ())), {})
+    return {key: value for key, value in identity.items() if key not in ("model", "precision", "fields")}

@@ -1,0 +1,111 @@
+"""Which samples of a shard are delivered, how often, and in which bucket."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from shardwriter import values
+from shardwriter.errors import OptionError
+from shardwriter.format.checksum import checksum, fingerprint
+from shardwriter.format.manifest import Manifest
+from shardwriter.format.where import compile_where
+from shardwriter.imaging.buckets import Buckets, Size
+from shardwriter.imaging.geometry import Geometry
+from shardwriter.loaders.arguments import parsed
+from shardwriter.loaders.order import spread
+
+
+@dataclass(frozen=True)
+class Selection:
+    where: str | None
+    keys: np.ndarray | None  # sorted
+    split: str | None
+    val_share: float
+    geometry: Geometry | None  # applied as images are loaded
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        where: str | None = None,
+        keys: Iterable[str] | None = None,
+        split: str | None = None,
+        val_share: float = 0.05,
+        size: Any = None,
+        fit: str = "crop",
+        buckets: Any = None,
+        bucket_step: int = 64,
+    ) -> "Selection":
+        if size is not None and buckets is not None:
+            raise OptionError("pass size= or buckets=, not both")
+        if isinstance(keys, str):
+            raise OptionError("keys= takes a list of keys, not one string")
+        geometry = None
+        if size is not None:
+            geometry = Geometry(
+                parsed("size", size, values.size), parsed("fit", fit, values.one_of("crop", "pad", "stretch"))
+            )
+        elif buckets is not None:
+            target, step = (
+                parsed("buckets", buckets, values.size),
+                parsed("bucket_step", bucket_step, values.whole(1)),
+            )
+            geometry = Geometry(buckets=Buckets.around(target, step, None, None, upscale=True))
+        return cls(
+            where,
+            None if keys is None else np.unique(np.array([str(key).encode() for key in keys], "S")),
+            split and parsed("split", split, values.one_of("train", "val")),
+            parsed("val_share", val_share, values.share),
+            geometry,
+        )
+
+    def needs_indexes(self, manifest: Manifest) -> bool:
+        """Whether the shard table's counts do not hold under this selection."""
+        choosing = self.where is not None or self.keys is not None or self.split is not None
+        return choosing or manifest.repeats or bool(self.geometry and self.geometry.buckets)
+
+    def settings(self) -> dict[str, Any]:
+        """What a saved state depends on."""
+        buckets = self.geometry and self.geometry.buckets
+        return {
+            "where": self.where,
+            "keys": None if self.keys is None else fingerprint([key.decode() for key in self.keys.tolist()]),
+            "split": self.split and f"{self.split}, with val_share {self.val_share}",
+            "buckets": self.geometry and (repr(buckets) if buckets else "one size"),
+        }
+
+    def apply(self, rows: np.ndarray, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
+        """The row of each occurrence, grouped by bucket, and its bucket as width << 32 | height."""
+        keep = np.ones(len(rows), bool) if self.where is None else compile_where(self.where, manifest)(rows)
+        if self.keys is not None:
+            keep &= np.isin(rows["key"], self.keys)
+        if self.split:  # by the key alone, so that a sample keeps its side as the dataset grows
+            held_out = np.fromiter(map(checksum, rows["key"].tolist()), np.uint64, len(rows)) < self.val_share * 2.0**64
+            keep &= held_out == (self.split == "val")
+        sizes = rows["width"].astype(np.int64) << 32 | rows["height"]
+        if self.geometry:
+            distinct, which = np.unique(sizes, return_inverse=True)
+            sizes = np.array([_bucket(self.geometry, size) for size in distinct.tolist()], np.int64)[which]
+        elif "any" in manifest.buckets:
+            sizes[:] = 0
+        repeats = np.where(keep, rows["repeats"], 0).astype(np.int64)
+        taken = np.repeat(np.arange(len(rows)), repeats)
+        # A sample's occurrences lie far apart, so that they fall into different blocks.
+        taken = taken[np.lexsort((spread(np.zeros_like(repeats), repeats), sizes[taken]))]
+        return taken, sizes[taken]
+
+
+def size_code(size: Size) -> int:
+    return size[0] << 32 | size[1]
+
+
+def size_of_code(code: int) -> Size:
+    return code >> 32, code & 0xFFFFFFFF
+
+
+@lru_cache(maxsize=1 << 16)
+def _bucket(geometry: Geometry, code: int) -> int:
+    return size_code(geometry.place(size_of_code(code)).size)

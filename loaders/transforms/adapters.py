@@ -1,0 +1,134 @@
+"""Lets a plain function or a torchvision transform stand in the list of transforms."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from shardwriter.errors import OptionError
+from shardwriter.loaders.batch import PICTURE_FIELDS, Batch
+from shardwriter.loaders.chance import Draws
+from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.transforms.transform import Transform
+
+_RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson
+    uniform_ normal_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_ _sample_dirichlet _standard_gamma"""
+_RANDOM_FUNCTIONS = frozenset(_RANDOM_NAMES.split())
+
+
+def as_transform(given: Any) -> Transform:
+    if isinstance(given, Transform):
+        return given
+    if isinstance(given, type):
+        raise OptionError(f"transforms= takes {given.__name__}(), not the class itself")
+    if not callable(given):
+        raise OptionError(f"transforms= takes transforms and functions, not {given!r}")
+    from_torchvision = any(kind.__module__.startswith("torchvision.") for kind in type(given).__mro__)
+    return _Torchvision(given) if from_torchvision else _Function(given)
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """On this thread alone, torch's random functions draw from the sample's own generator. Seeding
+    the global one would disturb, and be disturbed by, the training step on the main thread."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _RANDOM_FUNCTIONS and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self._generator}
+        return func(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _Function(Transform):
+    """Takes a sample as `Dataset` gives it, and returns it. If it has a parameter `rng`, that is the
+    sample's own numpy generator."""
+
+    function: Callable[..., Any]
+
+    def check(self, schema: Schema) -> None:
+        schema.any_size, schema.open_ended = False, True
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        takes_rng = "rng" in inspect.signature(self.function).parameters
+        results = []
+        for at, seed in enumerate(draws.seeds.tolist()):
+            sample = {name: _for_torch(name, column[at]) for name, column in batch.fields.items()}
+            with _OwnGenerator(seed):
+                result = self.function(sample, rng=np.random.default_rng(seed)) if takes_rng else self.function(sample)
+            if not isinstance(result, Mapping):
+                raise OptionError(
+                    f"the transform {self.function!r} returned {type(result).__name__}, not the sample's dict"
+                )
+            results.append(result)
+        kept = {name: batch.fields[name] for name in ("key", "padding")}
+        batch.fields = kept | {
+            name: _column(name, [one[name] for one in results]) for name in results[0] if name not in kept
+        }
+
+
+@dataclass(frozen=True)
+class _Torchvision(Transform):
+    """Gets the image. A v2 transform also gets the other pictures, as masks: they move with the image
+    and keep their colours."""
+
+    transform: Callable[..., Any]
+
+    def __str__(self) -> str:
+        return type(self.transform).__name__
+
+    def check(self, schema: Schema) -> None:
+        latents = [name for name in schema.image_features if name != "clip_image"]
+        schema.refuse(latents, self, "which shows the image as it is stored")
+        schema.refuse(
+            [name for name in schema.present if name in ("crop_top_left", "target_size")] * (not schema.everything),
+            self,
+            "which cannot follow it",
+        )
+        schema.hide("crop_top_left", "target_size")
+        schema.need("image", self)
+        if "low_res" in schema.present:
+            raise OptionError(f"{self} would change the image but not its low_res: put it before SuperResolution")
+        if len(schema.pictures) > 1 and not any(".v2." in kind.__module__ for kind in type(self.transform).__mro__):
+            raise OptionError(
+                f"{self} would move the image but not {schema.pictures[1]}: use torchvision.transforms.v2"
+            )
+        schema.any_size = False
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        from torchvision.tv_tensors import Mask
+
+        names = ["image", *(name for name in batch.pictures if name != "image")]
+        results = []
+        for at, seed in enumerate(draws.seeds.tolist()):
+            image, *others = (_for_torch(name, batch.fields[name][at]) for name in names)
+            with _OwnGenerator(seed):
+                results.append(self.transform(image, *map(Mask, others)) if others else [self.transform(image)])
+        for name, pictures in zip(names, zip(*results)):
+            batch.fields[name] = _column(name, list(pictures))
+
+
+def _for_torch(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return torch.from_numpy(value).permute(2, 0, 1) if name in PICTURE_FIELDS else torch.from_numpy(value)
+    return value
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    """Back to what the other transforms work on."""
+    if name in PICTURE_FIELDS:
+        if not isinstance(values[0], torch.Tensor) or values[0].ndim != 3:
+            raise OptionError(f"a transform must leave {name} a tensor of channels × height × width")
+        return [value.as_subclass(torch.Tensor).permute(1, 2, 0).numpy() for value in values]
+    if isinstance(values[0], torch.Tensor) and values[0].dtype != torch.bfloat16:
+        values = [value.numpy() for value in values]
+        return np.stack(values) if len({value.shape for value in values}) == 1 else values
+    return np.array(values) if all(isinstance(value, int | float | np.number) for value in values) else values

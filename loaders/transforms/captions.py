@@ -1,0 +1,92 @@
+"""Transforms that pick, drop or edit captions. Cached text features always follow the caption."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwriter.errors import OptionError
+from shardwriter.loaders.batch import Batch
+from shardwriter.loaders.chance import Draws
+from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.transforms.transform import Choices, Transform, check_probability
+
+
+@dataclass(frozen=True)
+class RandomCaption(Transform):
+    """Draws one of a sample's captions on each access. Without it, the first is delivered."""
+
+    def check(self, schema: Schema) -> None:
+        schema.picks_caption = True
+
+    def choose(self, choices: Choices, draws: Draws) -> None:
+        choices.caption[:] = draws.below(choices.caption_counts)
+
+
+@dataclass(frozen=True)
+class DropCaption(Transform):
+    """Empties the caption with probability `p`. Text features become those of the empty prompt."""
+
+    p: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_probability(self, self.p)
+
+    def check(self, schema: Schema) -> None:
+        _before_tokens(self, schema)
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        dropped = draws.uniform() < self.p
+        if "caption" in batch.fields:
+            batch.fields["caption"] = [
+                "" if gone else text for text, gone in zip(batch.fields["caption"], dropped.tolist())
+            ]
+        for name in batch.empty_caption.keys() & batch.fields.keys():
+            batch.fields[name][dropped] = batch.empty_caption[name][0]
+
+
+class _Edit(Transform):
+    def check(self, schema: Schema) -> None:
+        schema.refuse(schema.text_features, self, "which belongs to the caption as it is stored")
+        schema.need("caption", self)
+        _before_tokens(self, schema)
+
+
+@dataclass(frozen=True)
+class ShuffleTags(_Edit):
+    """Splits the caption at commas. After the first `keep`, tags are shuffled, and each is left out
+    with probability `drop`."""
+
+    keep: int = 0
+    drop: float = 0.0
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        check_probability(self, self.drop)
+        if not isinstance(self.keep, int) or self.keep < 0:
+            raise OptionError(f"ShuffleTags keeps a whole number of tags, not {self.keep!r}")
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.fields["caption"] = list(map(self._edited, batch.fields["caption"], draws.generators()))
+
+    def _edited(self, caption: str, chance: np.random.Generator) -> str:
+        tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+        free = tags[self.keep :]
+        if self.shuffle:
+            chance.shuffle(free)
+        return ", ".join(tags[: self.keep] + [tag for tag, u in zip(free, chance.random(len(free))) if u >= self.drop])
+
+
+@dataclass(frozen=True)
+class Affix(_Edit):
+    """Puts text before and after the caption, exactly as given."""
+
+    prefix: str = ""
+    suffix: str = ""
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.fields["caption"] = [self.prefix + caption + self.suffix for caption in batch.fields["caption"]]
+
+
+def _before_tokens(transform: Transform, schema: Schema) -> None:
+    if schema.tokenized:
+        raise OptionError(f"{transform} would change the caption but not its tokens: put it before Tokenize")

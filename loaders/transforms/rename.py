@@ -1,0 +1,27 @@
+"""Gives a batch the keys that a training script expects."""
+
+from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.loaders.batch import Batch
+from shardwriter.loaders.chance import Draws
+from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.transforms.transform import Transform
+
+
+class Rename(Transform):
+    """`Rename(image="jpg", caption="txt")`. It takes effect last, so other transforms use the old names."""
+
+    def __init__(self, **names: str) -> None:
+        self._names = names
+
+    def check(self, schema: Schema) -> None:
+        known = ["key", "padding", *(name for name in schema.present if name not in schema.helpers)]
+        for name in self._names:
+            if name not in known and not schema.open_ended:
+                raise OptionError(f"Rename finds no field {name!r}{did_you_mean(name, known)} among {', '.join(known)}")
+        renamed = [self._names.get(name, name) for name in known]
+        for name in renamed:
+            if renamed.count(name) > 1:
+                raise OptionError(f"Rename would give two fields the name {name!r}")
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.names |= self._names

@@ -1,0 +1,5 @@
+import sys
+
+from shardwriter.cli import main
+
+sys.exit(main())

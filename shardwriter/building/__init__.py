@@ -1,0 +1,1 @@
+"""The build: `run` is the outline, and `pipeline` is where the time goes."""

@@ -1,0 +1,102 @@
+"""The folder that a build writes to: whose it is, what it holds, and what may be cleared away."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from shardwriter.building.ledger import Ledger
+from shardwriter.building.work import Reject
+from shardwriter.errors import BuildError, DamagedError, DatasetError
+from shardwriter.format import names
+from shardwriter.format.manifest import Manifest
+from shardwriter.format.table import Table
+from shardwriter.parallel import map_on_threads
+from shardwriter.storage import Store
+from shardwriter.storage.litter import is_litter
+from shardwriter.storage.local import STAGED_SUFFIX
+
+_ABOUT = b"shardwriter keeps this folder to resume and update the dataset. Readers do not need it.\n"
+
+
+class Destination:
+    """A survey of the folder as it is now. Making one changes nothing."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        if store.stat(""):
+            raise BuildError(f"the destination {store} is a file; choose a new or empty folder")
+        self._sizes = {file.name: file.size for file in store.walk(is_litter)}
+        self.manifest: Manifest | None = None
+        if names.MANIFEST in self._sizes:
+            try:
+                self.manifest = Manifest.read(store)
+            except DatasetError as error:
+                if names.MARKER in self._sizes or isinstance(error, DamagedError):
+                    raise
+        others = sorted(name for name in self._sizes if not name.startswith(names.MARKER))
+        if others and not self.manifest and names.MARKER not in self._sizes:
+            raise BuildError(
+                f"the destination {store} holds files that shardwriter did not write, such as {others[0]}; "
+                "choose a new or empty folder"
+            )
+        self.published_below = self.manifest.next_shard if self.manifest else 0
+        self._shards: dict[str, int] = {}
+        if self.manifest:
+            table = Table.read(store, self.manifest)
+            self._shards = {name.decode(): size for name, size in table.shards[["name", "size"]].tolist()}
+
+    def claim(self) -> None:
+        if names.MARKER not in self._sizes:
+            self.store.write(names.MARKER, _ABOUT)
+
+    def lost_shards(self) -> list[str]:
+        return [name for name, size in self._shards.items() if not self._has_shard(name, size)]
+
+    def inputs(self) -> dict[str, Any]:
+        """What the published dataset was built from, in brief."""
+        name = self.manifest and names.inputs_name(self.manifest.checksum)
+        return json.loads(self.store.read(name)) if name and name in self._sizes else {}
+
+    def rejects(self) -> list[Reject]:
+        if not self.manifest or names.REJECTS not in self._sizes:
+            return []
+        return [Reject(**json.loads(line)) for line in self.store.read(names.REJECTS).splitlines()]
+
+    def ledgers(self) -> dict[int, Ledger]:
+        """Those of the published shards, and of the shards that an interrupted build committed."""
+        numbers = {number for name in self._sizes if (number := names.shard_number(name)) is not None}
+        numbers = {n for n in numbers if n >= self.published_below or names.shard_name(n) in self._shards}
+        listed = sorted(number for number in numbers if names.ledger_name(number) in self._sizes)
+        read = map_on_threads(lambda number: Ledger.read(self.store, number), listed, 16)
+        ledgers = {
+            ledger.number: ledger
+            for ledger in read
+            if ledger and (ledger.entry is None or self._has_shard(ledger.entry.name, ledger.entry.size))
+        }
+        for name in self._shards.keys() - self.lost_shards():
+            if names.shard_number(name) not in ledgers:
+                raise BuildError(
+                    f"{self.store} has no sound ledger for {name}, so it cannot be compared with a source; "
+                    "build into a new folder"
+                )
+        return ledgers
+
+    def clear_away(self, manifest: Manifest | None = None, live: Collection[int] = ()) -> None:
+        """Delete scratch files, and what `manifest` has superseded."""
+        needed = {manifest.table, names.inputs_name(manifest.checksum)} if manifest else set()
+        for file in list(self.store.walk()):
+            number = names.shard_number(file.name)
+            if manifest and names.is_replaceable(file.name):
+                stale = (
+                    file.name not in needed if number is None else number < manifest.next_shard and number not in live
+                )
+            else:
+                stale = file.name.endswith(STAGED_SUFFIX)
+            if stale:
+                self.store.delete(file.name)
+
+    def live_numbers(self) -> set[int]:
+        return {number for name in self._shards if (number := names.shard_number(name)) is not None}
+
+    def _has_shard(self, name: str, size: int) -> bool:
+        return self._sizes.get(name) == size and names.index_name(name) in self._sizes

@@ -1,0 +1,50 @@
+"""A shard's ledger: what it was made from, and how. Writing it is what commits the shard.
+
+Readers never need a ledger. It keeps modification times out of the shards and indexes, so that
+those are the same wherever the source was copied to.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwriter.building.recipe import Layout, Recipe
+from shardwriter.building.work import Origin
+from shardwriter.format.checksum import checksum
+from shardwriter.format.names import KEY_LENGTH, ledger_name
+from shardwriter.format.packing import pack, unpack
+from shardwriter.format.table import ShardEntry
+from shardwriter.storage import Store
+
+ROW = np.dtype([("key", f"S{KEY_LENGTH}"), ("source", "<u8"), ("stamp", "<u8"), ("digest", "S32")])
+
+
+@dataclass(frozen=True)
+class Ledger:
+    number: int
+    recipe: Recipe
+    layout: Layout
+    entry: ShardEntry | None  # None if every input was rejected
+    rows: np.ndarray  # in the order of the shard's
+    notes: Mapping[str, np.ndarray]  # a count per row
+    aspect_error: float  # the sum over the rows
+    rejected: Sequence[str]  # the keys of the inputs that took a place in this shard and were rejected
+
+    def origin(self, row: int) -> Origin:
+        _, source, stamp, digest = self.rows[row].item()
+        return Origin(source, stamp, digest.decode())
+
+    def write(self, store: Store) -> None:
+        data = pack({**vars(self), "layout": vars(self.layout)})
+        store.write(ledger_name(self.number), data + checksum(data).to_bytes(8))
+
+    @classmethod
+    def read(cls, store: Store, number: int) -> "Ledger | None":
+        """None if it is damaged."""
+        data = store.read(ledger_name(number))
+        if checksum(data[:-8]).to_bytes(8) != data[-8:]:
+            return None
+        stored = unpack(data[:-8])
+        entry = stored["entry"] and ShardEntry(*stored["entry"])
+        return cls(**{**stored, "layout": Layout(**stored["layout"]), "entry": entry})

@@ -1,0 +1,53 @@
+"""Progress on standard error: a bar on a terminal, and a plain line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+LINE_EVERY_S = 10
+
+
+class Progress:
+    def __init__(self, total: int | None, quiet: bool) -> None:
+        self._total, self._quiet, self._done = total, quiet, 0
+        self._started = self._printed = time.monotonic()
+        on_terminal = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(total=total, unit=" images", smoothing=0.05) if on_terminal and not quiet else None
+
+    def follow(self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.advance()
+            yield item
+
+    def advance(self) -> None:
+        self._done += 1
+        if self._bar is not None:
+            self._bar.update()
+        elif time.monotonic() - self._printed >= LINE_EVERY_S:
+            self._print_line()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        elif self._done:
+            self._print_line()
+
+    def _print_line(self) -> None:
+        self._printed = time.monotonic()
+        elapsed = max(self._printed - self._started, 1e-6)
+        rate = self._done / elapsed
+        line = f"{self._done:,} images, {rate:,.1f}/s"
+        if self._total and self._total >= self._done:
+            left = tqdm.format_interval((self._total - self._done) / rate)
+            line = f"{self._done:,}/{self._total:,} images, {rate:,.1f}/s, {left} left"
+        say(line, self._quiet)
+
+
+def say(message: str, quiet: bool) -> None:
+    if not quiet:
+        print(message, file=sys.stderr, flush=True)

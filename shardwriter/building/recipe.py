@@ -1,0 +1,114 @@
+"""How samples are made: what the options and models fix, and what a probe of the inputs fixes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from shardwriter.building.work import Job
+from shardwriter.encoders import Encoder
+from shardwriter.errors import OptionError
+from shardwriter.format.checksum import fingerprint
+from shardwriter.format.fields import BATCH_FIELDS, field_of
+from shardwriter.format.sample import IMAGE_MEMBERS, json_type
+from shardwriter.imaging import formats
+from shardwriter.imaging.buckets import Buckets
+from shardwriter.imaging.geometry import Geometry
+from shardwriter.options import GEOMETRY, IMAGES, READING, SHARDS, BuildOptions
+from shardwriter.parallel import map_on_threads
+from shardwriter.sources import Content
+
+PROBE_INPUTS = 64
+PROBE_BYTES = 64 << 20
+
+Recipe = dict[str, str]
+"""A fingerprint for each step of making a sample. A step whose fingerprint stands need not run again."""
+
+
+def geometry_of(options: BuildOptions) -> Geometry:
+    upscale = not options.no_upscale
+    buckets = options.buckets and Buckets.around(
+        options.buckets, options.bucket_step, options.bucket_min, options.bucket_max, upscale
+    )
+    for side in options.size or options.buckets or ():
+        if side**2 > formats.MAX_PIXELS:
+            raise OptionError(f"a side of {side} pixels is more than an image may have")
+    return Geometry(options.size, options.fit, buckets, upscale, options.filter, options.background)
+
+
+def recipe_of(options: BuildOptions, encoders: Sequence[Encoder]) -> Recipe:
+    pixels = options.settings(GEOMETRY)
+    reading = {name: value for name, value in options.settings(READING).items() if name != "limit"}
+    steps: dict[str, Any] = {"reading": reading, "image": [pixels, options.settings(IMAGES)]}
+    steps["order"] = options.settings(SHARDS)
+    for encoder in encoders:
+        identity = {name: value for name, value in encoder.identity.items() if name != "model"}
+        steps[encoder.name] = [identity, pixels if encoder.reads == "pixels" else None]
+    return {step: fingerprint(inputs) for step, inputs in steps.items()}
+
+
+@dataclass
+class Layout:
+    """What every sample must share, so it is settled before the first is written."""
+
+    image_member: str | None
+    own_members: list[str]
+    encoded_members: list[str]
+    metadata: dict[str, str] = field(default_factory=dict)
+    inputs_per_shard: int | None = None  # measured on the first samples, unless an option gives it
+
+    @property
+    def members(self) -> list[str]:
+        # What is read together lies together: a latent, the features and the caption make one range.
+        image = [self.image_member] if self.image_member else []
+        return ["json", "cls", *self.own_members, *image, "txt", *self.encoded_members]
+
+
+def probe(
+    jobs: Iterator[Job], options: BuildOptions, encoders: Sequence[Encoder], workers: int
+) -> tuple[Layout, Iterator[Job]]:
+    """The layout that the first inputs call for, and the jobs again, with those inputs still loaded."""
+    first: list[Job] = []
+    contents: list[Content] = []
+    for job in map_on_threads(Job.preload, _first(jobs, first), workers):
+        if isinstance(job.loaded, Content):
+            contents.append(job.loaded)
+
+    image_format = options.image_format
+    if image_format == "auto":
+        votes = Counter(formats.is_lossless(content.image) for content in contents)
+        image_format = "png" if votes[True] > votes[False] else "jpg"
+    member_sets = Counter(tuple(sorted(content.members)) for content in contents)
+    own = list(member_sets.most_common(1)[0][0]) if contents else []
+    encoded = [f"{name}.npy" for encoder in encoders for name in encoder.fields]
+    _check_names(own, encoded)
+    metadata: dict[str, str] = {}
+    for content in contents:
+        for key, value in content.metadata.items():
+            if kind := json_type(value):
+                metadata.setdefault(key, kind)
+    image_member = None if image_format == "none" else image_format
+    layout = Layout(image_member, own, encoded, dict(sorted(metadata.items())), options.shard_samples)
+    return layout, chain(first, jobs)
+
+
+def _first(jobs: Iterator[Job], taken: list[Job]) -> Iterator[Job]:
+    size = 0
+    for job in jobs:
+        taken.append(job)
+        yield job
+        size += job.record.size
+        if len(taken) == PROBE_INPUTS or size >= PROBE_BYTES:
+            return
+
+
+def _check_names(own: Sequence[str], encoded: Sequence[str]) -> None:
+    taken = {*BATCH_FIELDS, *IMAGE_MEMBERS, *map(field_of, encoded), "txt", "cls", "json"}
+    for member in own:
+        if not re.fullmatch(r"[\w-][\w.-]{0,69}", member, re.ASCII):
+            raise OptionError(f"{member!r} cannot name a member: use up to 70 letters, digits, _ and -")
+        if field_of(member).lower() in taken:
+            raise OptionError(f"the samples' own {field_of(member)!r} clashes with another field: rename it")
+        taken.add(field_of(member).lower())

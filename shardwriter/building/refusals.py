@@ -1,0 +1,83 @@
+"""The ways in which a build declines to go on, each with its cause and its remedy."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardwriter.building.comparison import Comparison
+from shardwriter.building.work import Reject
+from shardwriter.encoders import Encoder
+from shardwriter.errors import BuildError
+from shardwriter.format.names import REJECTS
+from shardwriter.options import BuildOptions, flag_of
+from shardwriter.storage import Store
+
+_UPDATE = "pass --update to bring it in line, or build into a new folder"
+
+
+def same_settings(store: Store, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    differences = [
+        f"{flag_of(name)} was {_show(stored[name])} and is now {_show(value)}"
+        for name, value in wanted.items()
+        if stored.get(name, value) != value
+    ]
+    if differences:
+        raise BuildError(f"{store} was built with other settings ({'; '.join(differences)}): {_UPDATE}")
+
+
+def same_encoders(store: Store, stored: Mapping[str, Mapping[str, Any]], encoders: Sequence[Encoder]) -> None:
+    for encoder in encoders:
+        then = stored.get(encoder.name, {})
+        if differing := [name for name, value in encoder.identity.items() if then.get(name) != value]:
+            raise BuildError(
+                f"the model for {encoder.name} differs in {' and '.join(differing)} from the one that {store} "
+                f"was built with: {_UPDATE}"
+            )
+
+
+def changed_source(store: Store, comparison: Comparison, lost_shards: Sequence[str]) -> BuildError:
+    if lost_shards:
+        return BuildError(f"{store.describe(lost_shards[0])} is missing or cut short: pass --update to make it again")
+    counts = {"new": comparison.new[False], "changed": comparison.changed, "removed": comparison.missing()}
+    changes = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    return BuildError(
+        f"the source has changed since {store} was built ({changes or 'among the rejected inputs'}): {_UPDATE}"
+    )
+
+
+def append_only_adds(store: Store, comparison: Comparison, options: BuildOptions) -> None:
+    if options.append and not options.update and comparison.changed:
+        raise BuildError(
+            f"{store} already has {comparison.changed:,} other samples under the same source and file names: "
+            "pass --source-name to add these beside them, or --update as well to replace them"
+        )
+
+
+def nothing_lost(store: Store, lost: int) -> None:
+    if lost:
+        raise BuildError(
+            f"the update would remove {lost:,} of the samples in {store}, so the dataset is unchanged: "
+            "pass --prune to allow it, or --append to keep the samples of other sources"
+        )
+
+
+def too_many_rejects(
+    store: Store, rejects: Sequence[Reject], samples: int, options: BuildOptions, listed: bool
+) -> BuildError:
+    if not rejects:
+        return BuildError("the source gave no samples")
+    reasons = Counter(reject.reason for reject in rejects).most_common()
+    example = min(reject for reject in rejects if reject.reason == reasons[0][0])
+    counted = ", ".join(f"{count:,} {reason}" for reason, count in reasons)
+    limit = f", more than --max-rejects {options.max_rejects:g} allows" if samples else ""
+    where = f"; all are in {store.describe(REJECTS)}" if listed else ""
+    return BuildError(
+        f"{len(rejects):,} of {len(rejects) + samples:,} inputs were rejected{limit} ({counted}), "
+        f"such as {example.path!r}: {example.detail}{where}"
+    )
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return ("x" if len(value) == 2 else ",").join(map(str, value))
+    return "not set" if value is None or value is False else "set" if value is True else str(value)

@@ -1,0 +1,66 @@
+"""What moves through a build: a Job becomes either a Draft of a sample or a Reject."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardwriter.errors import Rejected
+from shardwriter.format.sample import Sample
+from shardwriter.sources import Content, Record
+
+
+class Reject(NamedTuple):
+    source: str
+    path: str
+    reason: str
+    detail: str
+    key: str
+
+
+@dataclass(slots=True)
+class Job:
+    key: str
+    source: str
+    record: Record
+    label: int
+    stamp: int
+    loaded: Content | Rejected | None = None
+
+    def preload(self) -> "Job":
+        if self.loaded is None:
+            try:
+                self.loaded = self.record.load()
+            except Rejected as rejected:
+                self.loaded = rejected
+        return self
+
+    def take_content(self) -> Content:
+        loaded, self.loaded = self.preload().loaded, None
+        if not isinstance(loaded, Content):
+            assert loaded
+            raise loaded
+        return loaded
+
+    def reject(self, rejected: Rejected) -> Reject:
+        return Reject(self.source, self.record.path, rejected.reason, rejected.detail, self.key)
+
+
+class Origin(NamedTuple):
+    """What the ledger keeps of a sample's input."""
+
+    source: int  # the checksum of the source's name
+    stamp: int
+    digest: str  # of the source image
+
+
+@dataclass(slots=True)
+class Draft:
+    sample: Sample
+    origin: Origin
+    notes: Counter[str]
+    source: str = ""
+    path: str = ""
+    unencoded: dict[str, Any] = field(default_factory=dict)  # what each encoder has still to run on
+
+
+Outcome = Draft | Reject

@@ -1,0 +1,71 @@
+"""Errors that a user can act on. The command line prints them in one line, without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class ShardwriterError(Exception):
+    """The base of every error that names its cause and its remedy."""
+
+
+class OptionError(ShardwriterError, ValueError):
+    """An option, or a combination of options, cannot work."""
+
+
+class StorageError(ShardwriterError):
+    """A read or write failed, and trying again did not help."""
+
+
+class NotFoundError(StorageError):
+    """The file is not there."""
+
+
+class AccessError(StorageError):
+    """The store refused access."""
+
+
+class DatasetError(ShardwriterError):
+    """The folder is not a whole dataset that this release can read."""
+
+
+class DamagedError(DatasetError):
+    """Stored bytes differ from those that were written."""
+
+
+class BuildError(ShardwriterError):
+    """A build stopped without publishing a dataset."""
+
+
+class Rejected(ShardwriterError):
+    """One input cannot become a sample. `reason` is the short phrase that the summary counts by."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+def install_line(extra: str) -> str:
+    return f'pip install "shardwriter[{extra}]"'
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ShardwriterError(f"{purpose} needs {module}: {install_line(extra)}") from error
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote inside one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else text[:297] + "..."
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

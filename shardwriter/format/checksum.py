@@ -1,0 +1,27 @@
+"""The one checksum, XXH3 with 64 bits, and reads that insist on it."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import xxhash
+
+from shardwriter.errors import DamagedError
+
+checksum = xxhash.xxh3_64_intdigest
+RunningChecksum = xxhash.xxh3_64
+
+_READS = 5  # Bytes can be damaged on the way as well as at rest, so a mismatch is read again.
+
+
+def fingerprint(value: Any) -> str:
+    """The checksum of anything that JSON can hold, whatever the order of its keys."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def read_checked(read: Callable[[], bytes], expected: int, what: str) -> bytes:
+    for _ in range(_READS):
+        data = read()
+        if checksum(data) == expected:
+            return data
+    raise DamagedError(f"{what} is damaged: its checksum is not the one that was written")

@@ -1,0 +1,46 @@
+"""A finished dataset, opened for reading."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardwriter.errors import DatasetError, NotFoundError, ShardwriterError
+from shardwriter.format.index import Index
+from shardwriter.format.manifest import Manifest, find_manifest
+from shardwriter.format.table import Table
+from shardwriter.storage import Location, Store, open_store
+
+
+@dataclass(frozen=True)
+class StoredDataset:
+    shards: Store
+    indexes: Store  # the same folder, unless the shards are someone else's
+    manifest: Manifest
+    table: Table
+
+    @classmethod
+    def open(
+        cls, location: Location, options: Mapping[str, Any] | None = None, index: Location | None = None
+    ) -> "StoredDataset":
+        shards = open_store(location, options)
+        return cls.at(shards, None if index is None else open_store(index, options if "://" in str(index) else None))
+
+    @classmethod
+    def at(cls, shards: Store, indexes: Store | None = None) -> "StoredDataset":
+        indexes, manifest = find_manifest(shards, indexes)
+        return cls(shards, indexes, manifest, Table.read(indexes, manifest))
+
+    def index(self, shard: int) -> Index:
+        return Index.read(self.indexes, self.table.name(shard), self.table.index_checksum(shard))
+
+    def explain(self, error: NotFoundError) -> ShardwriterError:
+        """A file that has gone may have been replaced by an update."""
+        try:
+            updated = Manifest.read(self.indexes).table != self.manifest.table
+        except ShardwriterError:
+            updated = False
+        return (
+            DatasetError(f"{self.shards} was updated while it was being read: open it again ({error})")
+            if updated
+            else error
+        )

@@ -1,0 +1,64 @@
+"""A shard's index: a row per sample with its key, its facts, and where each member lies."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwriter.format.checksum import read_checked
+from shardwriter.format.names import index_name
+from shardwriter.format.packing import pack, unpack
+from shardwriter.format.sample import Facts, Sample
+from shardwriter.storage import Store
+
+
+def member_columns(member: str) -> tuple[str, str, str]:
+    return f"offset:{member}", f"size:{member}", f"checksum:{member}"
+
+
+def row_type(members: Sequence[str], key_bytes: int, metadata: Iterable[str]) -> np.dtype:
+    columns = [("key", f"S{key_bytes}")]
+    columns += [(name, "<i8" if name == "label" else "<i4") for name in Facts._fields]
+    columns += [(name, "<u8" if name.startswith("string:") else "<f8") for name in metadata]
+    for member in members:
+        columns += zip(member_columns(member), ("<i8", "<u4", "<u8"))
+    return np.dtype(columns)
+
+
+def read_member(store: Store, shard: str, key: str, member: str, offset: int, size: int, checksum: int) -> bytes:
+    what = f"{member} of sample {key} in {store.describe(shard)}"
+    return read_checked(lambda: store.read_range(shard, offset, size), checksum, what)
+
+
+def read_index_bytes(store: Store, shard: str, checksum: int) -> bytes:
+    name = index_name(shard)
+    return read_checked(lambda: store.read(name), checksum, store.describe(name))
+
+
+@dataclass(frozen=True)
+class Index:
+    shard: str
+    members: Sequence[str]
+    rows: np.ndarray
+
+    def to_bytes(self) -> bytes:
+        return pack({"members": self.members, "rows": self.rows})
+
+    @classmethod
+    def read(cls, store: Store, shard: str, checksum: int) -> "Index":
+        return cls.from_bytes(shard, read_index_bytes(store, shard, checksum))
+
+    @classmethod
+    def from_bytes(cls, shard: str, data: bytes) -> "Index":
+        stored = unpack(data)
+        return cls(shard, stored["members"], stored["rows"])
+
+    def read_sample(self, store: Store, position: int, members: Sequence[str] | None = None) -> Sample:
+        row = self.rows[position]
+        key = row["key"].decode()
+        data = {
+            member: read_member(store, self.shard, key, member, *(int(row[c]) for c in member_columns(member)))
+            for member in (self.members if members is None else members)
+        }
+        columns = {name: row[name].item() for name in row.dtype.names if name.startswith(("number:", "string:"))}
+        return Sample(key, Facts(*(int(row[name]) for name in Facts._fields)), data, columns)

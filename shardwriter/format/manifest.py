@@ -1,0 +1,83 @@
+"""manifest.json. It is written last, so a folder that has one holds a whole dataset."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from shardwriter.errors import DamagedError, DatasetError, NotFoundError
+from shardwriter.format.checksum import fingerprint
+from shardwriter.format.names import FOREIGN_FOLDER, KEY_LENGTH, MANIFEST, MARKER
+from shardwriter.storage import Store
+
+FORMAT = "shardwriter"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    samples: int
+    shards: int
+    bytes: int
+    pattern: str  # names exactly the live shards
+    buckets: dict[str, int]  # samples by "WIDTHxHEIGHT", or under "any"
+    mean_aspect_error: float | None
+    fields: list[str]  # what a Loader can be asked for
+    members: list[str]
+    metadata: dict[str, str]  # the JSON type of each metadata key
+    class_names: list[str]
+    sources: dict[str, str]  # what each source was taken for, by name
+    rejects: dict[str, int]  # by reason
+    notes: dict[str, int]  # counts of things worth knowing, such as images without a caption
+    settings: dict[str, Any]
+    encoders: dict[str, dict[str, Any]]  # the identity of each
+    table: str
+    files: dict[str, str]  # checksums of the files that the table does not cover
+    next_shard: int  # numbers below this are never given to another shard
+    repeats: bool = False  # whether an epoch delivers some samples more than once
+    foreign: bool = False  # whether another tool wrote the shards, and this only indexes them
+    longest_key: int = KEY_LENGTH
+
+    @property
+    def checksum(self) -> str:
+        return fingerprint(asdict(self))
+
+    def to_text(self) -> str:
+        content = {"format": FORMAT, "version": VERSION, **asdict(self), "checksum": self.checksum}
+        return json.dumps(content, indent=1) + "\n"
+
+    @classmethod
+    def read(cls, store: Store) -> "Manifest":
+        where = store.describe(MANIFEST)
+        try:
+            content = json.loads(store.read(MANIFEST))
+        except NotFoundError:
+            if store.stat(MARKER):
+                raise DatasetError(f"{store} is not finished: run its build command again") from None
+            raise DatasetError(f"no dataset at {store}: {MANIFEST} is not there") from None
+        except ValueError as error:
+            raise DamagedError(f"{where} is damaged: {error}") from error
+        if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
+            raise DatasetError(f"{where} was not written by shardwriter")
+        if (version := content.pop("version", None)) != VERSION:
+            raise DatasetError(
+                f"{store} has format version {version} and this release reads version {VERSION}: upgrade shardwriter"
+            )
+        if content.pop("checksum", None) != fingerprint(content):
+            raise DamagedError(f"{where} is damaged or was edited: its checksum does not match")
+        return cls(**content)
+
+
+def find_manifest(shards: Store, indexes: Store | None = None) -> tuple[Store, Manifest]:
+    """The manifest and its folder. That of other people's shards is in a subfolder, or in `indexes`."""
+    if indexes:
+        return indexes, Manifest.read(indexes)
+    try:
+        manifest = Manifest.read(shards)
+    except DatasetError:
+        inner = shards.below(FOREIGN_FOLDER)
+        if not inner.stat(MANIFEST) and not inner.stat(MARKER):
+            raise
+        return inner, Manifest.read(inner)
+    if manifest.foreign:
+        raise DatasetError(f"{shards} holds indexes only: pass the shards' folder, and this one as the index")
+    return shards, manifest

@@ -1,0 +1,89 @@
+"""One sample: its members, and the facts about it that the index repeats."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardwriter.format.checksum import checksum
+
+NO_LABEL = -1
+IMAGE_MEMBERS = ("jpg", "png", "webp")
+COMPANIONS = ("conditioning", "mask")  # pictures that are resized, cropped and flipped with the image
+
+# A metadata key maps to "number", "string" or "boolean".
+MetadataTypes = Mapping[str, str]
+_JSON_TYPES = {int: "number", float: "number", str: "string", bool: "boolean"}
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+class Facts(NamedTuple):
+    width: int
+    height: int
+    original_width: int  # upright, before any resizing
+    original_height: int
+    resized_width: int  # after resizing, before cropping or padding
+    resized_height: int
+    crop_left: int  # in resized pixels
+    crop_top: int
+    label: int
+    caption_count: int
+    repeats: int = 1  # how often an epoch delivers it
+
+
+@dataclass(slots=True)
+class Sample:
+    key: str
+    facts: Facts
+    members: dict[str, bytes]  # by suffix: "jpg", "txt", "latent.npy"
+    columns: Mapping[str, float | int]  # the metadata that the index repeats, for filters
+
+
+def json_type(value: Any) -> str | None:
+    return _JSON_TYPES.get(type(value))
+
+
+def string_code(text: str) -> int:
+    """An index holds a string as its checksum, which is enough to test for equality."""
+    return checksum(text.encode(errors="surrogatepass"))
+
+
+def metadata_columns(metadata: Mapping[str, Any], types: MetadataTypes) -> dict[str, float | int]:
+    """A missing number or boolean is NaN, and a missing string is 0."""
+    columns: dict[str, float | int] = {}
+    for key, kind in types.items():
+        present = json_type(metadata.get(key)) == kind
+        if kind == "string":
+            columns[f"string:{key}"] = string_code(metadata[key]) if present else 0
+        else:
+            columns[f"number:{key}"] = float(metadata[key]) if present else math.nan
+    return columns
+
+
+def text_members(
+    facts: Facts, source: str, captions: Sequence[str], metadata: Mapping[str, Any], types: MetadataTypes
+) -> dict[str, bytes]:
+    """The txt, cls and json members.
+
+    Arrow-based readers need every sample's JSON to have the same keys and types. So `metadata`
+    has exactly the keys in `types`, and whatever does not fit there is kept as JSON text.
+    """
+    typed = {key: metadata[key] if json_type(metadata.get(key)) == kind else None for key, kind in types.items()}
+    more = {key: value for key, value in metadata.items() if key not in typed or typed[key] is not value}
+    described = {"source": source, **facts._asdict(), "captions": captions or [""]}
+    if typed:
+        described["metadata"] = typed
+    described["more_metadata"] = _to_json(more) if more else ""
+    # A file name that is not valid UTF-8 holds lone surrogates, which this writes as JSON escapes.
+    return {
+        "txt": captions[0].encode() if captions else b"",
+        "cls": b"%d" % facts.label,
+        "json": _to_json(described).encode(errors="backslashreplace"),
+    }
+
+
+def user_metadata(described: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's metadata from a parsed json member, whole again."""
+    more = described.get("more_metadata")
+    return {**described.get("metadata", {}), **(json.loads(more) if more else {})}

@@ -1,0 +1,105 @@
+"""Writes one shard and its index. Every shard of every build comes from here."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from shardwriter.errors import StorageError
+from shardwriter.format import tar
+from shardwriter.format.checksum import RunningChecksum, checksum
+from shardwriter.format.index import Index, member_columns, row_type
+from shardwriter.format.names import KEY_LENGTH, index_name
+from shardwriter.format.sample import Sample
+from shardwriter.format.table import ANY_SIZE, ShardEntry
+from shardwriter.storage import Store
+
+
+def shuffle_rank(key: str, seed: int) -> int:
+    """Samples are written in this order, which shuffles a source that is sorted by class."""
+    return checksum(key.encode(), seed)
+
+
+class ShardWriter:
+    """Takes samples in any order and stores them by bucket, then by `shuffle_rank`.
+
+    Samples go straight to a scratch file, so memory does not grow with the size of a shard. That
+    file is the shard if they came in order, and is copied once if they did not.
+    """
+
+    def __init__(self, store: Store, name: str, members: Sequence[str], bucketed: bool, seed: int) -> None:
+        self._store, self._name, self._members = store, name, members
+        self._bucketed, self._seed = bucketed, seed
+        self._file: IO[bytes] | None = None
+        self._checksum = RunningChecksum()
+        self._rows: list[tuple[Any, ...]] = []
+        self._ranks: list[int] = []
+        self._starts = [0]
+        self._columns: Iterable[str] = ()
+
+    def add(self, sample: Sample) -> None:
+        row: list[Any] = [sample.key.encode(), *sample.facts, *sample.columns.values()]
+        self._columns = sample.columns
+        parts: list[bytes] = []
+        offset = self._starts[-1]
+        for member in self._members:
+            data = sample.members[member]
+            padding = tar.padding(len(data))
+            parts += tar.header(f"{sample.key}.{member}", len(data)), data, padding
+            row += offset + tar.BLOCK, len(data), checksum(data)
+            offset += tar.BLOCK + len(data) + len(padding)
+        self._write(b"".join(parts))
+        self._rows.append(tuple(row))
+        self._ranks.append(shuffle_rank(sample.key, self._seed))
+        self._starts.append(offset)
+
+    def commit(self) -> tuple[ShardEntry, Index]:
+        """Publish the shard and then its index."""
+        rows = np.array(self._rows, row_type(self._members, KEY_LENGTH, self._columns))
+        ranks = np.array(self._ranks, np.uint64)
+        order = np.lexsort((ranks, rows["height"], rows["width"]) if self._bucketed else (ranks,))
+        if (np.diff(order) < 0).any():
+            rows = self._reorder(rows, order)
+        self._write(tar.END)
+        assert self._file
+        self._store.publish(self._file, self._name)
+        index = Index(self._name, self._members, rows)
+        packed = index.to_bytes()
+        self._store.write(index_name(self._name), packed)
+
+        sizes = Counter(zip(rows["width"].tolist(), rows["height"].tolist()))
+        if not self._bucketed and len(sizes) > 1:
+            sizes = Counter({ANY_SIZE: len(rows)})
+        counts = [(*size, count) for size, count in sizes.items()]
+        size = self._starts[-1] + len(tar.END)
+        return ShardEntry(self._name, size, self._checksum.intdigest(), checksum(packed), counts), index
+
+    def close(self) -> None:
+        if self._file:
+            self._store.discard(self._file)
+
+    def _write(self, data: bytes) -> None:
+        self._file = self._file or self._store.stage(self._name)
+        self._checksum.update(data)
+        try:
+            self._file.write(data)
+        except OSError as error:
+            raise StorageError(f"cannot write {self._store.describe(self._name)}: {error.strerror}") from error
+
+    def _reorder(self, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
+        unordered, self._file = self._file, None
+        assert unordered
+        self._checksum.reset()
+        starts, sizes = np.array(self._starts)[order], np.diff(self._starts)[order]
+        try:
+            unordered.flush()
+            for start, size in zip(starts.tolist(), sizes.tolist()):
+                self._write(os.pread(unordered.fileno(), size, start))
+        finally:
+            self._store.discard(unordered)
+        rows = rows[order]
+        for member in self._members:
+            rows[member_columns(member)[0]] += np.cumsum(sizes) - sizes - starts
+        return rows

@@ -1,0 +1,89 @@
+"""Aspect buckets, with the same answers as kohya's sd-scripts. Sizes are (width, height)."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardwriter.errors import OptionError, Rejected
+
+Size = tuple[int, int]
+
+
+def nearest(value: float) -> int:
+    """Halves round up, unlike Python's `round`."""
+    return int(value + 0.5)
+
+
+def cover(size: Size, target: Size) -> Size:
+    """`size` scaled until it just covers `target`."""
+    scale = target[1] / size[1] if size[0] / size[1] > target[0] / target[1] else target[0] / size[0]
+    return nearest(size[0] * scale), nearest(size[1] * scale)
+
+
+@dataclass(frozen=True)
+class Buckets:
+    area: int
+    step: int
+    shortest: int
+    longest: int
+    upscale: bool
+
+    @classmethod
+    def around(cls, target: Size, step: int, shortest: int | None, longest: int | None, upscale: bool) -> "Buckets":
+        """Buckets of about the area of `target`, with sides from half to twice its side by default."""
+        area = target[0] * target[1]
+        side = math.isqrt(area)
+        if side < step:
+            raise OptionError(f"--buckets {side} is smaller than --bucket-step {step}: lower the step")
+        for flag, value in (("--bucket-min", shortest), ("--bucket-max", longest)):
+            if value is not None and value % step:
+                raise OptionError(f"{flag} {value} is not a multiple of --bucket-step {step}")
+            if value is not None and not upscale:
+                raise OptionError(f"{flag} does nothing with --no-upscale, where images set their own buckets")
+        shortest = shortest or max(step, side // 2 // step * step)
+        longest = longest or 2 * side // step * step
+        if not shortest <= side // step * step <= longest:
+            raise OptionError(f"--bucket-min {shortest} to --bucket-max {longest} leaves out the side, {side}")
+        return cls(area, step, shortest, longest, upscale)
+
+    @cached_property
+    def sizes(self) -> list[Size]:
+        """The list to choose from. Without upscaling there is none: any multiple of the step can occur."""
+        side = self._floor(math.isqrt(self.area))
+        sizes = {(side, side)}
+        for x in range(self.shortest, self.longest + 1, self.step):
+            y = min(self.longest, self._floor(self.area // x))
+            if y >= self.shortest:
+                sizes |= {(x, y), (y, x)}
+        return sorted(sizes)
+
+    def choose(self, size: Size) -> tuple[Size, Size]:
+        """The bucket, and the size that the image is resized to before it is cropped to it."""
+        if self.upscale:
+            aspect = size[0] / size[1]
+            bucket = size if size in self.sizes else min(self.sizes, key=lambda b: abs(b[0] / b[1] - aspect))
+            return bucket, cover(size, bucket)
+        try:
+            resized = size if size[0] * size[1] <= self.area else self._shrink(size[0] / size[1])
+        except ZeroDivisionError:
+            resized = (0, 0)
+        bucket = self._floor(resized[0]), self._floor(resized[1])
+        if 0 in bucket:
+            detail = f"{size[0]}x{size[1]} leaves a side shorter than the bucket step, {self.step}"
+            raise Rejected("too small", detail)
+        return bucket, resized
+
+    def _shrink(self, aspect: float) -> Size:
+        """Put either the width or the height on the grid, whichever keeps the aspect better."""
+
+        def snap(value: float) -> int:
+            return self._floor(nearest(value))
+
+        exact_width = math.sqrt(self.area * aspect)
+        width, height = snap(exact_width), snap(self.area / exact_width)
+        if abs(width / snap(width / aspect) - aspect) < abs(snap(height * aspect) / height - aspect):
+            return width, nearest(width / aspect)
+        return nearest(height * aspect), height
+
+    def _floor(self, value: int) -> int:
+        return value - value % self.step

@@ -1,0 +1,57 @@
+"""Pixels to a stored member, and a stored member back to pixels."""
+
+import numpy as np
+import simplejpeg
+
+from shardwriter.errors import Rejected
+from shardwriter.imaging import jpeg
+from shardwriter.imaging.geometry import Geometry, Placement
+from shardwriter.imaging.picture import Picture
+
+_LONGEST_SIDE = {"jpg": 65500, "webp": 16383, "png": 1_000_000}
+
+
+def encode(pixels: np.ndarray, image_format: str, quality: int) -> bytes:
+    height, width, channels = pixels.shape
+    if max(width, height) > _LONGEST_SIDE[image_format]:
+        raise Rejected("too large", f"{image_format} cannot hold {width}x{height}; pass --size or --buckets")
+    if image_format == "jpg":
+        space, subsampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "420")
+        return bytes(simplejpeg.encode_jpeg(pixels, quality, space, subsampling, fastdct=False))
+    import cv2
+
+    settings = [cv2.IMWRITE_WEBP_QUALITY, quality] if image_format == "webp" else []
+    ordered = pixels if channels == 1 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+    return cv2.imencode(f".{image_format}", ordered, settings)[1].tobytes()
+
+
+def is_plain_jpeg(data: bytes) -> bool:
+    """Whether a file's header holds no orientation or profile, so that `decode_into` is right for it."""
+    header = data[: data.find(b"\xff\xda")]
+    return data.startswith(jpeg.SIGNATURE) and not any(
+        mark in header for mark in (b"Exif", b"ICC_PROFILE", b"Adobe", b"http")
+    )
+
+
+def decode_into(data: bytes, out: np.ndarray) -> None:
+    """Decode a member that needs no turning or colour conversion into `out`, which has its size."""
+    grey = out.shape[2] == 1
+    if data.startswith(jpeg.SIGNATURE):
+        try:
+            simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", buffer=out)
+        except ValueError:  # only in other people's shards; the full path reads it or says why not
+            picture = Picture(data)
+            copy_into(picture.render(Placement.whole(picture.size), Geometry()), out)
+    else:
+        import cv2
+
+        mode = cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR_RGB
+        out[...] = np.reshape(cv2.imdecode(np.frombuffer(data, np.uint8), mode), out.shape)  # type: ignore[arg-type]
+
+
+def copy_into(pixels: np.ndarray, out: np.ndarray) -> None:
+    out[...] = as_rgb(pixels) if out.shape[2] == 3 else pixels[..., :1]
+
+
+def as_rgb(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.shape[2] == 3 else np.concatenate([pixels] * 3, axis=2)

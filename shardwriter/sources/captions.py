@@ -1,0 +1,30 @@
+"""From the bytes of a caption file to captions."""
+
+import codecs
+import re
+
+import webencodings
+
+from shardwriter.errors import Rejected
+
+SIDECAR_EXTENSIONS = ("txt", "caption")
+
+
+def decode_text(data: bytes, name: str, encoding: str) -> str:
+    """A byte order mark decides the encoding, and `encoding` does where there is none."""
+    try:
+        text, _ = webencodings.decode(data, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+        if "\0" not in text:  # UTF-16 without its mark passes for UTF-8, with NULs between the letters
+            return str(text)
+    except UnicodeError:
+        pass
+    raise Rejected(
+        "caption encoding",
+        f"{name} is not {encoding} text; save it as UTF-8, or name its encoding with --caption-encoding",
+    )
+
+
+def split_captions(text: str, per: str) -> list[str]:
+    """Each line that is not blank, or with `per="file"` all of them as one."""
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
+    return list(filter(None, ["\n".join(lines).strip()] if per == "file" else lines))

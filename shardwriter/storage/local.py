@@ -1,0 +1,121 @@
+"""A folder on a mounted file system."""
+
+import fcntl
+import os
+import stat
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from shardwriter.errors import NotFoundError, StorageError
+from shardwriter.storage.store import File, Store
+
+STAGED_SUFFIX = ".unfinished"
+
+
+class LocalStore(Store):
+    remote = False
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.root = os.path.abspath(os.path.expanduser(path))
+
+    def stat(self, name: str) -> File | None:
+        try:
+            status = self._retry("read", name, lambda: os.stat(self._path(name)))
+        except NotFoundError:
+            return None
+        return _file(name, status) if stat.S_ISREG(status.st_mode) else None
+
+    def walk(self, skip: Callable[[str], bool] = lambda name: False) -> Iterator[File]:
+        # Links are followed, and a folder is entered once: that ends loops. Linked folders wait
+        # until the real ones are done, so a folder with two names goes by its own.
+        if not os.path.isdir(self.root):
+            return
+        folders, entered = deque([""]), set[tuple[int, int]]()
+        while folders:
+            folder = folders.popleft()
+            for entry in self._retry("list", folder, lambda: self._enter(folder, entered)):  # noqa: B023
+                name = folder + entry.name
+                if skip(name):
+                    continue
+                try:
+                    status = entry.stat()
+                except OSError:  # A broken link. It is listed, so that reading it reports the fault.
+                    yield File(name, 0, "")
+                    continue
+                if stat.S_ISREG(status.st_mode):
+                    yield _file(name, status)
+                elif stat.S_ISDIR(status.st_mode):
+                    (folders.append if entry.is_symlink() else folders.appendleft)(name + "/")
+
+    def _enter(self, folder: str, entered: set[tuple[int, int]]) -> list[os.DirEntry[str]]:
+        status = os.stat(self._path(folder))
+        if (status.st_dev, status.st_ino) in entered:
+            return []
+        entries = sorted(os.scandir(self._path(folder)), key=lambda entry: entry.name)
+        entered.add((status.st_dev, status.st_ino))
+        return entries
+
+    def read(self, name: str) -> bytes:
+        def whole() -> bytes:
+            with open(self._path(name), "rb", buffering=0) as file:
+                return file.readall()
+
+        return self._retry("read", name, whole)
+
+    def open_descriptor(self, name: str) -> int:
+        return self._retry("read", name, lambda: os.open(self._path(name), os.O_RDONLY))
+
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        descriptor = self.open_descriptor(name)
+        try:
+            return self._retry("read", name, lambda: os.pread(descriptor, size, offset))
+        finally:
+            os.close(descriptor)
+
+    def stage(self, name: str) -> IO[bytes]:
+        path = Path(self._path(f"{name}.{os.urandom(4).hex()}{STAGED_SUFFIX}"))
+
+        def create() -> IO[bytes]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return open(path, "x+b", buffering=1 << 20)
+
+        return self._retry("write", name, create)
+
+    def publish(self, staged: IO[bytes], name: str) -> None:
+        def rename() -> None:
+            staged.flush()
+            os.fsync(staged.fileno())  # or a power cut could leave a named but empty shard
+            os.replace(staged.name, self._path(name))
+
+        self._retry("write", name, rename)
+
+    def discard(self, staged: IO[bytes]) -> None:
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            staged.close()
+        Path(staged.name).unlink(missing_ok=True)
+
+    def delete(self, name: str) -> None:
+        self._retry("delete", name, lambda: Path(self._path(name)).unlink(missing_ok=True))
+
+    @contextmanager
+    def lock(self) -> Generator[None]:
+        self._retry("create", "", lambda: os.makedirs(self.root, exist_ok=True))
+        descriptor = self.open_descriptor("")
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(f"another build is writing to {self}; wait for it to end") from None
+            except OSError:
+                pass  # NFS and Lustre may have no locks on folders
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _file(name: str, status: os.stat_result) -> File:
+    return File(name, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")

@@ -1,0 +1,77 @@
+"""What a build prints when it ends, and `info` at any time after."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from shardwriter.errors import NotFoundError
+from shardwriter.format.manifest import Manifest
+from shardwriter.format.names import REJECTS
+from shardwriter.storage import Store
+
+_EXAMPLES_FROM_BYTES = 1 << 16
+
+
+def summarise(store: Store, manifest: Manifest) -> str:
+    return "\n".join(printable(line) for line in _lines(store, manifest))
+
+
+def printable(text: str) -> str:
+    """File names may hold line breaks and terminal escapes, which must stay text."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def human_bytes(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} PB"
+
+
+def _lines(store: Store, manifest: Manifest) -> Iterator[str]:
+    shards = f"{manifest.shards:,} shard{'s' * (manifest.shards != 1)}"
+    yield f"{store}: {manifest.samples:,} samples in {shards}, {human_bytes(manifest.bytes)}"
+    yield "Sources:  " + ", ".join(f"{name} ({kind})" for name, kind in manifest.sources.items())
+    yield "Shards:   " + store.describe(manifest.pattern)
+    yield "Fields:   " + ", ".join(manifest.fields)
+    if manifest.class_names:
+        yield f"Classes:  {len(manifest.class_names):,}"
+    for name, identity in manifest.encoders.items():
+        about = ", ".join(f"{key} {value}" for key, value in identity.items() if key in ("precision", "shift", "scale"))
+        yield f"Encoder:  {name} from {identity.get('model', 'a custom encoder')}" + (f" ({about})" if about else "")
+
+    yield f"Rejects:  {sum(manifest.rejects.values()):,}" + f", listed in {store.describe(REJECTS)}" * bool(
+        manifest.rejects
+    )
+    examples = _examples(store) if manifest.rejects else {}
+    yield from _counts({reason + examples.get(reason, ""): count for reason, count in manifest.rejects.items()})
+    if manifest.notes:
+        yield "Notes:"
+        yield from _counts(manifest.notes)
+    error = manifest.mean_aspect_error
+    yield "Buckets:" + ("" if error is None else f"  mean aspect error {error:.4f}")
+    yield from _counts({"any size" if name == "any" else name: count for name, count in manifest.buckets.items()})
+    yield "Load it:"
+    yield "  from shardwriter.loaders import Loader"
+    yield f"  loader = {_loader_call(store, manifest)}"
+
+
+def _counts(counts: Mapping[str, int]) -> Iterator[str]:
+    return (f"{count:>9,}  {name}" for name, count in counts.items())
+
+
+def _examples(store: Store) -> dict[str, str]:
+    try:
+        lines = store.read_range(REJECTS, 0, _EXAMPLES_FROM_BYTES).split(b"\n")[:-1]
+        rejects = [json.loads(line) for line in reversed(lines)]
+    except (NotFoundError, ValueError):
+        return {}
+    return {reject["reason"]: f", such as {reject['path']}: {reject['detail']}" for reject in rejects}
+
+
+def _loader_call(store: Store, manifest: Manifest) -> str:
+    has = manifest.fields
+    pixels = next((name for name in ("latent", "image", "clip_image") if name in has), has[0])
+    fields = [pixels, *(name for name in ("clip_text", "caption", "label") if name in has)]
+    size = ", size=256" if pixels == "image" and "any" in manifest.buckets else ""
+    return f"Loader({json.dumps(store.url, ensure_ascii=False)}, batch_size=8, fields={json.dumps(fields)}{size})"

@@ -1,0 +1,105 @@
+"""Parsers for option values. Each takes what a person types or what Python code passes."""
+
+import codecs
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def whole(least: int, most: int | None = None) -> Parser:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = least - 1
+        if isinstance(value, bool) or number < least or (most is not None and number > most):
+            raise ValueError(f"a whole number from {least}" + (f" to {most}" if most else " up"))
+        return number
+
+    return parse
+
+
+def share(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        number = -1
+    if not 0 <= number <= 1:
+        raise ValueError("a share from 0 to 1, such as 0.1 or 10%")
+    return number
+
+
+def size(value: Any) -> tuple[int, int]:
+    """(width, height)"""
+    sides = value if isinstance(value, tuple | list) else re.split("[xX×]", str(value))
+    try:
+        width, height = map(whole(1), list(sides) * 2 if len(sides) == 1 else sides)
+    except ValueError:
+        raise ValueError("N or WIDTHxHEIGHT in pixels, such as 512 or 768x512") from None
+    return width, height
+
+
+def byte_count(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", str(value).strip().lower())
+    count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
+    if not count:
+        raise ValueError("a number of bytes, such as 256MB or 1GiB")
+    return count
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return str(value)
+
+    return parse
+
+
+def flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError("a name or a path")
+    return str(os.fspath(value))
+
+
+def colour(value: Any) -> tuple[int, int, int]:
+    from PIL import ImageColor
+
+    try:
+        red, green, blue = map(whole(0, 255), ImageColor.getrgb(value) if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        raise ValueError("a colour, such as black or '#808080'") from None
+    return red, green, blue
+
+
+def encoding(value: Any) -> str:
+    try:
+        "".encode(value)
+    except (LookupError, TypeError):
+        raise ValueError("a text encoding, such as cp1252, shift_jis or gbk") from None
+    return codecs.lookup(value).name
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    import json
+
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        parsed = None
+    if not isinstance(parsed, Mapping):
+        raise ValueError('a JSON object, such as {"profile": "work"}')
+    return dict(parsed)
