@@ -12,17 +12,15 @@ def encode_image(clip: Any, images: torch.Tensor) -> torch.Tensor:
 
 def encode_text(clip: Any, tokens: torch.Tensor) -> torch.Tensor:
     """In a causal tower no token sees a later one, so the padding after the longest caption can go."""
-    features: torch.Tensor
     mask = getattr(clip, "attn_mask", None)
     if mask is None or getattr(clip, "text_pool_type", None) != "argmax":
-        features = clip.encode_text(tokens, normalize=False)
-        return features
+        return torch.as_tensor(clip.encode_text(tokens, normalize=False))
     length = int(tokens.argmax(dim=1).max()) + 1
     shortened = {
         "positional_embedding": clip.positional_embedding[:length],
         "attn_mask": mask[:length, :length],
     }
-    features = torch.func.functional_call(
+    features: torch.Tensor = torch.func.functional_call(
         _TextTower(clip), {f"clip.{k}": v for k, v in shortened.items()}, tokens[:, :length]
     )
     return features

@@ -58,7 +58,7 @@ class LatentEncoder:
         by_shape: dict[tuple[int, ...], list[int]] = {}
         for position, image in enumerate(images):
             by_shape.setdefault(image.shape, []).append(position)
-        latents = {}
+        latents: dict[int, np.ndarray] = {}
         for positions in by_shape.values():
             for start in range(0, len(positions), self._batch_size):
                 batch = positions[start : start + self._batch_size]
@@ -93,6 +93,8 @@ def _read(model: str) -> Any:
             )
         vae = AutoencoderKL.from_pretrained(where, subfolder=subfolder, torch_dtype=torch.float32).eval()
     vae.decoder = vae.post_quant_conv = None
+    if missing := [name for name, tensor in vae.state_dict().items() if tensor.is_meta]:
+        raise OptionError(f"--vae {model} lacks some of its weights, such as {missing[0]}")
     return vae
 
 

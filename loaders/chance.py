@@ -18,11 +18,10 @@ def seed_of(*parts: int | str) -> int:
 
 
 def hashed(values: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
-    mixed: np.ndarray = values.astype(np.uint64) * _GOLDEN + np.asarray(seed, np.uint64)
+    mixed = values.astype(np.uint64) * _GOLDEN + np.asarray(seed, np.uint64)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
+    return np.asarray(mixed ^ (mixed >> np.uint64(31)))
 
 
 def permutation(count: int, *seed: int | str) -> np.ndarray:
@@ -44,10 +43,10 @@ class Draws:
 
     def uniform(self) -> np.ndarray:
         """A number in [0, 1) for each sample, the same on every call."""
-        return (self.seeds >> np.uint64(11)) * 2.0**-53
+        return np.asarray((self.seeds >> np.uint64(11)) * 2.0**-53)
 
     def below(self, limits: int | np.ndarray) -> np.ndarray:
-        return (self.uniform() * limits).astype(np.int64)
+        return np.asarray(self.uniform() * limits, np.int64)
 
     def generators(self) -> list[np.random.Generator]:
         return [np.random.default_rng(seed) for seed in self.seeds.tolist()]

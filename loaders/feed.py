@@ -78,7 +78,7 @@ class Feed:
 
 
 def _locations(data: Data) -> tuple[list[Location], list[float] | None]:
-    locations = list(data) if isinstance(data, Mapping | list | tuple) else [data]
+    locations: list[Any] = list(data) if isinstance(data, Mapping | list | tuple) else [data]
     if not locations or not all(isinstance(one, str | os.PathLike) for one in locations):
         raise OptionError(f"expected a dataset's path or URL, a list of them, or a dict with weights, not {data!r}")
     if not isinstance(data, Mapping):

@@ -150,7 +150,7 @@ class Order:
 
     def _ended(self, lengths: np.ndarray) -> np.ndarray:
         """How many batches have ended when the streams have these lengths."""
-        full = lengths // self._batch_size
+        full: np.ndarray = lengths // self._batch_size
         return full if self._drop_last else np.where(lengths == self._totals, -(-lengths // self._batch_size), full)
 
     def _shuffled(self, count: int, *name: int | str) -> np.ndarray:

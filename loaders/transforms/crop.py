@@ -86,7 +86,7 @@ class _Crop(Reframe):
         self._place(batch, [Placement(size, (left, top), window, window) for size, (left, top) in zip(sizes, corners)])
 
     def _corners(self, spare: np.ndarray, draws: Draws) -> np.ndarray:
-        return spare // 2
+        return np.asarray(spare // 2)
 
 
 class CenterCrop(_Crop):

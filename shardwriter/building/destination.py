@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwriter.building.ledger import Ledger
 from shardwriter.building.work import Reject
-from shardwriter.errors import BuildError, DamagedError, DatasetError
+from shardwriter.errors import BuildError, DatasetError
 from shardwriter.format import names
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.table import Table
@@ -30,8 +30,8 @@ class Destination:
         if names.MANIFEST in self._sizes:
             try:
                 self.manifest = Manifest.read(store)
-            except DatasetError as error:
-                if names.MARKER in self._sizes or isinstance(error, DamagedError):
+            except DatasetError:
+                if names.MARKER in self._sizes:
                     raise
         others = sorted(name for name in self._sizes if not name.startswith(names.MARKER))
         if others and not self.manifest and names.MARKER not in self._sizes:

@@ -13,6 +13,7 @@ from shardwriter.building.prepare import Preparer
 from shardwriter.building.progress import Progress
 from shardwriter.building.work import Draft, Job, Outcome, Reject
 from shardwriter.format import tar
+from shardwriter.memory import reusing_memory
 from shardwriter.options import BuildOptions
 from shardwriter.parallel import ordered_map, threads, usable_cores
 from shardwriter.storage import Store
@@ -32,7 +33,7 @@ class Pipeline:
 
     def run(self, work: Iterable[Job | Held], remote: bool) -> None:
         workers = self._options.workers or usable_cores()
-        with ExitStack() as stack:
+        with reusing_memory(), ExitStack() as stack:
             if remote:
                 work = ordered_map(_preload, work, stack.enter_context(threads(REMOTE_READS)), 2 * REMOTE_READS)
             tasks = ordered_map(self._preparer, _tasks(work), stack.enter_context(threads(workers)), 4 * workers)

@@ -99,7 +99,7 @@ class ShardWriter:
                 self._write(os.pread(unordered.fileno(), size, start))
         finally:
             self._store.discard(unordered)
-        rows = rows[order]
+        rows = rows.take(order)
         for member in self._members:
             rows[member_columns(member)[0]] += np.cumsum(sizes) - sizes - starts
         return rows

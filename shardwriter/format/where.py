@@ -15,7 +15,7 @@ from shardwriter.format.sample import Facts, string_code
 Test = Callable[[np.ndarray], np.ndarray]
 
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
-_MIRRORED = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
 _GRAMMAR = "compare columns with values using < <= > >= == != in, and join with and, or, not"
 
 

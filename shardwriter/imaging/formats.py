@@ -4,7 +4,7 @@ import io
 import warnings
 from functools import cache
 
-from PIL import Image, PngImagePlugin
+from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
 from shardwriter.errors import Rejected, ShardwriterError, import_extra
 
@@ -25,6 +25,7 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PNG_CHUNK_BYTES)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` rejects these
 warnings.filterwarnings("ignore", message="(Possibly c|C)orrupt EXIF data|Truncated File Read", module="PIL")
 
 
@@ -41,7 +42,7 @@ def open_image(data: bytes) -> Image.Image:
             _register_heif()
             return Image.open(io.BytesIO(data), formats=["HEIF"])
         return Image.open(io.BytesIO(data), formats=_FORMATS)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Rejected("not an image", f"no supported format starts with {data[:8]!r}") from None
     except Image.DecompressionBombError:
         raise Rejected("too large", f"it has more than {MAX_PIXELS:,} pixels") from None

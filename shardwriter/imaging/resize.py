@@ -32,7 +32,10 @@ def resize(pixels: np.ndarray, size: Size, filter: str, box: Box | None = None) 
     # The resizer copies its input, so it gets only the pixels that the filter reaches.
     x0, x1 = _reached(left, right, size[0], width)
     y0, y1 = _reached(top, bottom, size[1], height)
-    source = resizer.ImageData(x1 - x0, y1 - y0, _PIXEL_TYPES[channels], pixels[y0:y1, x0:x1].tobytes())
+    if 2 * (x1 - x0) > width:  # whole rows are one copy, and part rows are two
+        x0, x1 = 0, width
+    reached = np.ascontiguousarray(pixels[y0:y1, x0:x1]).tobytes()
+    source = resizer.ImageData(x1 - x0, y1 - y0, _PIXEL_TYPES[channels], reached)
     result = resizer.ImageData(*size, _PIXEL_TYPES[channels])
     left, top = left - x0, top - y0
     crop = resizer.CropBox(left, top, _extent(left, right - x0, x1 - x0), _extent(top, bottom - y0, y1 - y0))

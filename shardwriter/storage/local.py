@@ -103,6 +103,7 @@ class LocalStore(Store):
 
     @contextmanager
     def lock(self) -> Generator[None]:
+        existed = os.path.isdir(self.root)
         self._retry("create", "", lambda: os.makedirs(self.root, exist_ok=True))
         descriptor = self.open_descriptor("")
         try:
@@ -114,6 +115,9 @@ class LocalStore(Store):
                 pass  # NFS and Lustre may have no locks on folders
             yield
         finally:
+            if not existed:
+                with suppress(OSError):  # it goes only if nothing was written
+                    os.rmdir(self.root)
             os.close(descriptor)
 
 

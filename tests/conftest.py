@@ -1,0 +1,133 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from helpers import build, photo_folder
+
+from shardwriter.cli import main
+
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        return Result(main([str(one) for one in arguments]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return photo_folder(tmp_path / "photos", 12)
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not os.environ.get("SHARDWRITER_CORPUS"):
+        pytest.skip("SHARDWRITER_CORPUS is not set")
+    return Path(os.environ["SHARDWRITER_CORPUS"])
+
+
+@pytest.fixture(scope="session")
+def tiny_vae(tmp_path_factory):
+    import torch
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    vae = AutoencoderKL(**blocks, block_out_channels=[8] * 4, norm_num_groups=4, scaling_factor=0.5, shift_factor=0.25)
+    folder = tmp_path_factory.mktemp("models") / "tiny-vae"
+    vae.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_clip(tmp_path_factory):
+    import open_clip
+    import torch
+    from safetensors.torch import save_file
+
+    torch.manual_seed(0)
+    config = {
+        "embed_dim": 16,
+        "vision_cfg": {"image_size": 32, "layers": 1, "width": 32, "head_width": 16, "patch_size": 8},
+        "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 1},
+    }
+    folder = tmp_path_factory.mktemp("models") / "tiny-clip"
+    folder.mkdir()
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def full(tmp_path_factory, tiny_vae, tiny_clip):
+    """45 samples in 5 shards and several buckets, with every encoded field. Tests must not change it."""
+    root = tmp_path_factory.mktemp("full")
+    source = photo_folder(root / "photos", 45)
+    for n in range(0, 45, 3):
+        (source / f"{n:03d}.txt").write_text(f"photo {n}\nsecond of {n}\nthird of {n}")
+    options = {"buckets": 64, "bucket_step": 16, "image_format": "png", "shard_samples": 10, "precision": "fp32"}
+    build(source, root / "dataset", vae=tiny_vae, clip=tiny_clip, flip=True, **options)
+    return root / "dataset"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        for _ in range(600):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        yield port
+        server.kill()
+
+
+class Bucket(NamedTuple):
+    url: str
+    fs: object
+    port: int
+
+
+@pytest.fixture
+def s3(s3_port, monkeypatch):
+    """A new bucket on a server on loopback, which the environment points at."""
+    import s3fs
+
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3_port}")
+    fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+    name = uuid.uuid4().hex
+    fs.mkdir(name)
+    return Bucket(f"s3://{name}", fs, s3_port)

@@ -1,0 +1,122 @@
+"""Makes inputs, and reads shards with the standard library alone."""
+
+import io
+import json
+import tarfile
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import shardwriter
+
+REAL_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "camera.png")
+SIZES = ((96, 64), (64, 96), (80, 80), (128, 64), (90, 70))
+
+
+def real_photo(name):
+    return Image.open(str(files("skimage") / "data" / name))
+
+
+def picture(seed, size=(64, 48)):
+    """Smooth, so that JPEG keeps it, and different for each seed."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def encoded(image, format="JPEG", **settings):
+    file = io.BytesIO()
+    image.save(file, format, **({"quality": 95} if format == "JPEG" else {}) | settings)
+    return file.getvalue()
+
+
+def write(folder, contents):
+    """`contents` maps names to bytes, text or images."""
+    for name, content in contents.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Image.Image):
+            content = encoded(content, Image.registered_extensions()[path.suffix.lower()])
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return Path(folder)
+
+
+def photo_folder(folder, count, start=0):
+    for n in range(start, start + count):
+        write(folder, {f"{n:03d}.jpg": picture(n, SIZES[n % len(SIZES)]), f"{n:03d}.txt": f"photo {n}"})
+    return Path(folder)
+
+
+def build(source, dest, **options):
+    return shardwriter.build(source, dest, **{"quiet": True} | options)
+
+
+def members(dataset):
+    """Every sample's members by suffix, by key, in stored order."""
+    samples = {}
+    for shard in sorted(Path(dataset).glob("*.tar")):
+        with tarfile.open(shard) as tar:
+            for info in tar:
+                key, _, suffix = info.name.partition(".")
+                samples.setdefault(key, {})[suffix] = tar.extractfile(info).read()
+    return samples
+
+
+def stored(dataset):
+    """Every sample, decoded, by its source path."""
+    samples = {}
+    for key, raw in members(dataset).items():
+        sample = json.loads(raw["json"]) | {"key": key, "caption": raw["txt"].decode(), "raw": raw}
+        for suffix, data in raw.items():
+            if suffix.endswith(".npy"):
+                sample[suffix[:-4]] = np.load(io.BytesIO(data), allow_pickle=False)
+            elif suffix.endswith(("jpg", "png", "webp")):
+                sample[suffix.rpartition(".")[0] or "image"] = np.asarray(Image.open(io.BytesIO(data)))
+        assert sample["source"] not in samples
+        samples[sample["source"]] = sample
+    return samples
+
+
+def rejects(dataset):
+    lines = Path(dataset, "rejects.jsonl").read_text().splitlines()
+    return {reject["path"]: reject for reject in map(json.loads, lines)}
+
+
+def tree(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def distance(a, b):
+    """The mean difference of two images, in levels."""
+    a, b = np.asarray(a, float), np.asarray(b, float)
+    assert a.shape == b.shape
+    return np.abs(a - b).mean()
+
+
+def keys_of(batches):
+    return [key for batch in batches for key in batch["key"]]
+
+
+def plain(batches):
+    """Batches in a form that == compares."""
+    return [
+        {
+            name: (value.shape, value.numpy().tobytes()) if hasattr(value, "numpy") else value
+            for name, value in b.items()
+        }
+        for b in batches
+    ]
+
+
+def damage(dataset, key, suffix):
+    """Flip a bit in one member, and return its shard."""
+    for shard in Path(dataset).glob("*.tar"):
+        with tarfile.open(shard) as tar:
+            info = next((info for info in tar if info.name == f"{key}.{suffix}"), None)
+        if info:
+            data = bytearray(shard.read_bytes())
+            data[info.offset_data + info.size // 2] ^= 1
+            shard.write_bytes(data)
+            return shard
+    raise KeyError(key)

@@ -1,0 +1,31 @@
+"""Runs us and the peers in turn on the same data. Only ratios within one run mean anything."""
+
+import argparse
+import os
+from importlib.resources import files
+from pathlib import Path
+
+from harness import Bench
+from races import core
+
+RACES = {race.__name__: race for race in (core.build, core.images, core.latents, core.vae, core.clip)}
+
+parser = argparse.ArgumentParser(prog="python3 tools/run.py benchmark", description=__doc__)
+parser.add_argument("races", nargs="*", metavar="RACE", help=f"{', '.join(RACES)} (default: all)")
+parser.add_argument("--photos", type=Path, help="a folder of JPEGs (default: $SHARDWRITER_CORPUS/imagenet if set)")
+parser.add_argument("--work", type=Path, default=Path(".benchmark"), help="for the data and the peers' environments")
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--quick", action="store_true", help="a tenth of the data, to see that it all runs")
+arguments = parser.parse_args()
+if unknown := set(arguments.races) - RACES.keys():
+    parser.error(f"there is no race {min(unknown)}")
+
+corpus = os.environ.get("SHARDWRITER_CORPUS")
+folder = arguments.photos or (Path(corpus, "imagenet") if corpus else Path(str(files("skimage") / "data")))
+photos = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+if not photos:
+    parser.error(f"{folder} has no JPEGs")
+print(f"{len(photos)} photos from {folder.name}, {os.cpu_count()} cores, medians of {arguments.repeats} runs")
+bench = Bench(arguments.work.resolve(), photos, arguments.repeats, arguments.quick)
+for name in arguments.races or RACES:
+    RACES[name](bench)

@@ -1,0 +1,33 @@
+"""Contenders that write shards."""
+
+import os
+from pathlib import Path
+
+
+def command_line(arguments):
+    from shardwriter.cli import main
+
+    assert main([str(one) for one in arguments]) == 0
+
+
+def img2dataset(photos, size):
+    from img2dataset import download
+
+    files = sorted(Path(photos).rglob("*.jpg"))
+    rows = [f"{path.as_uri()}\t{path.with_suffix('.txt').read_text()}" for path in files]
+    Path("urls.tsv").write_text("\n".join(["url\tcaption", *rows]))
+    download(
+        "urls.tsv",
+        input_format="tsv",
+        caption_col="caption",
+        output_format="webdataset",
+        output_folder="out",
+        image_size=size,
+        resize_mode="center_crop",
+        encode_quality=95,
+        processes_count=os.cpu_count(),
+        thread_count=4,
+        number_sample_per_shard=len(files) // (2 * os.cpu_count()),
+        disallowed_header_directives=[],
+    )
+    assert sum(path.stat().st_size for path in Path("out").glob("*.tar")) > 5000 * len(files)

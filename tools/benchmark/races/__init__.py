@@ -1,0 +1,1 @@
+"""Each function sets up one comparison and runs it."""

@@ -1,0 +1,67 @@
+"""The main job: building, loading from a local disk, and encoding."""
+
+import os
+from pathlib import Path
+
+import data
+from harness import Bench, Contender
+
+CORES = os.cpu_count()
+
+
+def ours_building(name: str, *arguments) -> Contender:
+    return Contender(name, "building:command_line", {"arguments": ["build", *arguments]})
+
+
+def build(bench: Bench) -> None:
+    photos, count = data.photos(bench), bench.scaled(data.PHOTOS)
+    contenders = [
+        ours_building("shardwriter build", photos, "out", "--size", 256),
+        Contender("img2dataset", "building:img2dataset", {"photos": photos, "size": 256}, "img2dataset"),
+    ]
+    bench.race(f"Build {count:,} JPEGs to 256×256 at quality 95, whole process", contenders, items=count)
+
+
+def _loaders(dataset: Path, theirs: Path, kind: str) -> list[Contender]:
+    contenders = [Contender("shardwriter Loader", "loading:ours", {"dataset": dataset, "kind": kind})]
+    for workers in (0, CORES):
+        shared = {"kind": kind, "workers": workers}
+        tars = {"urls": sorted(dataset.glob("*.tar"))}
+        contenders += [
+            Contender(f"webdataset, {workers} workers", "loading:webdataset", tars | shared),
+            Contender(f"litdata, {workers} workers", "loading:litdata", {"dataset": theirs} | shared, "loaders"),
+        ]
+    return contenders
+
+
+def images(bench: Bench) -> None:
+    dataset = data.images(bench)
+    contenders = _loaders(dataset, data.for_litdata(bench, dataset, ["jpg"]), "images")
+    arguments = {"dataset": dataset, "samples": bench.scaled(data.PHOTOS)}
+    contenders.append(Contender("DALI on the CPU", "loading:dali", arguments, "loaders"))
+    bench.race("Load 256×256 JPEG and caption, shuffled, batch 64", contenders)
+
+
+def latents(bench: Bench) -> None:
+    dataset = data.latents(bench)
+    contenders = _loaders(dataset, data.for_litdata(bench, dataset, ["latent", "clip_text"]), "latents")
+    bench.race("Load 4×64×64 float16 latent, CLIP feature and caption, shuffled, batch 64", contenders)
+
+
+def vae(bench: Bench) -> None:
+    shared = {"photos": data.photos(bench), "count": 4 if bench.quick else 12}
+    contenders = [Contender("shardwriter", "encoding:ours", shared | {"vae": "stabilityai/sd-vae-ft-mse"})]
+    for precision, batch_size in (("fp32", 1), ("fp32", 4), ("bf16", 1)):
+        arguments = shared | {"precision": precision, "batch_size": batch_size}
+        contenders.append(Contender(f"diffusers, {precision}, batch {batch_size}", "encoding:diffusers", arguments))
+    bench.race("Encode with the SD VAE at 256×256", contenders)
+
+
+def clip(bench: Bench) -> None:
+    shared = {"photos": data.photos(bench), "count": 32 if bench.quick else 128}
+    contenders = [Contender("shardwriter", "encoding:ours", shared | {"clip": "ViT-B-32:openai"})]
+    for precision in ("fp32", "bf16"):
+        contenders.append(
+            Contender(f"open_clip, {precision}, batch 32", "encoding:open_clip", shared | {"precision": precision})
+        )
+    bench.race("Encode an image and a short caption with CLIP ViT-B/32", contenders)
