@@ -1,12 +1,17 @@
 """Models that add fields to samples. Importing this package does not import torch."""
 
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
 from shardwriter.encoders.protocol import Encoder
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import BuildOptions
 
-__all__ = ["MODEL_OPTIONS", "Encoder", "load_encoders"]
+__all__ = ["MODEL_OPTIONS", "Encoder", "empty_caption", "load_encoders"]
 
-MODEL_OPTIONS = ("vae", "clip")
+MODEL_OPTIONS = ("vae", "text_encoder", "clip")
 
 
 def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
@@ -16,8 +21,18 @@ def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
         from shardwriter.encoders.vae import load_vae
 
         encoders += load_vae(options.vae, options, geometry)
+    if options.text_encoder:
+        from shardwriter.encoders.text import load_text_encoder
+
+        encoders += load_text_encoder(options.text_encoder, options)
     if options.clip:
         from shardwriter.encoders.clip import load_clip
 
         encoders += load_clip(options.clip, options)
-    return encoders
+    return [encoder for encoder in (*encoders, *options.encoders) if encoder.name not in (options.drop or ())]
+
+
+def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
+    """What each text field holds for the empty prompt."""
+    of_text = (encoder for encoder in encoders if encoder.reads == "captions")
+    return {name: array for one in of_text for name, array in one.encode([one.prepare([""], Counter())])[0].items()}

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 
 
-def encode_image(clip: Any, images: torch.Tensor) -> torch.Tensor:
+def encode_image(clip: Any, images: torch.Tensor) -> tuple[torch.Tensor]:
     features: torch.Tensor = clip.encode_image(images.to(next(clip.visual.parameters()).dtype), normalize=False)
-    return features
+    return (features,)
 
 
-def encode_text(clip: Any, tokens: torch.Tensor) -> torch.Tensor:
+def encode_text(clip: Any, tokens: torch.Tensor) -> tuple[torch.Tensor]:
     """In a causal tower no token sees a later one, so the padding after the longest caption can go."""
     mask = getattr(clip, "attn_mask", None)
     if mask is None or getattr(clip, "text_pool_type", None) != "argmax":
-        return torch.as_tensor(clip.encode_text(tokens, normalize=False))
+        return (clip.encode_text(tokens, normalize=False),)
     length = int(tokens.argmax(dim=1).max()) + 1
     shortened = {
         "positional_embedding": clip.positional_embedding[:length],
@@ -23,7 +23,7 @@ def encode_text(clip: Any, tokens: torch.Tensor) -> torch.Tensor:
     features: torch.Tensor = torch.func.functional_call(
         _TextTower(clip), {f"clip.{k}": v for k, v in shortened.items()}, tokens[:, :length]
     )
-    return features
+    return (features,)
 
 
 class _TextTower(torch.nn.Module):

@@ -31,7 +31,7 @@ def weights_stamp(model: str) -> str:
         root = Path(weights).expanduser()
         files = sorted(path for path in (root, *root.glob("*"), *root.glob("*/*")) if path.is_file())
         return fingerprint([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-    if architecture:
+    if architecture and "/" not in weights:
         return ""  # open_clip's tags name fixed weights
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -1,8 +1,8 @@
-"""Where and how precisely a model runs, and what every model needs around it."""
+"""Where and how precisely a model runs, and what every loader of one needs."""
 
 import logging
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -34,38 +34,6 @@ class Runtime:
         return self.device.type == "cpu"
 
 
-class Model:
-    """A network in the runtime's precision, which redoes a batch in float32 if that overflows.
-
-    `load(dtype)` gives the network on the device. It is called a second time only after an overflow.
-    """
-
-    def __init__(
-        self, network: torch.nn.Module, load: Callable[[torch.dtype], torch.nn.Module], runtime: Runtime
-    ) -> None:
-        self._network, self._load, self._runtime = network, load, runtime
-        self._exact = runtime.dtype == torch.float32
-
-    def run(
-        self, forward: Callable[[torch.nn.Module, torch.Tensor], torch.Tensor], batch: torch.Tensor
-    ) -> torch.Tensor:
-        """float32 on the CPU. A batch that does not fit in the device's memory is halved."""
-        try:
-            with torch.inference_mode(), _float32_exactly(self._exact):
-                result = forward(self._network, batch.to(self._runtime.device)).float().cpu()
-        except torch.OutOfMemoryError as error:
-            if len(batch) == 1:
-                raise ShardwriterError(f"one image does not fit in the memory of {self._runtime.device}") from error
-            result = None
-        if result is None:
-            return torch.cat([self.run(forward, half) for half in batch.chunk(2)])
-        if not self._exact and not result.isfinite().all():
-            # A model that overflows once does so again and again, so it stays in float32.
-            self._network, self._exact = self._load(torch.float32), True
-            return self.run(forward, batch)
-        return result
-
-
 def weights_hash(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     """Of the values, so that the file format and the place they came from do not matter."""
     digest = xxhash.xxh3_128()
@@ -89,17 +57,6 @@ def loading(flag: str, model: str) -> Generator[None]:
         raise OptionError(f"cannot load {flag} {model}: {one_line(error)}") from error
     finally:
         logging.disable(hushed)
-
-
-@contextmanager
-def _float32_exactly(wanted: bool) -> Generator[None]:
-    """cuDNN rounds float32 convolutions to 10 bits unless it is told not to."""
-    allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = allowed and not wanted
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = allowed
 
 
 def _device(name: str) -> torch.device:

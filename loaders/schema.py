@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
+from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import COMPANIONS
 
 _ONLY_ON_REQUEST = ("latent_flip", "latent_std", "latent_flip_std", "captions", "metadata")
@@ -96,6 +97,7 @@ _HOW_TO_GET = {
     "latent_flip": " (build with --vae and --flip)",
     "clip_image": " (build with --clip)",
     "clip_text": " (build with --clip)",
+    "text_hidden": " (build with --text-encoder)",
     "hint": " (CannyHint adds it)",
 }
 
@@ -104,6 +106,4 @@ def _maker(dataset: StoredDataset, field: str) -> dict[str, object]:
     """What gives a field's values their meaning."""
     if field == "label":
         return {"class names": dataset.manifest.class_names}
-    encoders = dataset.manifest.encoders
-    identity = encoders.get(field) or next((one for one in encoders.values() if field in one.get("fields", ())), {})
-    return {key: value for key, value in identity.items() if key not in ("model", "precision", "fields")}
+    return next((meaning_of(one) for one in dataset.manifest.encoders.values() if field in one["fields"]), {})

@@ -3,21 +3,31 @@
 import argparse
 import os
 import sys
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwriter import __version__, values
 from shardwriter.errors import OptionError, ShardwriterError
-from shardwriter.format.manifest import Manifest
+from shardwriter.format.manifest import Manifest, find_manifest
 from shardwriter.options import GROUPS, BuildOptions, flag_of
-from shardwriter.storage import Store, open_store
+from shardwriter.storage import Store, open_store, redact
 from shardwriter.summary import printable, summarise
 
+if TYPE_CHECKING:
+    from shardwriter.format.dataset import StoredDataset
+
+_KINDS: dict[Any, dict[str, Any]] = {
+    values.texts: {"action": "append"},
+    values.address: {"nargs": "?", "const": "local"},
+}
 _BUILD_EXAMPLES = """examples:
   shardwriter build photos/ out/ --size 256
   shardwriter build photos/ s3://bucket/photos --buckets 512 --clip ViT-B-32:openai \\
       --vae stabilityai/sd-vae-ft-mse --flip
+  shardwriter build train2017.zip out/ --captions captions_train2017.json --size 256
+  shardwriter build 'shards/{00000..00099}.tar' out/ --buckets 512 --ray
   shardwriter build photos/ out/ --update
 
 An interrupted build continues when you run the same command again."""
@@ -65,13 +75,40 @@ def _parse(argv: list[str]) -> tuple[Any, dict[str, Any]]:
         epilog=_BUILD_EXAMPLES,
         usage="%(prog)s SOURCE... DEST [options]",
     )
-    build.add_argument("sources", nargs="+", metavar="SOURCE", help="a folder of images: a path or an fsspec URL")
+    build.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a folder, archive, set of shards or dataset: a path or an fsspec URL",
+    )
     build.add_argument("dest", metavar="DEST", help="a new or empty folder: a path or an fsspec URL")
     _add_build_options(build)
 
     info = add(_info, "info", "describe a dataset")
     _add_dataset(info)
     info.add_argument("--json", dest="as_json", action="store_true", help="print the whole manifest as JSON")
+
+    verify = add(_verify, "verify", "check that every byte of a dataset is as it was written")
+    _add_dataset(verify)
+
+    preview = add(_preview, "preview", "write one HTML page that shows a dataset")
+    _add_dataset(preview)
+    preview.add_argument("page", metavar="OUT.html")
+    preview.add_argument("--samples", type=int, default=240, metavar="N", help="how many to show (default: 240)")
+    preview.add_argument(
+        "--latents", nargs="?", const="", metavar="VAE", help="decode a few latents, with the dataset's VAE or this one"
+    )
+    preview.add_argument("--overwrite", action="store_true", help="replace a file that is not an earlier preview")
+
+    index = add(_index, "index", "make other people's tars loadable, or rebuild lost indexes")
+    _add_dataset(index, "FOLDER")
+    index.add_argument("--update", action="store_true", help="follow shards that were added, changed or removed")
+    index.add_argument("--workers", type=int, metavar="N", help="shards at a time (default: by cores)")
+
+    export = add(_export, "export", "write a dataset in another tool's layout")
+    _add_dataset(export)
+    export.add_argument("dest", metavar="DEST", help="a new or empty folder, or for stylegan a .zip")
+    export.add_argument("--to", required=True, choices=("stylegan", "kohya"))
 
     # argparse lets options stand between the paths only for a parser without commands of its own.
     chosen = commands.choices.get(argv[0]) if argv else None
@@ -82,15 +119,22 @@ def _parse(argv: list[str]) -> tuple[Any, dict[str, Any]]:
 def _add_build_options(parser: argparse.ArgumentParser) -> None:
     groups = {name: parser.add_argument_group(name) for name in GROUPS}
     for option in fields(BuildOptions):
-        about = option.metadata
-        described = option.default not in (None, False) and "(default" not in about["help"]
-        help = about["help"] + f" (default: {option.default})" * described
-        kind: dict[str, Any] = {"metavar": about["metavar"]} if about["metavar"] else {"action": "store_true"}
-        groups[about["group"]].add_argument(flag_of(option.name), default=argparse.SUPPRESS, help=help, **kind)
+        about, flag = option.metadata, flag_of(option.name)
+        if about["parse"] is values.encoders:
+            continue
+        shown = isinstance(option.default, str | float) or (option.default and option.default is not True)
+        help = about["help"] + f" (default: {option.default})" * bool(shown and "(default" not in about["help"])
+        kind: dict[str, Any] = {"metavar": about["metavar"]} | _KINDS.get(about["parse"], {})
+        if about["parse"] is values.flag:
+            kind = {"action": "store_true"}
+            opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]  # to override a file
+            parser.add_argument(opposite, dest=option.name, action="store_false", default=SUPPRESS, help=SUPPRESS)
+        groups[about["group"]].add_argument(flag, default=SUPPRESS, help=help.replace("%", "%%"), **kind)
 
 
-def _add_dataset(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DATASET", help="a path or an fsspec URL")
+def _add_dataset(parser: argparse.ArgumentParser, metavar: str = "DATASET") -> None:
+    parser.add_argument("dataset", metavar=metavar, help="a path or an fsspec URL")
+    parser.add_argument("--index", metavar="FOLDER", help="where the index of read-only shards is kept")
     parser.add_argument("--storage-options", metavar="JSON", help="passed to fsspec")
 
 
@@ -101,14 +145,61 @@ def _open(location: str, storage_options: str | None) -> Store:
         raise OptionError(f"--storage-options takes {error}") from None
 
 
+def _open_index(location: str | None, storage_options: str | None) -> Store | None:
+    return None if location is None else _open(location, storage_options)
+
+
+def _dataset(location: str, index: str | None, storage_options: str | None) -> "StoredDataset":
+    from shardwriter.format.dataset import StoredDataset
+
+    return StoredDataset.at(_open(location, storage_options), _open_index(index, storage_options))
+
+
 def _build(sources: list[str], dest: str, **options: Any) -> None:
-    from shardwriter.building.run import build
+    from shardwriter.building.request import Request
+    from shardwriter.building.run import Build
 
-    manifest = build(sources, dest, **options)
-    print(summarise(_open(dest, options.get("storage_options")), manifest))
+    request = Request(sources, dest, options)
+    result = Build(request).run()
+    print(summarise(request.store, result) if isinstance(result, Manifest) else result)
 
 
-def _info(dataset: str, storage_options: str | None, as_json: bool) -> None:
+def _info(dataset: str, index: str | None, storage_options: str | None, as_json: bool) -> None:
     store = _open(dataset, storage_options)
-    manifest = Manifest.read(store)
-    print(manifest.to_text().rstrip() if as_json else summarise(store, manifest))
+    indexes, manifest = find_manifest(store, _open_index(index, storage_options))
+    print(manifest.to_text().rstrip() if as_json else summarise(store, manifest, indexes))
+
+
+def _verify(dataset: str, index: str | None, storage_options: str | None) -> int:
+    from shardwriter.commands.verify import verify
+
+    opened = _dataset(dataset, index, storage_options)
+    faults = 0
+    for faults, fault in enumerate(verify(opened), 1):  # noqa: B007
+        print(printable(fault), flush=True)
+    sound = f"{opened.manifest.samples:,} samples in {opened.manifest.shards:,} shards are as they were written"
+    print(f"{opened.shards}: " + (f"{faults:,} fault{'s' * (faults > 1)}" if faults else sound))
+    return int(faults > 0)
+
+
+def _preview(dataset: str, index: str | None, storage_options: str | None, page: str, **settings: Any) -> None:
+    from shardwriter.commands.preview import preview
+
+    preview(_dataset(dataset, index, storage_options), _open(page, storage_options), **settings)
+    print(f"Wrote {redact(page)}")
+
+
+def _index(dataset: str, index: str | None, storage_options: str | None, **settings: Any) -> None:
+    from shardwriter.commands.index import index_folder
+
+    shards = _open(dataset, storage_options)
+    shards, indexes, manifest = index_folder(shards, _open_index(index, storage_options), **settings)
+    print(summarise(shards, manifest, indexes))
+
+
+def _export(dataset: str, index: str | None, storage_options: str | None, dest: str, to: str) -> None:
+    from shardwriter.commands.export import export
+
+    opened = _dataset(dataset, index, storage_options)
+    export(opened, _open(dest, storage_options), to)
+    print(f"Wrote {opened.manifest.samples:,} samples to {redact(dest)}")

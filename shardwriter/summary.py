@@ -6,13 +6,16 @@ from collections.abc import Iterator, Mapping
 from shardwriter.errors import NotFoundError
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import REJECTS
+from shardwriter.format.rejects import parse_rejects
 from shardwriter.storage import Store
 
+_SHOWN = ("preset", "precision", "shift", "scale")
 _EXAMPLES_FROM_BYTES = 1 << 16
 
 
-def summarise(store: Store, manifest: Manifest) -> str:
-    return "\n".join(printable(line) for line in _lines(store, manifest))
+def summarise(store: Store, manifest: Manifest, indexes: Store | None = None) -> str:
+    """`indexes` is where the manifest is, if that is not beside the shards."""
+    return "\n".join(printable(line) for line in _lines(store, manifest, indexes or store))
 
 
 def printable(text: str) -> str:
@@ -28,7 +31,7 @@ def human_bytes(count: float) -> str:
     return f"{count:.1f} PB"
 
 
-def _lines(store: Store, manifest: Manifest) -> Iterator[str]:
+def _lines(store: Store, manifest: Manifest, indexes: Store) -> Iterator[str]:
     shards = f"{manifest.shards:,} shard{'s' * (manifest.shards != 1)}"
     yield f"{store}: {manifest.samples:,} samples in {shards}, {human_bytes(manifest.bytes)}"
     yield "Sources:  " + ", ".join(f"{name} ({kind})" for name, kind in manifest.sources.items())
@@ -37,13 +40,15 @@ def _lines(store: Store, manifest: Manifest) -> Iterator[str]:
     if manifest.class_names:
         yield f"Classes:  {len(manifest.class_names):,}"
     for name, identity in manifest.encoders.items():
-        about = ", ".join(f"{key} {value}" for key, value in identity.items() if key in ("precision", "shift", "scale"))
+        about = ", ".join(
+            f"{key} {value}" for key, value in identity.items() if key in _SHOWN and not isinstance(value, list)
+        )
         yield f"Encoder:  {name} from {identity.get('model', 'a custom encoder')}" + (f" ({about})" if about else "")
 
-    yield f"Rejects:  {sum(manifest.rejects.values()):,}" + f", listed in {store.describe(REJECTS)}" * bool(
+    yield f"Rejects:  {sum(manifest.rejects.values()):,}" + f", listed in {indexes.describe(REJECTS)}" * bool(
         manifest.rejects
     )
-    examples = _examples(store) if manifest.rejects else {}
+    examples = _examples(indexes) if manifest.rejects else {}
     yield from _counts({reason + examples.get(reason, ""): count for reason, count in manifest.rejects.items()})
     if manifest.notes:
         yield "Notes:"
@@ -53,7 +58,7 @@ def _lines(store: Store, manifest: Manifest) -> Iterator[str]:
     yield from _counts({"any size" if name == "any" else name: count for name, count in manifest.buckets.items()})
     yield "Load it:"
     yield "  from shardwriter.loaders import Loader"
-    yield f"  loader = {_loader_call(store, manifest)}"
+    yield f"  loader = {_loader_call(store, manifest, indexes)}"
 
 
 def _counts(counts: Mapping[str, int]) -> Iterator[str]:
@@ -62,16 +67,17 @@ def _counts(counts: Mapping[str, int]) -> Iterator[str]:
 
 def _examples(store: Store) -> dict[str, str]:
     try:
-        lines = store.read_range(REJECTS, 0, _EXAMPLES_FROM_BYTES).split(b"\n")[:-1]
-        rejects = [json.loads(line) for line in reversed(lines)]
+        rejects = parse_rejects(store.read_range(REJECTS, 0, _EXAMPLES_FROM_BYTES))
     except (NotFoundError, ValueError):
         return {}
-    return {reject["reason"]: f", such as {reject['path']}: {reject['detail']}" for reject in rejects}
+    return {reject.reason: f", such as {reject.path}: {reject.detail}" for reject in reversed(rejects)}
 
 
-def _loader_call(store: Store, manifest: Manifest) -> str:
+def _loader_call(store: Store, manifest: Manifest, indexes: Store) -> str:
     has = manifest.fields
     pixels = next((name for name in ("latent", "image", "clip_image") if name in has), has[0])
     fields = [pixels, *(name for name in ("clip_text", "caption", "label") if name in has)]
-    size = ", size=256" if pixels == "image" and "any" in manifest.buckets else ""
-    return f"Loader({json.dumps(store.url, ensure_ascii=False)}, batch_size=8, fields={json.dumps(fields)}{size})"
+    more = ", size=256" if pixels == "image" and "any" in manifest.buckets else ""
+    if not indexes.root.startswith(store.root):
+        more += f", index={json.dumps(indexes.url, ensure_ascii=False)}"
+    return f"Loader({json.dumps(store.url, ensure_ascii=False)}, batch_size=8, fields={json.dumps(fields)}{more})"

@@ -1,6 +1,7 @@
 """Parsers for option values. Each takes what a person types or what Python code passes."""
 
 import codecs
+import math
 import operator
 import os
 import re
@@ -103,3 +104,40 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(parsed, Mapping):
         raise ValueError('a JSON object, such as {"profile": "work"}')
     return dict(parsed)
+
+
+def texts(value: Any) -> list[str] | None:
+    return [text(one) for one in (value if isinstance(value, list | tuple) else [value])] or None
+
+
+def model(value: Any) -> str | None:
+    """`none` takes a model out of a dataset that is updated."""
+    return None if value == "none" else text(value)
+
+
+def address(value: Any) -> str | None:
+    return "local" if value is True else None if value is False else text(value)
+
+
+def number(value: Any) -> float:
+    try:
+        parsed = float(value)
+    except (TypeError, ValueError):
+        parsed = math.nan
+    if not math.isfinite(parsed):
+        raise ValueError("a number")
+    return parsed
+
+
+def positive(value: Any) -> float:
+    if number(value) <= 0:
+        raise ValueError("a number above 0")
+    return number(value)
+
+
+def encoders(value: Any) -> tuple[Any, ...]:
+    needed = ("name", "fields", "reads", "identity", "chunk_size", "prepare", "encode")
+    sound = isinstance(value, list | tuple) and all(hasattr(one, name) for one in value for name in needed)
+    if not sound or any(one.reads not in ("pixels", "captions") for one in value):
+        raise ValueError(f"a list of objects with {', '.join(needed)}, where reads is 'pixels' or 'captions'")
+    return tuple(value)

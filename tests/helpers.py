@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+import zipfile
 from importlib.resources import files
 from pathlib import Path
 
@@ -120,3 +121,49 @@ def damage(dataset, key, suffix):
             shard.write_bytes(data)
             return shard
     raise KeyError(key)
+
+
+def tarred(contents, compression=""):
+    """A tar of names and bytes, from a dict or from pairs."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode=f"w:{compression}") as tar:
+        for name, data in contents.items() if isinstance(contents, dict) else contents:
+            data = data.encode() if isinstance(data, str) else data
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+def zipped(contents):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in contents.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def jpeg(seed, size=(64, 48)):
+    return encoded(picture(seed, size))
+
+
+def column(dataset, name):
+    """One value of every sample, by its source path."""
+    return {path: sample[name] for path, sample in stored(dataset).items()}
+
+
+class Counting:
+    """A deterministic encoder that counts what it sees."""
+
+    chunk_size = 3
+
+    def __init__(self, name="mean", reads="pixels", version=1):
+        self.name, self.fields, self.reads, self.identity = name, (name,), reads, {"version": version}
+        self.seen = 0
+
+    def prepare(self, item, notes):
+        return item.mean(axis=(0, 1)) if self.reads == "pixels" else np.array([[len(one)] for one in item], float)
+
+    def encode(self, prepared):
+        self.seen += len(prepared)
+        return [{self.name: one} for one in prepared]

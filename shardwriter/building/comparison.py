@@ -5,13 +5,14 @@ stands if all of its samples are kept. The kept samples of any other are copied 
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from shardwriter.building.holdings import Held, Holdings
+from shardwriter.building.holdings import Holdings
 from shardwriter.building.ledger import Ledger
 from shardwriter.building.listing import Listing
+from shardwriter.building.reuse import Copy
 from shardwriter.building.work import Job
 from shardwriter.format.sample import string_code
 from shardwriter.options import BuildOptions
@@ -26,10 +27,12 @@ class Comparison:
         self.new: Counter[bool] = Counter()  # by whether the input is known as a reject
         self._seen = np.zeros(len(holdings), bool)
         self._kept = np.zeros(len(holdings), bool)
-        if options.append:
-            # Only the given sources can lose samples, and only with --update.
-            names = [string_code(source.name) for source in listing.sources if options.update]
-            self._kept = holdings.published & ~np.isin(holdings.rows["source"], np.array(names, np.uint64))
+        given = np.isin(
+            holdings.rows["source"], np.array([string_code(one.name) for one in listing.sources], np.uint64)
+        )
+        if options.append:  # only the given sources can lose samples, and only with --update
+            self._kept = holdings.published & ~(given & options.update)
+        self.left_alone = int((self._kept & ~given).sum())
 
     def jobs(self, known_rejects: Collection[str] = ()) -> Iterator[Job]:
         holdings = self._holdings
@@ -51,18 +54,26 @@ class Comparison:
         """Published samples that the sources no longer list."""
         return int((self._holdings.published & ~self._kept & ~self._seen).sum())
 
-    def lost(self, keys: Iterable[np.ndarray], digests: Iterable[np.ndarray]) -> int:
+    def lost(self, keys: Sequence[bytes], digests: Sequence[bytes]) -> int:
         """Published samples that are not kept and not made again, under their name or another."""
         rows = self._holdings.rows[self._holdings.published & ~self._kept]
-        for column, made in (("key", keys), ("digest", digests)):
-            rows = rows[~np.isin(rows[column], np.concatenate([rows[column][:0], *made]))]
-        return len(rows)
+        return int(
+            (~np.isin(rows["key"], np.array(keys, "S")) & ~np.isin(rows["digest"], np.array(digests, "S"))).sum()
+        )
+
+    def kept_count(self) -> int:
+        return int(self._kept.sum())
 
     def standing(self) -> list[Ledger]:
         kept = Counter(self._holdings.numbers[self._kept].tolist())
         return [held for held in self._holdings.ledgers.values() if held.entry and kept[held.number] == len(held.rows)]
 
-    def survivors(self) -> Iterator[Held]:
-        holdings = self._holdings
-        moving = np.flatnonzero(self._kept & ~np.isin(holdings.numbers, [held.number for held in self.standing()]))
-        yield from map(holdings.held, moving[np.lexsort((holdings.positions[moving], holdings.numbers[moving]))])
+    def survivors(self) -> Iterator[Copy]:
+        holdings, moving = self._holdings, self._moving()
+        yield from map(holdings.copy, moving[np.lexsort((holdings.positions[moving], holdings.numbers[moving]))])
+
+    def survivor_count(self) -> int:
+        return len(self._moving())
+
+    def _moving(self) -> np.ndarray:
+        return np.flatnonzero(self._kept & ~np.isin(self._holdings.numbers, [held.number for held in self.standing()]))

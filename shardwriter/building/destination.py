@@ -1,19 +1,18 @@
 """The folder that a build writes to: whose it is, what it holds, and what may be cleared away."""
 
 import json
-from collections.abc import Collection
 from typing import Any
 
 from shardwriter.building.ledger import Ledger
-from shardwriter.building.work import Reject
 from shardwriter.errors import BuildError, DatasetError
 from shardwriter.format import names
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.rejects import Reject, parse_rejects
 from shardwriter.format.table import Table
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.litter import is_litter
-from shardwriter.storage.local import STAGED_SUFFIX
+from shardwriter.storage.store import LEASE
 
 _ABOUT = b"shardwriter keeps this folder to resume and update the dataset. Readers do not need it.\n"
 
@@ -33,7 +32,7 @@ class Destination:
             except DatasetError:
                 if names.MARKER in self._sizes:
                     raise
-        others = sorted(name for name in self._sizes if not name.startswith(names.MARKER))
+        others = sorted(name for name in self._sizes if not name.startswith(names.MARKER) and name != LEASE)
         if others and not self.manifest and names.MARKER not in self._sizes:
             raise BuildError(
                 f"the destination {store} holds files that shardwriter did not write, such as {others[0]}; "
@@ -60,7 +59,7 @@ class Destination:
     def rejects(self) -> list[Reject]:
         if not self.manifest or names.REJECTS not in self._sizes:
             return []
-        return [Reject(**json.loads(line)) for line in self.store.read(names.REJECTS).splitlines()]
+        return parse_rejects(self.store.read(names.REJECTS))
 
     def ledgers(self) -> dict[int, Ledger]:
         """Those of the published shards, and of the shards that an interrupted build committed."""
@@ -81,22 +80,27 @@ class Destination:
                 )
         return ledgers
 
-    def clear_away(self, manifest: Manifest | None = None, live: Collection[int] = ()) -> None:
-        """Delete scratch files, and what `manifest` has superseded."""
-        needed = {manifest.table, names.inputs_name(manifest.checksum)} if manifest else set()
-        for file in list(self.store.walk()):
-            number = names.shard_number(file.name)
-            if manifest and names.is_replaceable(file.name):
-                stale = (
-                    file.name not in needed if number is None else number < manifest.next_shard and number not in live
-                )
-            else:
-                stale = file.name.endswith(STAGED_SUFFIX)
-            if stale:
-                self.store.delete(file.name)
+    def needs_clearing(self) -> bool:
+        return bool(self._superseded()) or LEASE in self._sizes
 
-    def live_numbers(self) -> set[int]:
-        return {number for name in self._shards if (number := names.shard_number(name)) is not None}
+    def clear_away(self) -> None:
+        """The caller holds the lock."""
+        for name in self._superseded():
+            self.store.delete(name)
+
+    def _superseded(self) -> list[str]:
+        """Files of ours that the manifest does not need. The shards of an unfinished update stay."""
+        assert self.manifest
+        needed = {self.manifest.table, names.inputs_name(self.manifest.checksum)}
+        superseded = []
+        for name in filter(names.is_replaceable, self._sizes):
+            if (number := names.shard_number(name)) is not None:
+                shard = names.shard_name(number)
+                if shard in self._shards or (number >= self.published_below and shard in self._sizes):
+                    continue
+            if name not in needed:
+                superseded.append(name)
+        return superseded
 
     def _has_shard(self, name: str, size: int) -> bool:
         return self._sizes.get(name) == size and names.index_name(name) in self._sizes

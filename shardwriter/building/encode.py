@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from shardwriter.building.work import Draft, Outcome, Reject
+from shardwriter.building.work import Draft, Outcome
 from shardwriter.encoders import Encoder
 from shardwriter.format.npy import to_npy
+from shardwriter.format.rejects import Reject
 
 MOST_HELD = 256  # outcomes held back while a chunk fills, where most need no encoding
 

@@ -1,24 +1,18 @@
 """The samples that a destination already holds, from a finished build or an interrupted one."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
 from shardwriter.building.ledger import ROW, Ledger
 from shardwriter.building.recipe import Layout, Recipe
-from shardwriter.building.work import Draft
+from shardwriter.building.reuse import Copy, Twin
+from shardwriter.building.work import Job
 from shardwriter.format.index import Index
-from shardwriter.format.sample import Sample
 from shardwriter.storage import Store
-
-
-class Held(NamedTuple):
-    ledger: Ledger
-    row: int
 
 
 class Holdings:
@@ -49,34 +43,42 @@ class Holdings:
     def layout(self) -> Layout | None:
         return next((held.layout for held in self.ledgers.values() if held.entry and held.recipe == self.recipe), None)
 
-    def placed_rejects(self) -> Counter[str]:
-        """Rejected inputs that already took their place in a shard of the interrupted build."""
+    def without_placed(self, jobs: Iterable[Job], retried: list[Job]) -> Iterator[Job]:
+        """Every run tries rejected inputs again. One that took a place in a shard of the interrupted build
+        goes to `retried`, so that the others are dealt exactly as an unbroken build would deal them."""
         pending = [held for held in self.ledgers.values() if held.number >= self._published_below]
-        return Counter(key for held in pending if held.recipe == self.recipe for key in held.rejected)
+        placed = Counter(key for held in pending if held.recipe == self.recipe for key in held.rejected)
+        for job in jobs:
+            if placed and placed[job.key] > 0:
+                placed[job.key] -= 1
+                retried.append(job)
+            else:
+                yield job
 
     def free_numbers(self) -> Iterator[int]:
         return (number for number in count(self._published_below) if number not in self.ledgers)
 
     def find(self, key: str) -> int | None:
-        return _search(self._keys, key)
+        return _search(self._keys, key.encode())
 
-    def held(self, at: int) -> Held:
-        return Held(self.ledgers[self.numbers[at]], int(self.positions[at]))
+    def with_twin(self, job: Job) -> Job:
+        """Load the job, and find a sample of the same image. Its own comes first, since the captions may match."""
+        _, digest = job.identify()
+        at = self.find(job.key)
+        if at is None or self.rows["digest"][at] != digest:
+            place = _search(self._digests, digest)
+            at = None if place is None else self._by_digest[place]
+        job.twin = None if at is None else self._twin(at)
+        return job
 
-    def twin(self, key: str, digest: str) -> Held | None:
-        """A sample made from the same image: the one with this key if possible, since its captions may match."""
-        at = self.find(key)
-        if at is not None and self.rows["digest"][at] == digest.encode():
-            return self.held(at)
-        at = _search(self._digests, digest)
-        return None if at is None else self.held(self._by_digest[at])
+    def copy(self, at: int) -> Copy:
+        ledger, row = self.ledgers[self.numbers[at]], self.positions[at]
+        notes = Counter({note: int(counts[row]) for note, counts in ledger.notes.items()})
+        return Copy(self._twin(at), ledger.origin(row), notes)
 
-    def read(self, held: Held, members: Sequence[str] | None = None) -> Sample:
-        return self._index(held.ledger.number).read_sample(self._store, held.row, members)
-
-    def copy(self, held: Held) -> Draft:
-        notes = Counter({note: int(counts[held.row]) for note, counts in held.ledger.notes.items()})
-        return Draft(self.read(held), held.ledger.origin(held.row), notes)
+    def _twin(self, at: int) -> Twin:
+        ledger = self.ledgers[self.numbers[at]]
+        return Twin(self._store, self._index(ledger.number).only(self.positions[at]), ledger.recipe)
 
     def _read_index(self, number: int) -> Index:
         entry = self.ledgers[number].entry
@@ -84,9 +86,8 @@ class Holdings:
         return Index.read(self._store, entry.name, entry.index_checksum)
 
 
-def _search(ordered: np.ndarray, text: str) -> int | None:
+def _search(ordered: np.ndarray, value: bytes) -> int | None:
     if not len(ordered):
         return None
-    value = text.encode()
     at = int(ordered.searchsorted(value))
     return at if at < len(ordered) and ordered[at] == value else None

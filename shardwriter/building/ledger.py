@@ -5,7 +5,7 @@ those are the same wherever the source was copied to.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from shardwriter.format.packing import pack, unpack
 from shardwriter.format.table import ShardEntry
 from shardwriter.storage import Store
 
-ROW = np.dtype([("key", f"S{KEY_LENGTH}"), ("source", "<u8"), ("stamp", "<u8"), ("digest", "S32")])
+ROW = np.dtype([("key", f"S{KEY_LENGTH}"), ("source", "<u8"), ("stamp", "<u8"), ("digest", "S16")])
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,18 @@ class Ledger:
     aspect_error: float  # the sum over the rows
     rejected: Sequence[str]  # the keys of the inputs that took a place in this shard and were rejected
 
+    @property
+    def samples(self) -> int:
+        return sum(count for *_, count in self.entry.counts) if self.entry else 0
+
+    def brief(self) -> "Ledger":
+        """Enough to publish, without anything per sample."""
+        notes = {note: counts.sum(keepdims=True) for note, counts in self.notes.items()}
+        return replace(self, rows=np.empty(0, ROW), notes=notes)
+
     def origin(self, row: int) -> Origin:
         _, source, stamp, digest = self.rows[row].item()
-        return Origin(source, stamp, digest.decode())
+        return Origin(source, stamp, digest)
 
     def write(self, store: Store) -> None:
         data = pack({**vars(self), "layout": vars(self.layout)})

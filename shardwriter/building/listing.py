@@ -1,12 +1,15 @@
 """The inputs of a build, as jobs in the order in which they fill shards."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
 
+from shardwriter.building.classes import Classes
+from shardwriter.building.sieve import Sieve
 from shardwriter.building.work import Job
-from shardwriter.errors import BuildError, Rejected
+from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.names import sample_key
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.format.shard import shuffle_rank
@@ -17,34 +20,28 @@ from shardwriter.sources import Record, Source
 class Listing:
     """Listed sources are shuffled together and come first. Streams follow, each in its own order."""
 
-    def __init__(self, sources: Sequence[Source], options: BuildOptions, class_names: Sequence[str]) -> None:
-        self.sources = sources
+    def __init__(self, sources: Sequence[Source], options: BuildOptions, stored_classes: Mapping[str, str]) -> None:
+        self.sources, self._options = sources, options
         self.fingerprints: dict[str, int] = {}  # of each source's records, once all have been seen
-        self._limit = options.limit
-        self._listed: list[tuple[Source, Sequence[Record]]] = []
-        self._streams: list[tuple[Source, Iterator[Record]]] = []
-        for source in sources:
-            records = source.records()
-            if not isinstance(records, Sequence):
-                self._streams.append((source, iter(records)))
-            elif records:
-                self._listed.append((source, records))
-            else:
+        self._sieve = Sieve(options)
+        given = [(source, source.records()) for source in sources]
+        for source, records in given:
+            if isinstance(records, Sequence) and not records:
                 raise _empty(source)
-        known = [*class_names, *(name for source in sources for name in source.class_names)]
-        self._classes = {name: label for label, name in enumerate(dict.fromkeys(known))}
+            if options.split and source.split is None:
+                raise OptionError(f"{source.name} has no split {options.split!r}: it has no splits")
+        self._listed = [(source, records) for source, records in given if isinstance(records, Sequence)]
+        self._streams = [(source, records) for source, records in given if not isinstance(records, Sequence)]
+        self.classes = Classes(sources, options, stored_classes)
 
-        ranks, counts = [np.empty(0, np.uint64)], [0]
-        for source, records in self._listed:
-            taken = islice(records, self._limit and self._limit - sum(counts))
-            ranks.append(np.fromiter((shuffle_rank(j.key, options.seed) for j in self._jobs(source, taken)), "u8"))
-            counts.append(len(ranks[-1]))
-        self._starts = np.cumsum(counts)
-        self._ranks = np.concatenate(ranks)
-
-    @property
-    def class_names(self) -> list[str]:
-        return list(self._classes)
+        ranks, positions, which = array("Q"), array("I"), array("H")
+        for number, (source, records) in enumerate(self._listed):
+            for position, job in self._taken(source, records, len(ranks)):
+                ranks.append(shuffle_rank(job.key, options.seed))
+                positions.append(position)
+                which.append(number)
+        order = np.argsort(np.frombuffer(ranks, np.uint64), kind="stable")
+        self._ranks, self._positions, self._which = (np.asarray(column)[order] for column in (ranks, positions, which))
 
     @property
     def repeatable(self) -> bool:
@@ -53,47 +50,76 @@ class Listing:
 
     @property
     def total(self) -> int | None:
-        totals = [source.total for source, _ in self._streams]
-        if None in totals:
-            return self._limit
+        options, totals = self._options, [source.total for source, _ in self._streams]
+        if None in totals or (totals and (options.include or options.exclude or options.positions or options.classes)):
+            return options.limit
         total = len(self._ranks) + sum(filter(None, totals))
-        return min(total, self._limit or total)
+        return min(total, options.limit or total)
 
     def jobs(self) -> Iterator[Job]:
-        order = np.argsort(self._ranks, kind="stable")
         previous = None
-        for position, which in zip(order, np.searchsorted(self._starts, order, "right") - 1):
-            source, records = self._listed[which]
-            job = self._job(source, records[position - self._starts[which]])
-            yield _duplicate(job) if job.key == previous else job  # equal keys sort side by side
-            previous = job.key
+        for which, position in zip(self._which.data, self._positions.data):
+            source, listed = self._listed[which]
+            job = self._job(source, listed[position])
+            assert job
+            repeated, previous = job.key == previous, job.key  # equal keys sort side by side
+            yield _duplicate(job) if repeated else job
 
-        count = len(order)
+        count, seen = len(self._ranks), set[int]()
+        merging = len(self.sources) > 1
         for source, stream in self._streams:
-            seen: set[int] = set()
-            room = self._limit and self._limit - count
-            for job in self._jobs(source, islice(stream, room)):
-                number = int(job.key, 16)
-                yield _duplicate(job) if number in seen else job
-                seen.add(number)
+            for _, job in self._taken(source, stream, count):
                 count += 1
-            if not seen and room != 0:
-                raise _empty(source)
+                if merging and job.record.key and (int(job.key, 16) in seen or self._is_listed(job.key)):
+                    job.key = sample_key(source.name, job.key)  # two datasets can have a key in common
+                if merging or source.paths_may_repeat:
+                    if (number := int(job.key, 16)) in seen:
+                        _duplicate(job)
+                    seen.add(number)
+                yield job
 
-    def _jobs(self, source: Source, records: Iterator[Record]) -> Iterator[Job]:
-        total = 0
-        for record in records:
-            job = self._job(source, record)
-            total += job.stamp
-            yield job
+    def _taken(self, source: Source, records: Iterable[Record], before: int) -> Iterator[tuple[int, Job]]:
+        """The one pass over a source that counts what is left out, and takes its fingerprint."""
+        room = self._options.limit and self._options.limit - before
+        total, found = 0, False
+
+        def kept() -> Iterator[tuple[int, Job]]:
+            for position, record in enumerate(records):
+                if not self._sieve.takes(record.path, position):
+                    source.notes["images left out by a list"] += 1
+                elif job := self._job(source, record):
+                    yield position, job
+                else:
+                    source.notes["images outside --classes"] += 1
+
+        for position, job in islice(kept(), room):
+            total, found = total + job.stamp, True
+            yield position, job
+        if not found and room != 0:
+            raise _empty(source)
         self.fingerprints[source.name] = total % 2**64
 
-    def _job(self, source: Source, record: Record) -> Job:
-        label = NO_LABEL if record.label is None else record.label
-        if isinstance(label, str):
-            label = self._classes.setdefault(label, len(self._classes))
-        key = sample_key(source.name, record.path)
-        return Job(key, source.name, record, label, string_code(f"{key} {label} {record.stamp}"))
+    def _job(self, source: Source, record: Record) -> Job | None:
+        key = record.key
+        if key is None or self._options.source_name:
+            key = sample_key(source.name, key or record.path)
+        try:
+            resolved = self.classes.resolve(record.label)
+        except Rejected as rejected:
+            return Job(key, source.name, record, NO_LABEL, "", string_code(f"{key} {rejected}"), rejected)
+        if resolved is None:
+            return None
+        label, name = resolved
+        # A synset without a name is no caption.
+        as_caption = self._options.class_captions or (source.captions_are_classes and name != record.label)
+        caption = name if as_caption else ""
+        stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp}")
+        return Job(key, source.name, record, label, caption, stamp)
+
+    def _is_listed(self, key: str) -> bool:
+        rank = np.uint64(shuffle_rank(key, self._options.seed))
+        at = self._ranks.searchsorted(rank)
+        return bool(at < len(self._ranks) and self._ranks[at] == rank)
 
 
 def _duplicate(job: Job) -> Job:
@@ -104,4 +130,4 @@ def _duplicate(job: Job) -> Job:
 
 def _empty(source: Source) -> BuildError:
     skipped = "".join(f"; {note}: {count:,}" for note, count in source.notes.items() if count)
-    return BuildError(f"found no images in the {source.kind} {source.name!r}{skipped}")
+    return BuildError(f"found no images in {source.name!r}, taken for a {source.description}{skipped}")

@@ -1,48 +1,61 @@
 """The third stage: a shard being filled, and the ledger that commits it."""
 
-from collections import Counter
+from array import array
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwriter.building.ledger import ROW, Ledger
 from shardwriter.building.prepare import Preparer
-from shardwriter.building.work import Outcome, Reject
+from shardwriter.building.work import Outcome
 from shardwriter.format.names import shard_name
+from shardwriter.format.packing import RowBuffer
+from shardwriter.format.rejects import Reject
 from shardwriter.format.shard import ShardWriter
 from shardwriter.storage import Store
 
 
+class Committed(NamedTuple):
+    ledger: Ledger
+    rejects: list[Reject]
+
+
 class OpenShard:
-    def __init__(self, store: Store, number: int, preparer: Preparer, seed: int) -> None:
+    def __init__(self, store: Store, number: int, preparer: Preparer) -> None:
         self._store, self._number, self._preparer = store, number, preparer
         members, bucketed = preparer.layout.members, preparer.geometry.bucketed
-        self.writer = ShardWriter(store, shard_name(number), members, bucketed, seed)
-        self.rejects: list[Reject] = []
-        self._rows: list[tuple[str, int, int, str]] = []
-        self._notes: list[Counter[str]] = []
+        self._writer = ShardWriter(store, shard_name(number), members, bucketed, preparer.options.seed)
+        self._rejects: list[Reject] = []
+        self._rows = RowBuffer(ROW)
+        self._notes: dict[str, array[int]] = {}  # a row, then its count, and so on
 
     def add(self, outcome: Outcome) -> None:
         if isinstance(outcome, Reject):
-            self.rejects.append(outcome)
-        else:
-            self.writer.add(outcome.sample)
-            self._rows.append((outcome.sample.key, *outcome.origin))
-            self._notes.append(outcome.notes)
+            self._rejects.append(outcome)
+            return
+        for note, count in outcome.notes.items():
+            if count:
+                self._notes.setdefault(note, array("I")).extend((len(self._rows), count))
+        self._writer.add(outcome.sample)
+        self._rows.append((outcome.sample.key.encode(), *outcome.origin))
 
-    def commit(self) -> Ledger:
-        rows = np.array(self._rows, ROW)
+    def commit(self) -> Committed:
+        preparer, rows = self._preparer, self._rows.array()
         entry, notes, aspect_error = None, {}, 0.0
-        if self._rows:
-            entry, index = self.writer.commit()
-            by_key = np.argsort(rows["key"])
-            order = by_key[np.searchsorted(rows["key"], index.rows["key"], sorter=by_key)]
-            rows = rows[order]
-            for note in sorted({note for counts in self._notes for note, count in counts.items() if count}):
-                notes[note] = np.array([counts.get(note, 0) for counts in self._notes], "<u2")[order]
-            facts = index.rows
-            aspects = facts["width"] / facts["height"], facts["original_width"] / facts["original_height"]
-            aspect_error = float(np.abs(aspects[0] - aspects[1]).sum())
-        recipe, rejected = self._preparer.holdings.recipe, [reject.key for reject in self.rejects]
-        ledger = Ledger(self._number, recipe, self._preparer.layout, entry, rows, notes, aspect_error, rejected)
+        try:
+            if len(rows):
+                entry, facts, order = self._writer.commit()
+                rows = rows.take(order)
+                for note, pairs in sorted(self._notes.items()):
+                    notes[note] = np.bincount(pairs[::2], pairs[1::2], len(rows)).astype("<u4")[order]
+                aspects = facts["width"] / facts["height"], facts["original_width"] / facts["original_height"]
+                aspect_error = float(np.abs(aspects[0] - aspects[1]).sum())
+        finally:
+            self.close()
+        rejected = [reject.key for reject in self._rejects]
+        ledger = Ledger(self._number, preparer.recipe, preparer.layout, entry, rows, notes, aspect_error, rejected)
         ledger.write(self._store)
-        return ledger
+        return Committed(ledger if preparer.options.update else ledger.brief(), self._rejects)
+
+    def close(self) -> None:
+        self._writer.close()

@@ -4,34 +4,41 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from shardwriter.building.holdings import Held, Holdings
-from shardwriter.building.recipe import Layout
+from shardwriter.building import companions
+from shardwriter.building.recipe import Layout, Recipe
+from shardwriter.building.reuse import Copy, Twin
 from shardwriter.building.work import Draft, Job, Origin, Outcome
 from shardwriter.encoders import Encoder
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
-from shardwriter.imaging import codec
-from shardwriter.imaging.geometry import Geometry
+from shardwriter.imaging import codec, formats
+from shardwriter.imaging.buckets import nearest
+from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
+from shardwriter.options import BuildOptions
+from shardwriter.sources import Content
 
 WITHOUT_LABEL = "images without a label"
 WITH_METADATA = "images with metadata"
+REPEATS = "more occurrences in an epoch, through repeats"
+SKIPPED = "no caption"  # the one reason for a reject that the user asked for
 
 
 @dataclass(frozen=True)
 class Preparer:
+    options: BuildOptions
     geometry: Geometry
-    quality: int
     layout: Layout
+    recipe: Recipe
     encoders: Sequence[Encoder]
-    holdings: Holdings
 
-    def __call__(self, work: Sequence[Job | Held]) -> list[Outcome]:
+    def __call__(self, work: Sequence[Job | Copy]) -> list[Outcome]:
         outcomes: list[Outcome] = []
         for job in work:
-            if isinstance(job, Held):
-                outcomes.append(self.holdings.copy(job))
+            if isinstance(job, Copy):
+                outcomes.append(job.draft())
                 continue
             try:
                 outcomes.append(self._draft(job))
@@ -41,61 +48,118 @@ class Preparer:
 
     def _draft(self, job: Job) -> Draft:
         content = job.take_content()
-        if sorted(content.members) != self.layout.own_members:
-            detail = f"it has {sorted(content.members)} and the first inputs have {self.layout.own_members}"
-            raise Rejected("different arrays", detail)
-        picture = Picture(content.image)
+        finished = content.finished
+        picture = Picture(content.image, finished.facts[:2] if finished else None)
+        captions = self._captions(job, content, picture)
         placement = self.geometry.place(picture.size)
-        captions = list(content.captions) or [""]
-        facts = Facts(*placement.size, *picture.size, *placement.resized, *placement.corner, job.label, len(captions))
-        digest = content.image_digest()
-        members = self._reusable(job.key, digest, captions)
-        members |= text_members(facts, job.record.path, captions, content.metadata, self.layout.metadata)
-        members |= content.members
+        facts = _facts(content, picture, placement, job, len(captions) or 1)
+        members = self._reusable(job.twin, captions or [""]) if job.twin else {}
+        path = finished.path if finished else job.record.path
+        members |= text_members(facts, path, captions, content.metadata, self.layout.metadata)
+        members |= self._own_members(content, picture, placement)
 
         waiting = [encoder for encoder in self.encoders if f"{encoder.fields[0]}.npy" not in members]
-        image = self.layout.image_member
-        if image == "jpg" and image not in members and (untouched := picture.untouched_jpeg(placement)):
-            members[image] = untouched
-        # With no image stored and no encoder, it is still decoded, so that a damaged file is rejected.
-        if (image not in members and (image or not self.encoders)) or any(e.reads == "pixels" for e in waiting):
-            pixels = picture.render(placement, self.geometry)
-            if image and image not in members:
-                members[image] = codec.encode(pixels, image, self.quality)
-
-        observed = {
-            "images without a caption": not content.captions,
-            "images with several captions": len(captions) > 1,
-            WITHOUT_LABEL: job.label == NO_LABEL,
-            WITH_METADATA: bool(content.metadata),
-            "images enlarged": placement.resized[0] > picture.size[0] or placement.resized[1] > picture.size[1],
-            "broken colour profiles ignored": picture.broken_profile,
-        }
-        notes = Counter([note for note, holds in observed.items() if holds])
-        origin = Origin(string_code(job.source), job.stamp, digest)
+        pixels = self._add_image(members, content, picture, placement, any(one.reads == "pixels" for one in waiting))
+        notes = _notes(content, picture, facts, bool(captions))
         sample = Sample(job.key, facts, members, metadata_columns(content.metadata, self.layout.metadata))
-        draft = Draft(sample, origin, notes, job.source, job.record.path)
+        draft = Draft(
+            sample, Origin(string_code(job.source), job.stamp, content.image_digest()), notes, job.source, path
+        )
         for encoder in self.encoders:
             # Captions are prepared even where their features are reused, because that counts the long ones.
             if encoder.reads == "captions" or encoder in waiting:
-                prepared = encoder.prepare(captions if encoder.reads == "captions" else pixels, notes)
+                prepared = encoder.prepare(captions or [""] if encoder.reads == "captions" else pixels, notes)
                 if encoder in waiting:
                     draft.unencoded[encoder.name] = prepared
         return draft
 
-    def _reusable(self, key: str, digest: str, captions: list[str]) -> dict[str, bytes]:
-        """Members that the destination already holds for this image, made the way they would be now."""
-        twin = self.holdings.twin(key, digest)
-        if twin is None:
+    def _captions(self, job: Job, content: Content, picture: Picture) -> list[str]:
+        captions = list(content.captions)
+        if not captions and not content.finished:
+            captions = list(filter(None, [picture.text(self.options.png_key) or job.class_caption]))
+        if not captions and self.options.skip_uncaptioned:
+            raise Rejected(SKIPPED, "--skip-uncaptioned leaves it out")
+        return captions
+
+    def _own_members(self, content: Content, picture: Picture, placement: Placement) -> dict[str, bytes]:
+        if not content.members and not self.layout.own_members:
             return {}
-        same = {step for step, _ in twin.ledger.recipe.items() & self.holdings.recipe.items()}
+        members = {}
+        unchanged = content.finished and placement == Placement.whole(picture.size)
+        for member, name in companions.stored_members(content.members, self.options).items():
+            data = content.members[member]
+            if name in ("conditioning.png", "mask.png") and not unchanged:
+                data = companions.fitted(name.removesuffix(".png"), member, data, picture, placement, self.geometry)
+            if name in self.layout.encoded_members and not content.finished:
+                raise Rejected(
+                    "extra member", f"its own {member} would take the place of an encoder's; --drop leaves it out"
+                )
+            members[name] = data
+        if self.options.mask == "alpha":
+            members["mask.png"] = companions.alpha_mask(picture, placement, self.geometry)
+        own = members.keys() - self.layout.encoded_members
+        if missing := sorted(set(self.layout.own_members) - own):
+            raise Rejected(f"no {missing[0].rpartition('.')[0] or missing[0]}", f"every sample must have {missing[0]}")
+        if extra := sorted(own - set(self.layout.own_members)):
+            raise Rejected("extra member", f"it has {extra[0]}, which the first inputs lack; --drop leaves that out")
+        return members
+
+    def _add_image(
+        self, members: dict[str, bytes], content: Content, picture: Picture, placement: Placement, for_encoder: bool
+    ) -> Any:
+        """Store the image, and give its pixels if they had to be decoded."""
+        image, source = self.layout.image_member, content.image
+        if image and image not in members and placement == Placement.whole(picture.size):
+            if content.finished and isinstance(source, bytes) and formats.member_suffix(source) == image:
+                members[image] = source
+            elif image == "jpg" and (untouched := picture.untouched_jpeg()):
+                members[image] = untouched
+        # With no image stored and no encoder it is still decoded, so that a damaged file is rejected.
+        unchecked = not image and not self.encoders and not content.finished
+        if not for_encoder and not unchecked and (not image or image in members):
+            return None
+        pixels = picture.render(placement, self.geometry)
+        if image and image not in members:
+            members[image] = codec.encode(pixels, image, self.options.quality)
+        return pixels
+
+    def _reusable(self, twin: Twin, captions: list[str]) -> dict[str, bytes]:
+        """Members that the destination already holds for this image, made the way they would be now."""
+        same = {step for step, _ in twin.recipe.items() & self.recipe.items()}
         image = self.layout.image_member
-        members = [image] if image and "image" in same and image == twin.ledger.layout.image_member else []
+        members = [image] if image and "image" in same and image in twin.index.members else []
         try:
-            same_captions = json.loads(self.holdings.read(twin, ["json"]).members["json"])["captions"] == captions
+            same_captions = json.loads(twin.read(["json"]).members["json"])["captions"] == captions
             for encoder in self.encoders:
                 if encoder.name in same and (encoder.reads == "pixels" or same_captions):
                     members += [f"{name}.npy" for name in encoder.fields]
-            return self.holdings.read(twin, members).members
+            return twin.read(members).members
         except DamagedError:
             return {}
+
+
+def _facts(content: Content, picture: Picture, placement: Placement, job: Job, captions: int) -> Facts:
+    original, resized, corner = content.original_size or picture.size, placement.resized, placement.corner
+    if content.finished:  # it was resized and cropped before, and that crop is part of the true one
+        before = content.finished.facts
+        x, y = resized[0] / before.width, resized[1] / before.height
+        original = before.original_width, before.original_height
+        resized = nearest(before.resized_width * x), nearest(before.resized_height * y)
+        corner = nearest(before.crop_left * x) + corner[0], nearest(before.crop_top * y) + corner[1]
+    return Facts(*placement.size, *original, *resized, *corner, job.label, captions, job.record.repeats)
+
+
+def _notes(content: Content, picture: Picture, facts: Facts, captioned: bool) -> Counter[str]:
+    notes: Counter[str] = Counter()
+    for note, count in (
+        ("images without a caption", not captioned),
+        ("images with several captions", facts.caption_count > 1),
+        (WITHOUT_LABEL, facts.label == NO_LABEL),
+        (WITH_METADATA, bool(content.metadata)),
+        ("images enlarged", facts.resized_width > facts.original_width or facts.resized_height > facts.original_height),
+        ("broken colour profiles ignored", picture.broken_profile),
+        (REPEATS, facts.repeats - 1),
+    ):
+        if count:
+            notes[note] = int(count)
+    return notes

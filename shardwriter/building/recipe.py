@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
+from shardwriter.building.companions import stored_members
 from shardwriter.building.work import Job
 from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.fields import BATCH_FIELDS, field_of
-from shardwriter.format.sample import IMAGE_MEMBERS, json_type
+from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, json_type
 from shardwriter.imaging import formats
 from shardwriter.imaging.buckets import Buckets
 from shardwriter.imaging.geometry import Geometry
-from shardwriter.options import GEOMETRY, IMAGES, READING, SHARDS, BuildOptions
+from shardwriter.options import CAPTIONS, GEOMETRY, IMAGES, SHARDS, BuildOptions
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources import Content
 
@@ -40,12 +43,17 @@ def geometry_of(options: BuildOptions) -> Geometry:
 
 def recipe_of(options: BuildOptions, encoders: Sequence[Encoder]) -> Recipe:
     pixels = options.settings(GEOMETRY)
-    reading = {name: value for name, value in options.settings(READING).items() if name != "limit"}
-    steps: dict[str, Any] = {"reading": reading, "image": [pixels, options.settings(IMAGES)]}
-    steps["order"] = options.settings(SHARDS)
+    images = options.settings(IMAGES)
+    steps: dict[str, Any] = {
+        # A table or a list shows in the stamps of the inputs that it touches, so its name is not here.
+        "reading": [options.settings(CAPTIONS) | {"captions": None}, options.image_column],
+        "members": [bool(options.conditioning), options.mask == "alpha", bool(options.mask), options.drop],
+        "image": [pixels, images["image_format"], images["quality"]],
+        "order": options.settings(SHARDS),
+    }
     for encoder in encoders:
-        identity = {name: value for name, value in encoder.identity.items() if name != "model"}
-        steps[encoder.name] = [identity, pixels if encoder.reads == "pixels" else None]
+        identity = {name: value for name, value in encoder.identity.items() if name not in ("model", "fields", "reads")}
+        steps[encoder.name] = [identity, list(encoder.fields), pixels if encoder.reads == "pixels" else None]
     return {step: fingerprint(inputs) for step, inputs in steps.items()}
 
 
@@ -78,11 +86,12 @@ def probe(
 
     image_format = options.image_format
     if image_format == "auto":
-        votes = Counter(formats.is_lossless(content.image) for content in contents)
-        image_format = "png" if votes[True] > votes[False] else "jpg"
-    member_sets = Counter(tuple(sorted(content.members)) for content in contents)
-    own = list(member_sets.most_common(1)[0][0]) if contents else []
+        votes = Counter(filter(None, map(_format_for, contents)))
+        image_format = max(votes, key=lambda name: (votes[name], name == "jpg"), default="jpg")
     encoded = [f"{name}.npy" for encoder in encoders for name in encoder.fields]
+    member_sets = Counter(frozenset(stored_members(content.members, options).values()) for content in contents)
+    own = sorted(max(member_sets, key=member_sets.__getitem__, default=frozenset()) - set(encoded))
+    own = sorted({*own, *(f"{name}.png" for name in COMPANIONS if getattr(options, name))})
     _check_names(own, encoded)
     metadata: dict[str, str] = {}
     for content in contents:
@@ -92,6 +101,13 @@ def probe(
     image_member = None if image_format == "none" else image_format
     layout = Layout(image_member, own, encoded, dict(sorted(metadata.items())), options.shard_samples)
     return layout, chain(first, jobs)
+
+
+def _format_for(content: Content) -> str | None:
+    if content.finished and isinstance(content.image, bytes):
+        return formats.member_suffix(content.image) or "none"
+    lossless = isinstance(content.image, np.ndarray) or formats.is_lossless(content.image)
+    return None if lossless is None else "png" if lossless else "jpg"
 
 
 def _first(jobs: Iterator[Job], taken: list[Job]) -> Iterator[Job]:
@@ -105,10 +121,12 @@ def _first(jobs: Iterator[Job], taken: list[Job]) -> Iterator[Job]:
 
 
 def _check_names(own: Sequence[str], encoded: Sequence[str]) -> None:
-    taken = {*BATCH_FIELDS, *IMAGE_MEMBERS, *map(field_of, encoded), "txt", "cls", "json"}
-    for member in own:
+    taken = {*BATCH_FIELDS, *IMAGE_MEMBERS, "txt", "cls", "json"}
+    for member in [*encoded, *own]:
         if not re.fullmatch(r"[\w-][\w.-]{0,69}", member, re.ASCII):
             raise OptionError(f"{member!r} cannot name a member: use up to 70 letters, digits, _ and -")
         if field_of(member).lower() in taken:
-            raise OptionError(f"the samples' own {field_of(member)!r} clashes with another field: rename it")
+            raise OptionError(
+                f"the field {field_of(member)!r} clashes with another: rename it, or pass --drop {member}"
+            )
         taken.add(field_of(member).lower())

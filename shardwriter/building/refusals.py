@@ -1,14 +1,16 @@
 """The ways in which a build declines to go on, each with its cause and its remedy."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwriter.building.comparison import Comparison
-from shardwriter.building.work import Reject
-from shardwriter.encoders import Encoder
+from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError
+from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import REJECTS
+from shardwriter.format.rejects import Reject
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.storage import Store
 
@@ -25,12 +27,22 @@ def same_settings(store: Store, stored: Mapping[str, Any], wanted: Mapping[str, 
         raise BuildError(f"{store} was built with other settings ({'; '.join(differences)}): {_UPDATE}")
 
 
-def same_encoders(store: Store, stored: Mapping[str, Mapping[str, Any]], encoders: Sequence[Encoder]) -> None:
-    for encoder in encoders:
-        then = stored.get(encoder.name, {})
-        if differing := [name for name, value in encoder.identity.items() if then.get(name) != value]:
+def same_encoders(
+    store: Store, old: Manifest, encoders: Sequence[Encoder], settings: Mapping[str, Any], may_change: bool
+) -> None:
+    now = {encoder.name: encoder.identity for encoder in encoders}
+    unset = any(old.settings.get(name) != settings[name] for name in (*MODEL_OPTIONS, "flip", "drop"))
+    for name in old.encoders.keys() - now.keys():
+        if not (may_change and unset):
             raise BuildError(
-                f"the model for {encoder.name} differs in {' and '.join(differing)} from the one that {store} "
+                f"{store} has {name} from an encoder that this build lacks: pass that encoder again, "
+                f"or pass --update --drop {name}"
+            )
+    for name, identity in () if may_change else now.items():
+        then = old.encoders.get(name, {})
+        if differing := [key for key, value in json.loads(json.dumps(identity)).items() if then.get(key) != value]:
+            raise BuildError(
+                f"the model for {name} differs in {' and '.join(differing)} from the one that {store} "
                 f"was built with: {_UPDATE}"
             )
 
@@ -41,7 +53,7 @@ def changed_source(store: Store, comparison: Comparison, lost_shards: Sequence[s
     counts = {"new": comparison.new[False], "changed": comparison.changed, "removed": comparison.missing()}
     changes = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     return BuildError(
-        f"the source has changed since {store} was built ({changes or 'among the rejected inputs'}): {_UPDATE}"
+        f"the source has changed since {store} was built ({changes or 'in rejects or class names'}): {_UPDATE}"
     )
 
 
@@ -79,5 +91,5 @@ def too_many_rejects(
 
 def _show(value: Any) -> str:
     if isinstance(value, list):
-        return ("x" if len(value) == 2 else ",").join(map(str, value))
+        return ("x" if len(value) == 2 and isinstance(value[0], int) else ",").join(map(str, value))
     return "not set" if value is None or value is False else "set" if value is True else str(value)

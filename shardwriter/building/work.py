@@ -2,19 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwriter.errors import Rejected
+from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import Sample
 from shardwriter.sources import Content, Record
 
-
-class Reject(NamedTuple):
-    source: str
-    path: str
-    reason: str
-    detail: str
-    key: str
+if TYPE_CHECKING:
+    from shardwriter.building.reuse import Twin
 
 
 @dataclass(slots=True)
@@ -23,8 +19,10 @@ class Job:
     source: str
     record: Record
     label: int
+    class_caption: str  # for an image without a caption of its own
     stamp: int
     loaded: Content | Rejected | None = None
+    twin: "Twin | None" = None
 
     def preload(self) -> "Job":
         if self.loaded is None:
@@ -33,6 +31,11 @@ class Job:
             except Rejected as rejected:
                 self.loaded = rejected
         return self
+
+    def identify(self) -> tuple[bytes, bytes]:
+        """The key and the image's digest. The content stays loaded."""
+        loaded = self.preload().loaded
+        return self.key.encode(), loaded.image_digest() if isinstance(loaded, Content) else b""
 
     def take_content(self) -> Content:
         loaded, self.loaded = self.preload().loaded, None
@@ -50,7 +53,7 @@ class Origin(NamedTuple):
 
     source: int  # the checksum of the source's name
     stamp: int
-    digest: str  # of the source image
+    digest: bytes  # of the source image
 
 
 @dataclass(slots=True)

@@ -19,9 +19,12 @@ def fingerprint(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def read_checked(read: Callable[[], bytes], expected: int, what: str) -> bytes:
+def read_checked(
+    read: Callable[[], bytes], expected: int, what: str, forget: Callable[[], None] = lambda: None
+) -> bytes:
     for _ in range(_READS):
         data = read()
         if checksum(data) == expected:
             return data
+        forget()
     raise DamagedError(f"{what} is damaged: its checksum is not the one that was written")

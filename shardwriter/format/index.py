@@ -27,7 +27,7 @@ def row_type(members: Sequence[str], key_bytes: int, metadata: Iterable[str]) ->
 
 def read_member(store: Store, shard: str, key: str, member: str, offset: int, size: int, checksum: int) -> bytes:
     what = f"{member} of sample {key} in {store.describe(shard)}"
-    return read_checked(lambda: store.read_range(shard, offset, size), checksum, what)
+    return read_checked(lambda: store.read_range(shard, offset, size), checksum, what, lambda: store.forget(shard))
 
 
 def read_index_bytes(store: Store, shard: str, checksum: int) -> bytes:
@@ -52,6 +52,9 @@ class Index:
     def from_bytes(cls, shard: str, data: bytes) -> "Index":
         stored = unpack(data)
         return cls(shard, stored["members"], stored["rows"])
+
+    def only(self, position: int) -> "Index":
+        return Index(self.shard, self.members, self.rows[position : position + 1].copy())
 
     def read_sample(self, store: Store, position: int, members: Sequence[str] | None = None) -> Sample:
         row = self.rows[position]

@@ -1,6 +1,7 @@
 """manifest.json. It is written last, so a folder that has one holds a whole dataset."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Manifest:
     fields: list[str]  # what a Loader can be asked for
     members: list[str]
     metadata: dict[str, str]  # the JSON type of each metadata key
+    class_ids: list[str]  # folder names or synsets, in label order
     class_names: list[str]
     sources: dict[str, str]  # what each source was taken for, by name
     rejects: dict[str, int]  # by reason
@@ -81,3 +83,8 @@ def find_manifest(shards: Store, indexes: Store | None = None) -> tuple[Store, M
     if manifest.foreign:
         raise DatasetError(f"{shards} holds indexes only: pass the shards' folder, and this one as the index")
     return shards, manifest
+
+
+def meaning_of(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of an encoder's identity that must agree for its outputs to be used together."""
+    return {key: value for key, value in identity.items() if key not in ("model", "precision", "fields", "reads")}

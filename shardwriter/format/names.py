@@ -54,8 +54,8 @@ def is_replaceable(name: str) -> bool:
     return by_content is not None or shard_number(name) is not None
 
 
-def brace_pattern(numbers: Sequence[int]) -> str:
+def brace_pattern(numbers: Sequence[int], prefix: str = "shard-", digits: int = 6, suffix: str = ".tar") -> str:
     """Names exactly these shards, in the shell notation that webdataset and open_clip expand."""
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    parts = [f"{run[0]:06d}" if len(run) == 1 else f"{{{run[0]:06d}..{run[-1]:06d}}}" for run in runs]
-    return f"shard-{parts[0]}.tar" if len(parts) == 1 else f"shard-{{{','.join(parts)}}}.tar"
+    runs = [[f"{n:0{digits}d}" for _, n in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    parts = [run[0] if len(run) == 1 else f"{{{run[0]}..{run[-1]}}}" for run in runs]
+    return prefix + (parts[0] if len(parts) == 1 else f"{{{','.join(parts)}}}") + suffix

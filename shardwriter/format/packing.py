@@ -1,5 +1,7 @@
 """msgpack with numpy arrays inside, stored so that numpy views them without a loop."""
 
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import msgpack
@@ -24,3 +26,21 @@ def _unpack_array(item: dict[str, Any]) -> Any:
         return item
     dtype = item["dtype"] if isinstance(item["dtype"], str) else [tuple(column) for column in item["dtype"]]
     return np.frombuffer(item["bytes"], dtype).reshape(item["shape"])
+
+
+class RowBuffer:
+    """Collects rows of a structured array, without keeping a tuple for each."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self._dtype, self._bytes = dtype, bytearray()
+        codes = {"<i4": "i", "<i8": "q", "<u4": "I", "<u8": "Q", "<f8": "d"}
+        self._pack = struct.Struct("<" + "".join(codes.get(kind) or f"{kind[2:]}s" for _, kind, *_ in dtype.descr)).pack
+
+    def __len__(self) -> int:
+        return len(self._bytes) // self._dtype.itemsize
+
+    def append(self, row: Sequence[Any]) -> None:
+        self._bytes += self._pack(*row)
+
+    def array(self) -> np.ndarray:
+        return np.frombuffer(self._bytes, self._dtype)

@@ -1,8 +1,8 @@
 """Writes one shard and its index. Every shard of every build comes from here."""
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from array import array
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from shardwriter.format import tar
 from shardwriter.format.checksum import RunningChecksum, checksum
 from shardwriter.format.index import Index, member_columns, row_type
 from shardwriter.format.names import KEY_LENGTH, index_name
+from shardwriter.format.packing import RowBuffer
 from shardwriter.format.sample import Sample
-from shardwriter.format.table import ANY_SIZE, ShardEntry
+from shardwriter.format.table import ShardEntry, count_sizes
 from shardwriter.storage import Store
 
 
@@ -34,14 +35,11 @@ class ShardWriter:
         self._bucketed, self._seed = bucketed, seed
         self._file: IO[bytes] | None = None
         self._checksum = RunningChecksum()
-        self._rows: list[tuple[Any, ...]] = []
-        self._ranks: list[int] = []
-        self._starts = [0]
-        self._columns: Iterable[str] = ()
+        self._rows: RowBuffer | None = None
+        self._ranks, self._starts = array("Q"), array("q", [0])
 
     def add(self, sample: Sample) -> None:
         row: list[Any] = [sample.key.encode(), *sample.facts, *sample.columns.values()]
-        self._columns = sample.columns
         parts: list[bytes] = []
         offset = self._starts[-1]
         for member in self._members:
@@ -51,13 +49,16 @@ class ShardWriter:
             row += offset + tar.BLOCK, len(data), checksum(data)
             offset += tar.BLOCK + len(data) + len(padding)
         self._write(b"".join(parts))
-        self._rows.append(tuple(row))
+        if self._rows is None:
+            self._rows = RowBuffer(row_type(self._members, KEY_LENGTH, sample.columns))
+        self._rows.append(row)
         self._ranks.append(shuffle_rank(sample.key, self._seed))
         self._starts.append(offset)
 
-    def commit(self) -> tuple[ShardEntry, Index]:
-        """Publish the shard and then its index."""
-        rows = np.array(self._rows, row_type(self._members, KEY_LENGTH, self._columns))
+    def commit(self) -> tuple[ShardEntry, np.ndarray, np.ndarray]:
+        """Publish the shard and then its index. Also gives the index's rows, and where each was added."""
+        assert self._rows
+        rows = self._rows.array()
         ranks = np.array(self._ranks, np.uint64)
         order = np.lexsort((ranks, rows["height"], rows["width"]) if self._bucketed else (ranks,))
         if (np.diff(order) < 0).any():
@@ -65,16 +66,10 @@ class ShardWriter:
         self._write(tar.END)
         assert self._file
         self._store.publish(self._file, self._name)
-        index = Index(self._name, self._members, rows)
-        packed = index.to_bytes()
+        packed = Index(self._name, self._members, rows).to_bytes()
         self._store.write(index_name(self._name), packed)
-
-        sizes = Counter(zip(rows["width"].tolist(), rows["height"].tolist()))
-        if not self._bucketed and len(sizes) > 1:
-            sizes = Counter({ANY_SIZE: len(rows)})
-        counts = [(*size, count) for size, count in sizes.items()]
-        size = self._starts[-1] + len(tar.END)
-        return ShardEntry(self._name, size, self._checksum.intdigest(), checksum(packed), counts), index
+        size, counts = self._starts[-1] + len(tar.END), count_sizes(rows, self._bucketed)
+        return ShardEntry(self._name, size, self._checksum.intdigest(), checksum(packed), counts), rows, order
 
     def close(self) -> None:
         if self._file:
@@ -86,7 +81,10 @@ class ShardWriter:
         try:
             self._file.write(data)
         except OSError as error:
-            raise StorageError(f"cannot write {self._store.describe(self._name)}: {error.strerror}") from error
+            raise self._failed(error) from error
+
+    def _failed(self, error: OSError) -> StorageError:
+        return StorageError(f"cannot write {self._store.describe(self._name)}: {error.strerror}")
 
     def _reorder(self, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
         unordered, self._file = self._file, None
@@ -97,6 +95,8 @@ class ShardWriter:
             unordered.flush()
             for start, size in zip(starts.tolist(), sizes.tolist()):
                 self._write(os.pread(unordered.fileno(), size, start))
+        except OSError as error:
+            raise self._failed(error) from error
         finally:
             self._store.discard(unordered)
         rows = rows.take(order)

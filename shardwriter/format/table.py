@@ -1,5 +1,6 @@
 """The shard table: all that the epoch plan needs, in a form that stays small at a billion samples."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +23,13 @@ class ShardEntry(NamedTuple):
     counts: Sequence[Sequence[int]]  # (width, height, samples), in the order of the shard's rows
 
 
+def count_sizes(rows: np.ndarray, bucketed: bool) -> list[tuple[int, int, int]]:
+    sizes = Counter(zip(rows["width"].tolist(), rows["height"].tolist()))
+    return (
+        [(*size, count) for size, count in sizes.items()] if bucketed or len(sizes) == 1 else [(*ANY_SIZE, len(rows))]
+    )
+
+
 @dataclass(frozen=True)
 class Table:
     shards: np.ndarray  # name, size, checksum, index_checksum
@@ -32,7 +40,7 @@ class Table:
     @classmethod
     def of(cls, entries: Sequence[ShardEntry], bucketed: bool, empty_caption: Mapping[str, np.ndarray]) -> "Table":
         sizes = sorted({(width, height) for entry in entries for width, height, _ in entry.counts})
-        if not bucketed and len(sizes) > 1:
+        if ANY_SIZE in sizes or (not bucketed and len(sizes) > 1):
             sizes = [ANY_SIZE]
         columns = {size: column for column, size in enumerate(sizes)}
         counts = np.zeros((len(entries), len(sizes)), "<u4")

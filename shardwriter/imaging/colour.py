@@ -47,21 +47,35 @@ def apply_transform(image: Image.Image, transform: Transform | None) -> Image.Im
     return converted if converted.mode == wanted else converted.convert(wanted)
 
 
-def to_srgb(image: Image.Image, transform: Transform | None, background: Colour) -> np.ndarray:
+def to_srgb(image: Image.Image, transform: Transform | None, background: Colour) -> Image.Image:
     space = colour_space(image)
-    if image.mode[0] in "IF":
-        image = _to_eight_bits(image)
     alpha = None
     if image.has_transparency_data:
-        image = image.convert("LA" if space == "L" else "RGBA")
+        image = with_alpha(image)
         alpha = image.getchannel("A")
+    elif image.mode[0] in "IF":
+        image = _to_eight_bits(image)
     image = apply_transform(image if image.mode == space else image.convert(space), transform)
     if alpha:
         canvas = Image.new("RGB", image.size, background)
         canvas = canvas.convert(image.mode) if len(set(background)) == 1 else canvas
         canvas.paste(image, mask=alpha)
         image = canvas
-    return as_pixels(image)
+    return image
+
+
+def with_alpha(image: Image.Image) -> Image.Image:
+    """LA or RGBA, for an image that has transparency in any form."""
+    # Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent.
+    stored, clear = [tile.args for tile in getattr(image, "tile", ())], image.info.get("transparency")
+    if clear is not None and stored in (["L;2"], ["L;4"], ["RGB;16B"]):
+        image.load()
+        image.info["transparency"] = (
+            tuple(one >> 8 for one in clear) if image.mode == "RGB" else clear * (85 if stored == ["L;2"] else 17)
+        )
+    wanted = "LA" if colour_space(image) == "L" else "RGBA"
+    image = _to_eight_bits(image) if image.mode[0] in "IF" else image
+    return image if image.mode == wanted else image.convert(wanted)
 
 
 def as_pixels(image: Image.Image) -> np.ndarray:

@@ -9,7 +9,7 @@ from PIL import Image, PngImagePlugin, UnidentifiedImageError
 from shardwriter.errors import Rejected, ShardwriterError, import_extra
 
 MAX_PIXELS = 300_000_000
-MAX_FILE_BYTES = 2 << 30
+MAX_FILE_BYTES = 1 << 30
 MAX_PNG_CHUNK_BYTES = 64 << 20
 
 # A name only marks a file as an input. Its content decides how it is read.
@@ -31,6 +31,15 @@ warnings.filterwarnings("ignore", message="(Possibly c|C)orrupt EXIF data|Trunca
 
 def is_image_name(name: str) -> bool:
     return "." in name and name.rpartition(".")[2].lower() in EXTENSIONS
+
+
+def is_image(data: bytes) -> bool:
+    return is_lossless(data) is not None
+
+
+def member_suffix(data: bytes) -> str | None:
+    """Of an image that a build has stored."""
+    return {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp"}.get(data[:2])
 
 
 def open_image(data: bytes) -> Image.Image:

@@ -34,11 +34,12 @@ class Geometry:
     upscale: bool = True
     filter: str = "lanczos"
     background: Colour = (255, 255, 255)  # behind transparent pixels
+    given: tuple[Size, ...] = ()  # the few sizes that images have already, where none is asked for
 
     @property
     def bucketed(self) -> bool:
         """Whether images end up in a small number of sizes, so that they can be batched."""
-        return self.buckets is not None or (self.size is not None and self.fit != "short-side")
+        return bool(self.buckets or self.given) or (self.size is not None and self.fit != "short-side")
 
     @property
     def canvas_colour(self) -> Colour:

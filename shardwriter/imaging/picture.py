@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 from shardwriter.errors import Rejected, one_line
 from shardwriter.imaging import colour, formats, jpeg
 from shardwriter.imaging.buckets import Size
+from shardwriter.imaging.budget import decoding
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.resize import Box, centre_on, resize
 
@@ -23,62 +24,135 @@ _TURNS = {
     8: (True, False, True),
 }
 _UPRIGHT = (False, False, False)
-# A JPEG is decoded at reduced scale only down to this multiple of the result, so that the chosen
-# filter, and not the decoder's averaging, decides how sharp the result is.
+# An image is first shrunk by averaging only down to this multiple of the result, so that the chosen
+# filter decides how sharp the result is.
 _OVERSAMPLING = 2
+_SHRINK_ABOVE_PIXELS = 4_000_000  # for formats whose decoder cannot shrink, where it only saves copies
 
 
 class Picture:
     """Raises Rejected, from any method, for an image that cannot be used."""
 
-    def __init__(self, source: bytes | Image.Image) -> None:
-        data = source if isinstance(source, bytes) and source.startswith(jpeg.SIGNATURE) else None
-        with _rejecting():
-            image = self._image = formats.open_image(source) if isinstance(source, bytes) else source
-            formats.check_size(*image.size)
-            self._jpeg = data if image.mode in ("RGB", "L") else None
-            if not data:
-                image.load()  # A PNG's EXIF may follow its pixels, and loading turns a TIFF upright.
-        self._turn = _TURNS.get(_orientation(image), _UPRIGHT)
-        self.size: Size = (image.height, image.width) if self._turn[2] else image.size
+    def __init__(self, source: bytes | Image.Image | np.ndarray, plain_size: Size | None = None) -> None:
+        """With `plain_size`, the image is known to be upright sRGB of that size, and no header is read."""
+        self._source, self._turn = source, _UPRIGHT
+        self._opened: Image.Image | None = None
+        self._transform: colour.Transform | None = None
         self.broken_profile = False
-        self._transform = None
+        if isinstance(source, np.ndarray):
+            plain_size = source.shape[1], source.shape[0]
+        self.size: Size = plain_size or self._read_header()
+        formats.check_size(*self.size)
+
+    def text(self, key: str) -> str:
+        """A PNG's text chunk."""
+        source = self._source
+        if isinstance(source, Image.Image):
+            return value.strip() if isinstance(value := source.info.get(key), str) else ""
+        if not isinstance(source, bytes) or not source.startswith(b"\x89PNG") or b"Xt" + key.encode() not in source:
+            return ""
+        with _rejecting():
+            return str(self._image.info.get(key) or getattr(self._image, "text", {}).get(key, "")).strip()
+
+    def alpha(self) -> "Picture":
+        """Opaque is 255."""
+        if isinstance(self._source, np.ndarray) or not self._image.has_transparency_data:
+            return Picture(np.full((1, 1, 1), 255, np.uint8))
+        with _rejecting():
+            alpha = Picture(colour.with_alpha(self._image).getchannel("A"), self.size)
+        alpha._turn = self._turn
+        return alpha
+
+    def untouched_jpeg(self) -> bytes | None:
+        """The file without its metadata, if it is a sound JPEG that is upright sRGB already."""
+        data = self._jpeg
+        if not data or self._transform or self._turn != _UPRIGHT:
+            return None
+        stripped = jpeg.strip(data) if b"\xff\xd9" in data else data
+        with decoding(self._cost(8)):  # The smallest scale still decodes every compressed bit.
+            sound = jpeg.decode(stripped, self.size, grey=True, shrink=8 if min(self.size) >= 64 else 1)
+        return None if sound is None else stripped
+
+    def render(self, placement: Placement, geometry: Geometry) -> np.ndarray:
+        # Turning and a JPEG's colour conversion come after the resize, where there are fewer pixels.
+        formats.check_size(*placement.size)
+        mirror, flip, transpose = self._turn
+        reduction = min(self.size[0] / placement.resized[0], self.size[1] / placement.resized[1])
+        shrink = 1 << min(3, max(0, int(reduction / _OVERSAMPLING).bit_length() - 1))
+        window = (placement.window[1], placement.window[0]) if transpose else placement.window
+        with decoding(self._cost(shrink)):
+            pixels, shrink, transform = self._decode(shrink, geometry)
+            pixels = resize(pixels, window, geometry.filter, self._stored_box(placement, shrink))
+        if self._turn != _UPRIGHT:
+            pixels = pixels[:: -1 if flip else 1, :: -1 if mirror else 1]
+            pixels = pixels.swapaxes(0, 1) if transpose else pixels
+        pixels = np.ascontiguousarray(pixels)
+        if transform:
+            pixels = colour.as_pixels(colour.apply_transform(colour.as_image(pixels), transform))
+        return centre_on(pixels, placement.size, geometry.canvas_colour)
+
+    @property
+    def _image(self) -> Image.Image:
+        if self._opened is None:
+            assert not isinstance(self._source, np.ndarray)
+            with _rejecting():
+                self._opened = formats.open_image(self._source) if isinstance(self._source, bytes) else self._source
+        return self._opened
+
+    @property
+    def _jpeg(self) -> bytes | None:
+        """The file, if it is one that the fast decoder takes."""
+        data = self._source
+        return (
+            data
+            if isinstance(data, bytes) and data.startswith(jpeg.SIGNATURE) and self._image.mode in ("RGB", "L")
+            else None
+        )
+
+    def _read_header(self) -> Size:
+        image = self._image
+        formats.check_size(*image.size)
+        self._turn = _TURNS.get(self._orientation(), _UPRIGHT)
         if profile := image.info.get("icc_profile"):
             try:
                 self._transform = colour.transform_for(profile, colour.colour_space(image))
             except (colour.BrokenProfile, TypeError):
                 self.broken_profile = True
+        return (image.height, image.width) if self._turn[2] else image.size
 
-    def untouched_jpeg(self, placement: Placement) -> bytes | None:
-        """The file without its metadata, if it is a sound JPEG whose pixels need no change."""
-        if not self._jpeg or self._transform or self._turn != _UPRIGHT or placement != Placement.whole(self.size):
-            return None
-        stripped = jpeg.strip(self._jpeg) if b"\xff\xd9" in self._jpeg else self._jpeg
-        # The smallest scale still decodes every compressed bit.
-        sound = jpeg.decode(stripped, self.size, grey=True, shrink=8 if min(self.size) >= 64 else 1)
-        return None if sound is None else stripped
+    def _orientation(self) -> int:
+        image, source = self._image, self._source
+        if isinstance(source, bytes) and image.format == "TIFF":
+            return 1  # Pillow turns these itself
+        try:
+            # A PNG's EXIF may follow its pixels, so Pillow decodes them all to look, unless it is spared that.
+            spared = isinstance(source, bytes) and b"eXIf" not in source
+            return int((Image.Image.getexif(image) if spared else image.getexif()).get(ExifTags.Base.Orientation, 1))
+        except Exception:  # Viewers show an image with unreadable EXIF as it is stored.
+            return 1
 
-    def render(self, placement: Placement, geometry: Geometry) -> np.ndarray:
-        # Turning and colour conversion come after the resize, where there are fewer pixels.
-        formats.check_size(*placement.size)
-        mirror, flip, transpose = self._turn
-        reduction = min(self.size[0] / placement.resized[0], self.size[1] / placement.resized[1])
-        shrink = next((k for k in (8, 4, 2) if reduction >= k * _OVERSAMPLING), 1)
-        pixels = self._jpeg and jpeg.decode(self._jpeg, self._image.size, self._image.mode == "L", shrink)
-        transform = self._transform
-        if not isinstance(pixels, np.ndarray):
-            with _rejecting():
-                pixels = colour.to_srgb(self._image, transform, geometry.background)
-            shrink, transform = 1, None
+    def _decode(self, shrink: int, geometry: Geometry) -> tuple[np.ndarray, int, colour.Transform | None]:
+        """The pixels, how far they are shrunk, and the colour conversion that is still to do."""
+        if isinstance(self._source, np.ndarray):
+            return self._source, 1, None
+        if data := self._jpeg:
+            pixels = jpeg.decode(data, self._image.size, self._image.mode == "L", shrink)
+            if pixels is not None:
+                return pixels, shrink, self._transform
+        shrink = shrink if self.size[0] * self.size[1] > _SHRINK_ABOVE_PIXELS else 1
+        with _rejecting():
+            image = colour.to_srgb(self._image, self._transform, geometry.background)
+            self._opened = None  # it holds the whole image
+            return colour.as_pixels(image.reduce(shrink) if shrink > 1 else image), shrink, None
 
-        window = placement.window
-        window = (window[1], window[0]) if transpose else window
-        pixels = resize(pixels, window, geometry.filter, self._stored_box(placement, shrink))
-        pixels = pixels[:: -1 if flip else 1, :: -1 if mirror else 1]
-        pixels = np.ascontiguousarray(pixels.swapaxes(0, 1) if transpose else pixels)
-        if transform:
-            pixels = colour.as_pixels(colour.apply_transform(colour.as_image(pixels), transform))
-        return centre_on(pixels, placement.size, geometry.canvas_colour)
+    def _cost(self, shrink: int) -> int:
+        """Roughly the bytes that decoding and resizing hold at their peak."""
+        pixels = self.size[0] * self.size[1]
+        if pixels < _SHRINK_ABOVE_PIXELS:
+            return 0
+        if not self._jpeg:
+            return 14 * pixels
+        return 9 * pixels // shrink**2 + 6 * pixels * bool(self._image.info.get("progressive"))
 
     def _stored_box(self, placement: Placement, shrink: int) -> Box:
         """The placement's window, in the pixels as the file stores them and the decoder shrinks them."""
@@ -90,13 +164,6 @@ class Picture:
             edges.append([edge * self.size[axis] / resized / shrink for edge in (start, start + length)])
         (left, right), (top, bottom) = edges
         return left, top, right, bottom
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show an image with unreadable EXIF as it is stored.
-        return 1
 
 
 @contextmanager

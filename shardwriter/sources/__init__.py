@@ -1,47 +1,93 @@
-"""Where samples come from. A new kind of source is one file here and one line in `_recognise`."""
+"""Where samples come from. `recognise` lists the kinds."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardwriter.errors import OptionError
-from shardwriter.options import BuildOptions
-from shardwriter.sources.folder import FolderSource
+from shardwriter.options import BuildOptions, flag_of
+from shardwriter.sources import recognise
+from shardwriter.sources.arrow import HuggingFaceSource
+from shardwriter.sources.files import FilesSource
 from shardwriter.sources.iterable import IterableSource
+from shardwriter.sources.own import OwnSource
+from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.sources.source import Content, Record, Source
-from shardwriter.storage import Store, open_store
+from shardwriter.storage import File, Store, open_store
 
 __all__ = ["Content", "Record", "Source", "open_sources"]
 
 
 def open_sources(given: Any, options: BuildOptions, destination: Store) -> list[Source]:
     several = isinstance(given, list | tuple) and given and not any(isinstance(one, Mapping) for one in given)
-    if several and len(given) > 1 and options.source_name:
+    sources = list(_open(given if several else [given], options, destination))
+    if len(sources) > 1 and options.source_name:
         raise OptionError("--source-name names one source, and there are several")
-    sources: list[Source] = []
-    for one in given if several else [given]:
-        source = _recognise(one, options, destination)
+    taken: set[str] = set()
+    for source in sources:
         source.name = name = options.source_name or source.name
-        # a/images and b/images may hold the same file names, which must still get different keys.
-        taken, copies = {other.name for other in sources}, 1
-        while source.name in taken:
+        copies = 1
+        while source.name in taken:  # a/images and b/images may hold the same file names
             copies += 1
             source.name = f"{name}-{copies}"
-        sources.append(source)
+        taken.add(source.name)
+    _check_use(sources, options)
     return sources
 
 
-def _recognise(given: Any, options: BuildOptions, destination: Store) -> Source:
-    storage_options = options.source_storage_options or options.storage_options
+def _open(given: Sequence[Any], options: BuildOptions, destination: Store) -> Iterator[Source]:
+    # A shell expands shards/*.tar itself, so files of one kind in one folder are one source.
+    gathered: dict[tuple[str, str, str], tuple[Store, list[File]]] = {}
+    for one in given:
+        if not isinstance(one, str | os.PathLike):
+            yield _from_object(one, options)
+            continue
+        store, files = _locate(os.fspath(one), options)
+        if files is None:
+            yield recognise.from_folder(store, options, destination)
+        kinds: dict[str, str] = {}  # one look at the content does for all files of an extension
+        for file in files or ():
+            extension = os.path.splitext(file.name)[1]
+            kind = kinds[extension] = kinds.get(extension) or recognise.kind_of_file(store, file, options)
+            alone = file.name if kind in ("zip", "lmdb") else ""
+            gathered.setdefault((store.root, kind, alone), (store, []))[1].append(file)
+    for (_, kind, _), (store, files) in gathered.items():
+        yield recognise.from_files(store, sorted(set(files)), options, kind)
+
+
+def _from_object(given: Any, options: BuildOptions) -> Source:
     if isinstance(given, Source):
         return given
-    if not isinstance(given, str | os.PathLike):
-        if isinstance(given, Mapping | bytes) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
-            raise OptionError(f"a source is a path, a URL or an iterable of dicts, not a {type(given).__name__}")
-        return IterableSource("samples", given, storage_options)
-    store = open_store(given, storage_options)
-    if not store.remote and not os.path.exists(store.root):
-        raise OptionError(f"the source {store} does not exist")
-    if store.stat(""):
-        raise OptionError(f"the source {store} is a file; pass a folder of images")
-    return FolderSource(store.root.rstrip("/").rpartition("/")[2], store, options, destination)
+    if any(kind.__module__.startswith("datasets.") for kind in type(given).__mro__):
+        return HuggingFaceSource(given, options)
+    if isinstance(given, Mapping | bytes) or not (isinstance(given, Iterable) or hasattr(given, "__getitem__")):
+        raise OptionError(f"a source is a path, a URL or an iterable of dicts, not a {type(given).__name__}")
+    return IterableSource("samples", given, options)
+
+
+def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | None]:
+    """A folder, or files with their folder."""
+    store = open_store(location, options.source_access)
+    if is_pattern(store):
+        return matching(store)
+    if file := store.stat(""):
+        folder, _, name = store.root.rpartition("/")
+        return store.above(folder), [file._replace(name=name)]
+    if store.remote or os.path.isdir(store.root):
+        return store, None
+    like_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not os.path.exists(location.partition("/")[0])
+    hub = f"; for a dataset on the Hugging Face hub, write hf://datasets/{location}"
+    raise OptionError(f"the source {store} does not exist" + hub * bool(like_hub_id))
+
+
+def _check_use(sources: Sequence[Source], options: BuildOptions) -> None:
+    """An option that no source can follow must not pass unnoticed."""
+    needs = {
+        "captions": (options.captions, FilesSource, "folders, zips and plain tars"),
+        "labels": (options.labels not in ("auto", "none"), FilesSource, "folders, zips and plain tars"),
+        "where": (options.where, OwnSource, "a source that shardwriter built"),
+    }
+    for name, (given, kind, described) in needs.items():
+        if given and not any(isinstance(source, kind) for source in sources):
+            raise OptionError(f"{flag_of(name)} goes with {described}, and the source is a {sources[0].kind}")

@@ -1,4 +1,4 @@
-"""From the bytes of a caption file to captions."""
+"""From the bytes of a text file to text and captions."""
 
 import codecs
 import re
@@ -8,6 +8,7 @@ import webencodings
 from shardwriter.errors import Rejected
 
 SIDECAR_EXTENSIONS = ("txt", "caption")
+MAX_SIDECAR_BYTES = 1 << 20
 
 
 def decode_text(data: bytes, name: str, encoding: str) -> str:
@@ -24,7 +25,14 @@ def decode_text(data: bytes, name: str, encoding: str) -> str:
     )
 
 
-def split_captions(text: str, per: str) -> list[str]:
+def lines_of(text: str) -> list[str]:
+    """Only at line ends: `splitlines` also splits at characters that a caption may hold."""
+    return [line.strip() for line in re.split(r"\r\n?|\n", text)]
+
+
+def read_sidecar(data: bytes, name: str, encoding: str, per: str) -> list[str]:
     """Each line that is not blank, or with `per="file"` all of them as one."""
-    lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
+    if len(data) > MAX_SIDECAR_BYTES:
+        raise Rejected("too large", f"the caption file {name} has more than {MAX_SIDECAR_BYTES:,} bytes")
+    lines = lines_of(decode_text(data, name, encoding))
     return list(filter(None, ["\n".join(lines).strip()] if per == "file" else lines))

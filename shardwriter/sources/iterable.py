@@ -1,20 +1,21 @@
-"""A Python iterable of dicts."""
+"""A Python iterable of dicts. Parquet files and Hugging Face datasets are read through it too."""
 
-import json
-import numbers
+import io
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from shardwriter.errors import AccessError, Rejected, one_line
+from shardwriter.errors import Rejected, one_line
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.npy import to_npy
+from shardwriter.options import BuildOptions
+from shardwriter.sources import cells
 from shardwriter.sources.source import Content, Record, Source
+from shardwriter.sources.trees.folder import read_file
 from shardwriter.storage import Store, open_store
 
 _OWN_KEYS = {"id", "image", "caption", "captions", "label", "metadata"}
@@ -25,9 +26,9 @@ class IterableSource(Source):
 
     kind = "Python iterable"
 
-    def __init__(self, name: str, items: Iterable[Any], storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, name: str, items: Iterable[Any], options: BuildOptions) -> None:
         super().__init__(name)
-        self._items, self._storage_options = items, storage_options
+        self._items, self._options = items, options
         self.total = len(items) if isinstance(items, Sized) else None
 
     def records(self) -> Iterator[Record]:
@@ -36,47 +37,76 @@ class IterableSource(Source):
             try:
                 yield self._record(path, item)
             except Rejected as rejected:
-                yield Record(path, str(rejected), partial(_raise, rejected.reason, rejected.detail))
+                yield Record.rejected(path, rejected)
 
     def _record(self, path: str, item: Any) -> Record:
         if not isinstance(item, Mapping) or item.get("image") is None:
             found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
             raise Rejected("bad record", f"expected a dict with an 'image', and found {found}")
-        captions, label = _captions(item), _label(item.get("label"))
-        members, metadata = _extras(item)
+        captions, label = cells.captions(item.get("caption"), item.get("captions")), cells.label(item.get("label"))
+        members, metadata = self._extras(item)
         stamp = fingerprint([captions, metadata, {name: checksum(data) for name, data in members.items()}])
-        image = item["image"]
+        image = _unwrapped(item["image"])
         if isinstance(image, str | os.PathLike):
-            store = open_store(image, self._storage_options)
-            if (file := store.stat("")) is None:
-                raise Rejected("unreadable", f"there is no file {os.path.basename(store.url)}")
+            store, size, file_stamp = self._file(image)
             return Record(
-                path,
-                stamp + file.stamp,
-                lambda: Content(_read(store), captions, members, metadata),
-                file.size,
-                label,
+                path, stamp + file_stamp, partial(_load, store, size, captions, members, metadata), size, label
             )
         content = Content(_snapshot(image), captions, members, metadata)
         held = content.image
-        size = len(held) if isinstance(held, bytes) else 3 * held.width * held.height
-        return Record(path, stamp + content.image_digest(), lambda: content, size, label)
+        size = (
+            len(held)
+            if isinstance(held, bytes)
+            else held.size
+            if isinstance(held, np.ndarray)
+            else 3 * held.width * held.height
+        )
+        return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
+
+    def _file(self, location: str | os.PathLike[str]) -> tuple[Store, int, str]:
+        store = open_store(location, self._options.source_access)
+        if (file := store.stat("")) is None:
+            raise Rejected("unreadable", f"there is no file {os.path.basename(store.url)}")
+        return store, file.size, file.stamp
+
+    def _extras(self, item: Mapping[str, Any]) -> tuple[dict[str, bytes], dict[str, Any]]:
+        """Arrays, pictures and bytes become members, and everything else metadata."""
+        nested = item.get("metadata")
+        others = dict(nested) if isinstance(nested, Mapping) else {} if nested is None else {"metadata": nested}
+        others |= {name: value for name, value in item.items() if name not in _OWN_KEYS}
+        members, metadata = {}, {}
+        for key, value in others.items():
+            name, value = str(key), _unwrapped(value)
+            if name in (self._options.conditioning, self._options.mask) and isinstance(value, str | os.PathLike):
+                store, size, _ = self._file(value)
+                value = read_file(store, "", size)
+            try:
+                if isinstance(value, bytes):
+                    members[name if "." in name else f"{name}.bin"] = value
+                elif isinstance(value, Image.Image):
+                    value.save(file := io.BytesIO(), "PNG", compress_level=1)
+                    members[f"{name}.png"] = file.getvalue()
+                elif getattr(value, "ndim", 0):
+                    members[f"{name.removesuffix('.npy')}.npy"] = to_npy(_array(value))
+                else:
+                    metadata[name] = cells.metadata(value)
+            except (OSError, ValueError) as error:
+                raise Rejected("bad record", f"cannot store {name!r}: {error}") from error
+        return members, metadata
 
 
-def _raise(reason: str, detail: str) -> NoReturn:
-    raise Rejected(reason, detail)
+def _load(store: Store, size: int, *rest: Any) -> Content:
+    return Content(read_file(store, "", size), *rest)
 
 
-def _read(store: Store) -> bytes:
-    try:
-        return store.read("")
-    except AccessError:
-        if store.remote:
-            raise
-        raise Rejected("unreadable", f"no permission to read {os.path.basename(store.url)}") from None
+def _unwrapped(value: Any) -> Any:
+    """Hugging Face holds an image as its bytes, or else its path."""
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        return value["path"] if value["bytes"] is None else value["bytes"]
+    return value
 
 
-def _snapshot(image: Any) -> bytes | Image.Image:
+def _snapshot(image: Any) -> bytes | Image.Image | np.ndarray:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, Image.Image):
@@ -91,14 +121,19 @@ def _snapshot(image: Any) -> bytes | Image.Image:
     array = _array(image)
     # torch puts the channels first and numpy last, which settles a shape such as 3×32×4.
     channels_first = hasattr(image, "permute") or (array.ndim == 3 and array.shape[2] > 4)
-    if array.ndim == 3 and channels_first and array.shape[0] <= 4:
-        array = array.transpose(1, 2, 0)
-    array = array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
-    grey = array.ndim == 2 and array.dtype in (np.uint8, np.uint16, np.bool_)
-    if not grey and not (array.ndim == 3 and array.shape[2] <= 4 and array.dtype == np.uint8):
-        detail = f"'image' is {array.dtype} of shape {array.shape}; pass uint8 of height × width × channels"
-        raise Rejected("bad record", detail)
-    return Image.fromarray(array.copy())
+    return picture_of(array.transpose(1, 2, 0) if array.ndim == 3 and channels_first and len(array) <= 4 else array)
+
+
+def picture_of(array: np.ndarray) -> Image.Image | np.ndarray:
+    """A copy of an array of height × width, with or without channels."""
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.ndim == 3 and pixels.dtype == np.uint8 and 1 <= pixels.shape[2] <= 4:
+        return pixels.copy() if pixels.shape[2] % 2 else Image.fromarray(pixels.copy())  # 2 and 4 have alpha
+    if pixels.ndim == 3 and pixels.shape[2] == 1 and pixels.dtype in (np.uint16, np.bool_):
+        return Image.fromarray(pixels[..., 0].copy())
+    raise Rejected(
+        "bad record", f"an image is {array.dtype} of shape {array.shape}; pass uint8 of height × width × channels"
+    )
 
 
 def _array(value: Any) -> np.ndarray:
@@ -106,57 +141,3 @@ def _array(value: Any) -> np.ndarray:
         return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
     except TypeError as error:
         raise Rejected("bad record", f"numpy cannot hold one of its tensors: {one_line(error)}") from error
-
-
-def _captions(item: Mapping[str, Any]) -> list[str]:
-    captions: list[str] = []
-    for value in (item.get("caption"), item.get("captions")):
-        for caption in value if isinstance(value, list | tuple | np.ndarray) else [value]:
-            if caption is None or caption != caption:  # pandas marks a missing value with NaN
-                continue
-            if not isinstance(caption, str) or re.search("[\ud800-\udfff]", caption):
-                raise Rejected("bad record", f"the caption {caption!r} is not text")
-            if caption.strip():
-                captions.append(caption.strip())
-    return list(dict.fromkeys(captions))
-
-
-def _label(value: Any) -> int | str | None:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, numbers.Real):
-        if value != value:
-            return None
-        if -1 <= float(value) < 2**63 and value % 1 == 0:
-            return int(value)  # type: ignore[call-overload,no-any-return]
-    raise Rejected("bad record", f"the label {value!r} is neither a whole number from 0 up nor a class name")
-
-
-def _extras(item: Mapping[str, Any]) -> tuple[dict[str, bytes], dict[str, Any]]:
-    """Arrays and bytes become members, and everything else metadata."""
-    nested = item.get("metadata")
-    others = dict(nested) if isinstance(nested, Mapping) else {} if nested is None else {"metadata": nested}
-    others |= {name: value for name, value in item.items() if name not in _OWN_KEYS}
-    members, metadata = {}, {}
-    for name, value in others.items():
-        try:
-            if isinstance(value, bytes):
-                members[name if "." in name else f"{name}.bin"] = value
-            elif getattr(value, "ndim", 0):
-                members[f"{name.removesuffix('.npy')}.npy"] = to_npy(_array(value))
-            else:  # JSON has no NaN, and strict readers refuse it.
-                metadata[str(name)] = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise Rejected("bad record", f"cannot store {name!r}: {error}") from error
-    return members, metadata
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    raise TypeError(f"JSON cannot hold a {type(value).__name__}")

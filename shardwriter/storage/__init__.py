@@ -7,7 +7,7 @@ from typing import Any
 from shardwriter.storage.local import LocalStore
 from shardwriter.storage.store import File, Store, redact
 
-__all__ = ["File", "LocalStore", "Location", "Store", "open_store", "redact"]
+__all__ = ["File", "LocalStore", "Location", "Store", "open_store", "read_location", "redact"]
 
 Location = str | os.PathLike[str]
 
@@ -20,3 +20,8 @@ def open_store(location: Location, options: Mapping[str, Any] | None = None) -> 
     from shardwriter.storage.remote import RemoteStore  # fsspec is slow to import
 
     return RemoteStore(url, options or {})
+
+
+def read_location(location: Location, options: Mapping[str, Any] | None = None) -> bytes:
+    """The file at a path or URL."""
+    return open_store(location, options).read("")

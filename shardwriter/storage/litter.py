@@ -11,3 +11,10 @@ def is_litter(name: str) -> bool:
 
 def is_hidden(name: str) -> bool:
     return name.rpartition("/")[2].startswith(".") or is_litter(name)
+
+
+def is_hidden_path(path: str) -> bool:
+    """Whether any part is hidden. `..` is a way up, not a name."""
+    return ("/." in path or "__" in path or is_hidden(path) or path.startswith(".")) and any(
+        part != ".." and is_hidden(part) for part in path.split("/")
+    )

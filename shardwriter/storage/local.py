@@ -4,8 +4,9 @@ import fcntl
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -37,25 +38,29 @@ class LocalStore(Store):
         folders, entered = deque([""]), set[tuple[int, int]]()
         while folders:
             folder = folders.popleft()
-            for entry in self._retry("list", folder, lambda: self._enter(folder, entered)):  # noqa: B023
-                name = folder + entry.name
-                if skip(name):
-                    continue
-                try:
-                    status = entry.stat()
-                except OSError:  # A broken link. It is listed, so that reading it reports the fault.
-                    yield File(name, 0, "")
-                    continue
-                if stat.S_ISREG(status.st_mode):
-                    yield _file(name, status)
-                elif stat.S_ISDIR(status.st_mode):
-                    (folders.append if entry.is_symlink() else folders.appendleft)(name + "/")
+            inner = []
+            with self._retry("list", folder, partial(self._enter, folder, entered)) as entries:
+                for entry in entries:
+                    name = folder + entry.name
+                    if skip(name):
+                        continue
+                    try:
+                        status = entry.stat()
+                    except OSError:  # A broken link. It is listed, so that reading it reports the fault.
+                        yield File(name, 0, "")
+                        continue
+                    if stat.S_ISREG(status.st_mode):
+                        yield _file(name, status)
+                    elif stat.S_ISDIR(status.st_mode):
+                        inner.append((name + "/", entry.is_symlink()))
+            for name, linked in sorted(inner):
+                (folders.append if linked else folders.appendleft)(name)
 
-    def _enter(self, folder: str, entered: set[tuple[int, int]]) -> list[os.DirEntry[str]]:
+    def _enter(self, folder: str, entered: set[tuple[int, int]]) -> AbstractContextManager[Iterable[os.DirEntry[str]]]:
         status = os.stat(self._path(folder))
         if (status.st_dev, status.st_ino) in entered:
-            return []
-        entries = sorted(os.scandir(self._path(folder)), key=lambda entry: entry.name)
+            return nullcontext(())
+        entries = os.scandir(self._path(folder))
         entered.add((status.st_dev, status.st_ino))
         return entries
 
@@ -76,6 +81,9 @@ class LocalStore(Store):
         finally:
             os.close(descriptor)
 
+    def open(self, name: str, buffer: int = 1 << 14) -> IO[bytes]:
+        return self._retry("read", name, lambda: open(self._path(name), "rb", buffering=buffer))
+
     def stage(self, name: str) -> IO[bytes]:
         path = Path(self._path(f"{name}.{os.urandom(4).hex()}{STAGED_SUFFIX}"))
 
@@ -85,21 +93,25 @@ class LocalStore(Store):
 
         return self._retry("write", name, create)
 
-    def publish(self, staged: IO[bytes], name: str) -> None:
+    def publish(self, staged: IO[bytes], name: str, durable: bool = True) -> None:
         def rename() -> None:
             staged.flush()
-            os.fsync(staged.fileno())  # or a power cut could leave a named but empty shard
+            if durable:
+                os.fsync(staged.fileno())
             os.replace(staged.name, self._path(name))
 
         self._retry("write", name, rename)
 
     def discard(self, staged: IO[bytes]) -> None:
-        with suppress(OSError):  # closing flushes, which fails again on a full disk
-            staged.close()
+        super().discard(staged)
         Path(staged.name).unlink(missing_ok=True)
 
     def delete(self, name: str) -> None:
         self._retry("delete", name, lambda: Path(self._path(name)).unlink(missing_ok=True))
+
+    def clear_unfinished(self) -> None:
+        for path in Path(self.root).rglob(f"*.{'[0-9a-f]' * 8}{STAGED_SUFFIX}"):
+            path.unlink(missing_ok=True)
 
     @contextmanager
     def lock(self) -> Generator[None]:

@@ -1,19 +1,36 @@
 """A folder on any fsspec store."""
 
+import io
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import IO, Any
 
 import fsspec
 
 from shardwriter.errors import NotFoundError, StorageError, install_line, one_line
-from shardwriter.storage.store import File, Store
+from shardwriter.storage.lease import Lease
+from shardwriter.storage.store import LEASE, File, Store
+from shardwriter.storage.whole_files import WholeFiles
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
 # What back ends call the thing that changes with a file's content, best first.
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified", "created")
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "md5Hash",
+    "blob_id",
+    "mtime",
+    "LastModified",
+    "Last-Modified",
+    "last_modified",
+    "created",
+)
+# A request gets this long, and as long again as its bytes take on a slow link. Each retry gets twice as long.
+PATIENCE_S = 5.0
+SLOW_BYTES_PER_S = 200_000
 
 
 class RemoteStore(Store):
@@ -22,7 +39,12 @@ class RemoteStore(Store):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url)
         self._url, self._options = url, dict(options)
-        self.root = self._connect()
+        self._lease: Lease | None = None
+        self._http = url.startswith(("http://", "https://"))
+        root = self._connect()
+        # A signed URL's query goes after every name.
+        self.root, mark, query = root.partition("?") if self._http else (root, "", "")
+        self._query = mark + query
 
     def _connect(self) -> str:
         try:
@@ -32,11 +54,12 @@ class RemoteStore(Store):
             raise StorageError(f"{self} needs a back end: {install_line(extra) if extra else error}") from error
         except (ValueError, TypeError) as error:
             raise StorageError(f"cannot open {self}: {one_line(error)}") from error
+        self._whole_files = WholeFiles() if self._http else None
         self._pid = os.getpid()
         return str(root)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fs": None, "_pid": None}
+        return {**vars(self), "_fs": None, "_pid": None, "_lease": None, "_whole_files": None}
 
     @property
     def fs(self) -> Any:
@@ -44,13 +67,17 @@ class RemoteStore(Store):
             self._connect()
         return self._fs
 
+    def _path(self, name: str) -> str:
+        return super()._path(name) + self._query
+
     def stat(self, name: str) -> File | None:
         self.fs.invalidate_cache()
         try:
             info = self._retry("read", name, lambda: self.fs.info(self._path(name)))
         except NotFoundError:
             return None
-        return _file(name, info) if info["type"] == "file" else None
+        is_listing = self._http and info.get("mimetype") == "text/html"
+        return _file(name, info) if info["type"] == "file" and not is_listing else None
 
     def walk(self, skip: Callable[[str], bool] = lambda name: False) -> Iterator[File]:
         self.fs.invalidate_cache()
@@ -59,40 +86,121 @@ class RemoteStore(Store):
         except NotFoundError:
             return
         prefix = self.root.strip("/") + "/" if self.root.strip("/") else ""
-        for path, info in found.items():
+        while found:
+            path, info = found.popitem()
             path = path.lstrip("/")
             # Consoles mark an empty folder with an object whose name ends in a slash.
             if info["type"] != "file" or not path.startswith(prefix) or path.endswith("/"):
                 continue
-            parts = path.removeprefix(prefix).split("/")
+            name = path.removeprefix(prefix)
+            parts = name.split("/")
             if not any(skip("/".join(parts[: end + 1])) for end in range(len(parts))):
-                yield _file("/".join(parts), info)
+                yield (info["size"] is None and self.stat(name)) or _file(name, info)  # a web page lists no sizes
 
     def read(self, name: str) -> bytes:
-        return self._retry("read", name, lambda: bytes(self.fs.cat_file(self._path(name))))
+        return self._get(name, 1 << 20)
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         if size == 0:  # a Range header cannot say that
             return b""
-        path = self._path(name)
-        return self._retry("read", name, lambda: bytes(self.fs.cat_file(path, start=offset, end=offset + size)))
+        get = partial(self._get, name, size, start=offset, end=offset + size)
+        return self._whole_files.read(self._path(name), offset, size, get) if self.fs and self._whole_files else get()
+
+    def forget(self, name: str) -> None:
+        if self._whole_files:
+            self._whole_files.forget(self._path(name))
+
+    def _get(self, name: str, size: int, **span: int) -> bytes:
+        patience = PATIENCE_S + size / SLOW_BYTES_PER_S
+
+        def get() -> bytes:
+            nonlocal patience
+            try:
+                return bytes(
+                    self.fs.cat_file(self._path(name), **span, **{"timeout": patience} if self.fs.async_impl else {})
+                )
+            except TimeoutError:
+                patience *= 2
+                raise
+
+        return self._retry("read", name, get)
+
+    def open(self, name: str, buffer: int = 8 << 20) -> IO[bytes]:
+        file = self.stat(name)
+        if file is None:
+            raise NotFoundError(f"cannot read {self.describe(name)}: not found")
+        return io.BufferedReader(_ByRanges(self, file), buffer)
 
     def stage(self, name: str) -> IO[bytes]:
         return tempfile.TemporaryFile(buffering=1 << 20)  # it has no name, so a kill leaves nothing
 
-    def publish(self, staged: IO[bytes], name: str) -> None:
+    def publish(self, staged: IO[bytes], name: str, durable: bool = True) -> None:
         def upload() -> None:
             staged.seek(0)
             self.fs.put_file(f"/dev/fd/{staged.fileno()}", self._path(name))
 
+        if self._lease:
+            self._lease.check()
         self._retry("write", name, upload)
 
     def delete(self, name: str) -> None:
         with suppress(NotFoundError):
             self._retry("delete", name, lambda: self.fs.rm_file(self._path(name)))
 
-    def lock(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def clear_unfinished(self) -> None:
+        """S3 keeps, and charges for, the parts of an upload that was killed."""
+        if hasattr(self.fs, "call_s3"):
+            bucket, _, prefix = (self.root.rstrip("/") + "/").partition("/")
+            with suppress(OSError):  # not every policy allows this
+                for one in self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", ()):
+                    if one["Key"].startswith(prefix + "shard-"):
+                        self.fs.call_s3(
+                            "abort_multipart_upload", Bucket=bucket, Key=one["Key"], UploadId=one["UploadId"]
+                        )
+
+    @contextmanager
+    def lock(self) -> Generator[None]:
+        def put(content: bytes, only_if_absent: bool) -> bool:
+            try:
+                self.fs.pipe_file(self._path(LEASE), content, mode="create" if only_if_absent else "overwrite")
+            except FileExistsError:
+                return False
+            return True
+
+        if self._http:
+            raise StorageError(f"cannot write to {self}: HTTP is for reading")
+        lease = Lease(self, lambda content, absent: self._retry("write", LEASE, lambda: put(content, absent)))
+        with lease:
+            self._lease = lease
+            try:
+                yield
+            finally:
+                self._lease = None
+
+
+class _ByRanges(io.RawIOBase):
+    """Each read is a request of its own, so a broken connection costs one retry and not the whole file."""
+
+    def __init__(self, store: Store, file: File) -> None:
+        self._store, self._file, self._position = store, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._store.read_range(
+            self._file.name, self._position, max(0, min(len(buffer), self._file.size - self._position))
+        )
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def _file(name: str, info: Mapping[str, Any]) -> File:

@@ -4,12 +4,15 @@ import copy
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import IO, NamedTuple, Self, TypeVar
 
+from shardwriter.errors import StorageError
 from shardwriter.storage.retry import retry
 
 T = TypeVar("T")
+
+LEASE = ".shardwriter-lock"
 
 
 class File(NamedTuple):
@@ -50,8 +53,16 @@ class Store(ABC):
     def below(self, folder: str) -> Self:
         """The store of a folder inside this one."""
         inner = copy.copy(self)
-        inner.root, inner.url = self._path(folder), self.describe(folder)
+        inner.root, inner.url = Store._path(self, folder), self.describe(folder)
         return inner
+
+    def above(self, root: str) -> Self:
+        """The store of the folder `root`, with which this one's root begins."""
+        outer = copy.copy(self)
+        rest = self.root[len(root) :]
+        outer.root = root or "/"
+        outer.url = self.url.removesuffix(rest) if self.url.endswith(rest) else "." if self.url == rest[1:] else root
+        return outer
 
     @abstractmethod
     def stat(self, name: str) -> File | None:
@@ -68,28 +79,45 @@ class Store(ABC):
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         """Fewer than `size` bytes only where the file ends first."""
 
+    def forget(self, name: str) -> None:  # noqa: B027
+        """Drop any copy of a file, which has turned out to be damaged."""
+
+    @abstractmethod
+    def open(self, name: str, buffer: int = ...) -> IO[bytes]:
+        """A file that can seek and peek."""
+
     @abstractmethod
     def stage(self, name: str) -> IO[bytes]:
         """A local scratch file, which `publish` turns into `name` and `discard` removes."""
 
     @abstractmethod
-    def publish(self, staged: IO[bytes], name: str) -> None:
-        """Readers see the whole file or none of it."""
+    def publish(self, staged: IO[bytes], name: str, durable: bool = True) -> None:
+        """Readers see the whole file or none of it. If it is `durable`, that holds after a power cut too."""
 
     def discard(self, staged: IO[bytes]) -> None:
-        staged.close()
+        with suppress(OSError):  # closing flushes, which fails again on a full disk
+            staged.close()
 
     @abstractmethod
     def delete(self, name: str) -> None: ...
 
     @abstractmethod
+    def clear_unfinished(self) -> None:
+        """Remove what a killed writer left half written. The caller holds the lock."""
+
+    @abstractmethod
     def lock(self) -> AbstractContextManager[None]:
         """Claim the folder for one writer, creating it if need be."""
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, durable: bool = True) -> None:
+        self.write_with(name, lambda file: file.write(data), durable)
+
+    def write_with(self, name: str, fill: Callable[[IO[bytes]], object], durable: bool = True) -> None:
         staged = self.stage(name)
         try:
-            retry(lambda: staged.write(data), lambda: f"cannot write {self.describe(name)}", remote=False)
-            self.publish(staged, name)
+            fill(staged)
+            self.publish(staged, name, durable)
+        except OSError as error:
+            raise StorageError(f"cannot write {self.describe(name)}: {error.strerror}") from error
         finally:
             self.discard(staged)

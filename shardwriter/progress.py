@@ -2,27 +2,19 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from tqdm import tqdm
-
-T = TypeVar("T")
 
 LINE_EVERY_S = 10
 
 
 class Progress:
-    def __init__(self, total: int | None, quiet: bool) -> None:
+    def __init__(self, total: int | None, quiet: bool, unit: str = "images") -> None:
+        self._unit = unit
         self._total, self._quiet, self._done = total, quiet, 0
         self._started = self._printed = time.monotonic()
         on_terminal = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(total=total, unit=" images", smoothing=0.05) if on_terminal and not quiet else None
-
-    def follow(self, items: Iterable[T]) -> Iterator[T]:
-        for item in items:
-            self.advance()
-            yield item
+        self._bar = tqdm(total=total, unit=f" {unit}", smoothing=0.05) if on_terminal and not quiet else None
 
     def advance(self) -> None:
         self._done += 1
@@ -41,10 +33,10 @@ class Progress:
         self._printed = time.monotonic()
         elapsed = max(self._printed - self._started, 1e-6)
         rate = self._done / elapsed
-        line = f"{self._done:,} images, {rate:,.1f}/s"
+        line = f"{self._done:,} {self._unit}, {rate:,.1f}/s"
         if self._total and self._total >= self._done:
             left = tqdm.format_interval((self._total - self._done) / rate)
-            line = f"{self._done:,}/{self._total:,} images, {rate:,.1f}/s, {left} left"
+            line = f"{self._done:,}/{self._total:,} {self._unit}, {rate:,.1f}/s, {left} left"
         say(line, self._quiet)
 
 

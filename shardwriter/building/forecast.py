@@ -1,0 +1,46 @@
+"""What a dry run says."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from shardwriter.building.comparison import Comparison
+from shardwriter.building.holdings import Holdings
+from shardwriter.building.pipeline import Pipeline, Work
+from shardwriter.summary import human_bytes
+
+MEASURED_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Forecast:
+    sources: dict[str, str]
+    new: int
+    changed: int  # in the source, or by new settings
+    unchanged: int
+    removed: int
+    bytes: int  # an estimate, from a few samples
+    shards: int
+
+    def __str__(self) -> str:
+        lines = [f"Source {name}: {kind}" for name, kind in self.sources.items()]
+        lines += [
+            f"A build would add {self.new:,} samples, redo {self.changed:,}, keep {self.unchanged:,} "
+            f"and remove {self.removed:,}" + " (with --prune)" * bool(self.removed) + ".",
+            f"The dataset would be about {human_bytes(self.bytes)} in {self.shards:,} shard{'s' * (self.shards != 1)}, "
+            "less any rejects. Nothing was written.",
+        ]
+        return "\n".join(lines)
+
+
+def forecast(
+    pipeline: Pipeline, work: Iterator[Work], comparison: Comparison, holdings: Holdings, sources: dict[str, str]
+) -> Forecast:
+    first = list(islice(work, MEASURED_SAMPLES))
+    sample_bytes = pipeline.measure(first) if first else None
+    jobs = len(first) + sum(1 for _ in work)
+    new, kept = sum(comparison.new.values()), comparison.kept_count()
+    held = [ledger.entry.size / len(ledger.rows) for ledger in holdings.ledgers.values() if ledger.entry]
+    size = jobs * (sample_bytes or 0) + kept * sum(held) / max(1, len(held))
+    per_shard = pipeline.preparer.layout.inputs_per_shard or pipeline.inputs_per_shard(sample_bytes)
+    return Forecast(sources, new, jobs - new, kept, comparison.missing(), round(size), -(-(jobs + kept) // per_shard))

@@ -1,0 +1,1 @@
+"""What can be done with a finished dataset: verify, index, export and preview it."""

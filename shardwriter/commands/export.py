@@ -1,0 +1,78 @@
+"""Writes a dataset in another tool's layout. Every name is made here, so no stored name can steer a write."""
+
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import IO, Protocol
+
+from shardwriter.commands.export_kohya import Kohya
+from shardwriter.commands.export_stylegan import StyleGan
+from shardwriter.commands.samples import Opened, every_row
+from shardwriter.errors import BuildError, OptionError
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.index import Index
+from shardwriter.parallel import map_on_threads, usable_cores
+from shardwriter.progress import Progress
+from shardwriter.storage import Store
+from shardwriter.storage.litter import is_litter
+from shardwriter.storage.store import LEASE
+
+Files = dict[str, bytes]
+
+
+class Layout(Protocol):
+    members: tuple[str, ...]  # those that it reads
+
+    def files_of(self, number: int, sample: Opened) -> Files:
+        """Runs on any thread."""
+
+    def last_file(self) -> tuple[str, Iterable[bytes]]:
+        """The file that describes the others, in parts."""
+
+
+LAYOUTS: dict[str, Callable[[StoredDataset], Layout]] = {"stylegan": StyleGan, "kohya": Kohya}
+
+
+def export(dataset: StoredDataset, dest: Store, to: str) -> None:
+    if "image" not in dataset.manifest.fields:
+        raise OptionError(f"{dataset.shards} holds no images, which {to} needs")
+    layout, as_zip = LAYOUTS[to](dataset), dest.root.lower().endswith(".zip")
+    if as_zip and to != "stylegan":
+        raise OptionError(f"{to} reads a folder, not a zip")
+    if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_litter)):
+        raise BuildError(f"{dest} exists and is not empty: choose a new name")
+
+    def make(work: tuple[int, tuple[Index, int]]) -> Files:
+        files = layout.files_of(work[0], Opened.read(dataset, *work[1], layout.members))
+        if not as_zip:
+            for name, data in files.items():
+                dest.write(name, data, durable=False)
+        return files
+
+    with closing(Progress(dataset.manifest.samples, quiet=False)) as progress:
+        workers = 32 if dataset.shards.remote or dest.remote else usable_cores()
+        made = _counted(map_on_threads(make, enumerate(every_row(dataset)), workers), progress)
+        if as_zip:
+            folder, _, name = dest.root.rpartition("/")
+            dest.above(folder).write_with(name, lambda file: _write_zip(file, made, layout))
+        else:
+            for _ in made:
+                pass
+            name, parts = layout.last_file()
+            dest.write_with(name, lambda file: file.writelines(parts))
+
+
+def _counted(made: Iterable[Files], progress: Progress) -> Iterator[Files]:
+    for files in made:
+        progress.advance()
+        yield files
+
+
+def _write_zip(file: IO[bytes], made: Iterable[Files], layout: Layout) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for files in made:
+            for name, data in files.items():
+                archive.writestr(zipfile.ZipInfo(name), data)
+        name, parts = layout.last_file()
+        with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as last:
+            last.writelines(parts)

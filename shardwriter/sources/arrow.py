@@ -1,0 +1,126 @@
+"""Parquet and Arrow files with an image column, and Hugging Face datasets, which are made of them."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from shardwriter.errors import BuildError, OptionError, import_extra, one_line
+from shardwriter.options import BuildOptions
+from shardwriter.sources import cells
+from shardwriter.sources.iterable import IterableSource
+from shardwriter.sources.source import Record
+from shardwriter.sources.splits import choose_split, files_of_split
+from shardwriter.sources.tables import columns
+from shardwriter.storage import Store
+
+_BATCH_ROWS = 32
+
+
+class _RowsSource(IterableSource):
+    paths_may_repeat = False
+
+    def _settle(self, names: Sequence[str], images: Sequence[str], class_names: Mapping[str, Sequence[str]]) -> None:
+        options = self._options
+        images = [name for name in images if name not in (options.conditioning, options.mask)]
+        image = columns.pick(
+            names if options.image_column else images, columns.IMAGE, options.image_column, "--image-column", self.name
+        )
+        if image is None and len(images) != 1:
+            raise OptionError(
+                f"{self.name} has {'several image columns' if images else 'no image column'} among "
+                f"{', '.join(names)}: name one with --image-column"
+            )
+        self._image = image or images[0]
+        self._caption = columns.pick(names, columns.CAPTION, options.caption_column, "--caption-column", self.name)
+        self._label = columns.pick(names, columns.LABEL, options.label_column, "--label-column", self.name)
+        # ImageNet's names are not unique, so a name that comes again gets its number as its id.
+        named = list(class_names.get(self._label or "", ()))
+        self._ids = [name if named.index(name) == at else f"{name} ({at})" for at, name in enumerate(named)]
+        self.classes = dict(zip(self._ids, named))
+
+    def _item(self, row: dict[str, Any], path: str) -> dict[str, Any]:
+        item = {"id": path, "image": row.pop(self._image), "caption": row.pop(self._caption or "", None)}
+        if self._label and cells.is_label(row[self._label]):
+            label = cells.label(row.pop(self._label))
+            item["label"] = self._ids[label] if isinstance(label, int) and label < len(self._ids) else label
+        return item | {"metadata": row}
+
+
+class ArrowSource(_RowsSource):
+    def __init__(self, name: str, store: Store, files: Sequence[str], options: BuildOptions) -> None:
+        super().__init__(name, self._rows(), options)
+        self._store = store
+        self._files, self.split = files_of_split(sorted(files), options.split, name)
+        self.kind = "Arrow" if files[0].endswith(".arrow") else "Parquet"
+        if self.split and len(configurations := sorted({file.rpartition("/")[0] for file in self._files})) > 1:
+            raise OptionError(f"{name} has several configurations: pass one of its folders {', '.join(configurations)}")
+
+    def records(self) -> Iterator[Record]:
+        with self._open(self._files[0]) as (schema, _, rows):
+            features = (
+                json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+            )
+            images = [one.name for one in schema if "binary" in str(one.type) and not str(one.type).startswith("list")]
+            self._settle(schema.names, images, {name: one["names"] for name, one in features.items() if "names" in one})
+            self.total = rows if len(self._files) == 1 else None
+        return super().records()
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        for file in self._files:
+            with self._open(file) as (schema, batches, _):
+                if self._image not in schema.names:
+                    raise BuildError(
+                        f"{self._store.describe(file)} lacks the column {self._image} that the first file has"
+                    )
+                for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+                    yield self._item(row, f"{file}/{number}")
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[tuple[Any, Iterable[Any], int | None]]:
+        arrow, parquet = (import_extra(module, "parquet", "Parquet") for module in ("pyarrow", "pyarrow.parquet"))
+        try:
+            with self._store.open(name) as file:
+                magic = file.read(4)
+                file.seek(0)
+                if magic == b"PAR1":
+                    # Without a buffer size, a whole row group is read at once.
+                    table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+                    groups = (
+                        table.iter_batches(_BATCH_ROWS, [n], use_threads=False) for n in range(table.num_row_groups)
+                    )
+                    yield table.schema_arrow, (batch for group in groups for batch in group), table.metadata.num_rows
+                elif magic == b"ARRO":
+                    table = arrow.ipc.open_file(file)
+                    yield table.schema, map(table.get_batch, range(table.num_record_batches)), None
+                else:
+                    stream = arrow.ipc.open_stream(file)
+                    yield stream.schema, stream, None
+        except (arrow.ArrowException, OSError) as error:
+            raise BuildError(f"{self._store.describe(name)} is cut short or damaged: {one_line(error)}") from error
+
+
+class HuggingFaceSource(_RowsSource):
+    """A Dataset, an IterableDataset or a dict of them. Images stay undecoded, so that threads decode them."""
+
+    kind = "Hugging Face dataset"
+
+    def __init__(self, dataset: Any, options: BuildOptions) -> None:
+        import datasets
+
+        split = None
+        if isinstance(dataset, Mapping):
+            split = choose_split(list(map(str, dataset)), options.split, "the dataset")
+            dataset = dataset[split]
+        features: dict[str, Any] = dataset.features or dict.fromkeys(next(iter(dataset)))
+        images = [name for name, one in features.items() if isinstance(one, datasets.Image)]
+        for name in images:
+            dataset = dataset.cast_column(name, datasets.Image(decode=False))
+        prefix = f"{dataset.split}/" if dataset.split else ""
+        items = (self._item(dict(row), f"{prefix}{number}") for number, row in enumerate(dataset.with_format(None)))
+        super().__init__(dataset.info.dataset_name or "dataset", items, options)
+        self.total, self.split = getattr(dataset, "num_rows", None), split
+        images = images or [name for name in features if columns.plain(name) in columns.IMAGE]
+        self._settle(
+            list(features), images, {name: one.names for name, one in features.items() if hasattr(one, "names")}
+        )

@@ -1,0 +1,67 @@
+"""From the values that Python code, tables and Arrow give, to captions, labels and metadata."""
+
+import json
+import numbers
+import os
+import re
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from shardwriter.errors import Rejected
+
+
+def captions(*values: Any) -> list[str]:
+    found: list[str] = []
+    for value in values:
+        for caption in value if isinstance(value, list | tuple | np.ndarray) else [value]:
+            if caption is None or caption != caption:  # pandas marks a missing value with NaN
+                continue
+            if not isinstance(caption, str) or (not caption.isascii() and re.search("[\ud800-\udfff]", caption)):
+                raise Rejected("bad record", f"the caption {caption!r} is not text")
+            if caption.strip():
+                found.append(caption.strip())
+    return list(dict.fromkeys(found))
+
+
+def label(value: Any) -> int | str | None:
+    value = value.item() if getattr(value, "ndim", None) == 0 else value
+    if value is None or isinstance(value, str):
+        return value or None
+    if isinstance(value, numbers.Real):
+        if value != value or value == -1:
+            return None
+        if 0 <= float(value) < 2**63 and value % 1 == 0:
+            return int(value)  # type: ignore[call-overload,no-any-return]
+    raise Rejected("bad record", f"the label {value!r} is neither a whole number from 0 up nor a class name")
+
+
+def is_label(value: Any) -> bool:
+    try:
+        label(value)
+    except Rejected:
+        return False
+    return True
+
+
+def metadata(value: Any) -> Any:
+    """As JSON holds it. JSON has no NaN, and strict readers refuse one, so that becomes None."""
+    if type(value) in (str, int, bool):
+        return value
+    try:
+        return json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
+    except (TypeError, ValueError) as error:
+        raise Rejected("bad record", f"cannot store {value!r:.60}: {error}") from error
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Decimal):
+        return float(value)
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")

@@ -1,0 +1,80 @@
+"""One of our own datasets, to reshard, merge, filter or slim. Samples keep their keys."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shardwriter.errors import OptionError
+from shardwriter.format.checksum import checksum
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.index import Index, member_columns
+from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, user_metadata
+from shardwriter.format.shard import shuffle_rank
+from shardwriter.format.where import compile_where
+from shardwriter.options import BuildOptions
+from shardwriter.sources.source import Content, Finished, Record, Source, digest_of
+from shardwriter.storage import Store
+
+
+class OwnSource(Source):
+    kind = "shardwriter dataset"
+    paths_may_repeat = False
+
+    def __init__(self, name: str, dataset: StoredDataset, options: BuildOptions) -> None:
+        super().__init__(name)
+        manifest = dataset.manifest
+        self.dataset, self.remote, self._options = dataset, dataset.shards.remote, options
+        self.classes = dict(zip(manifest.class_ids, manifest.class_names))
+        self.total = None if options.where else manifest.samples
+        self._where = compile_where(options.where, manifest) if options.where else None
+        self.members: Collection[str] = manifest.members  # the build narrows this to what it keeps or needs
+        self.needs_paths = bool(options.include or options.exclude)
+        if options.class_captions:
+            raise OptionError(f"{name} is one of our datasets, whose captions stay as they are: drop --class-captions")
+
+    def records(self) -> Iterator[Record]:
+        dataset, ids = self.dataset, self.dataset.manifest.class_ids
+        for shard in range(len(dataset.table.shards)):
+            index = dataset.index(shard)
+            rows = index.rows if self._where is None else index.rows[self._where(index.rows)]
+            checksums = rows[[member_columns(member)[2] for member in index.members]].tolist()
+            size = int(dataset.table.shards["size"][shard]) // len(index.rows)
+            keys = [key.decode() for key in rows["key"].tolist()]
+            # Undoing the grouping by bucket keeps a smaller shard from holding one bucket alone.
+            for at in sorted(range(len(rows)), key=lambda at: shuffle_rank(keys[at], self._options.seed)):
+                one, label = replace(index, rows=rows).only(at), int(rows["label"][at])
+                path = (
+                    _described(one.read_sample(dataset.shards, 0, ["json"]).members)["source"]
+                    if self.needs_paths
+                    else keys[at]
+                )
+                named = None if label == NO_LABEL else ids[label] if label < len(ids) else label
+                load = partial(_load, dataset.shards, one, self.members)
+                yield Record(
+                    path,
+                    f"{checksum(repr(checksums[at]).encode())}",
+                    load,
+                    size,
+                    named,
+                    int(rows["repeats"][at]),
+                    keys[at],
+                )
+
+
+def _described(members: Mapping[str, bytes]) -> dict[str, str]:
+    return dict(json.loads(members["json"]))
+
+
+def _load(store: Store, index: Index, wanted: Collection[str]) -> Content:
+    sample = index.read_sample(store, 0, [member for member in wanted if member not in ("txt", "cls")])
+    members, described = sample.members, json.loads(sample.members.pop("json"))
+    image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
+    pixels = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
+    digest = digest_of(np.array([index.rows[member_columns(member)[2]][0] for member in pixels]).tobytes())
+    captions = list(filter(None, described["captions"]))
+    return Content(
+        image, captions, members, user_metadata(described), None, Finished(sample.facts, digest, described["source"])
+    )

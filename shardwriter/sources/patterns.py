@@ -1,0 +1,52 @@
+"""Globs and brace ranges, such as shards/*.tar and shards/{00000..00099}.tar."""
+
+import os
+import re
+from fnmatch import fnmatchcase
+
+from braceexpand import braceexpand
+
+from shardwriter.errors import OptionError
+from shardwriter.parallel import map_on_threads
+from shardwriter.storage import File, Store
+from shardwriter.storage.litter import is_hidden
+
+_MAGIC = re.compile(r"[*?[{]")
+
+
+def is_pattern(store: Store) -> bool:
+    """A name that exists is never taken for one."""
+    if store.remote:
+        return bool(re.search(r"\*|\{.*(\.\.|,).*\}", store.root))
+    return bool(_MAGIC.search(store.url)) and not os.path.exists(store.root)
+
+
+def matching(store: Store) -> tuple[Store, list[File]]:
+    """The folder above the pattern, and the files in it that match."""
+    parts = store.root.split("/")
+    plain = next(
+        at
+        for at, part in enumerate(parts)
+        if _MAGIC.search(part) and (store.remote or not os.path.isdir("/".join(parts[: at + 1])))
+    )
+    folder, pattern = store.above("/".join(parts[:plain])), "/".join(parts[plain:])
+    try:
+        patterns = list(braceexpand(pattern))
+    except ValueError as error:
+        raise OptionError(f"{store} does not exist, and is no pattern either: {error}") from None
+    if not re.search(r"[*?[]", pattern):  # a brace range needs no listing, which HTTP does not have
+        files = list(map_on_threads(folder.stat, patterns, 16))
+        if None in files:
+            raise OptionError(f"{folder.describe(patterns[files.index(None)])} does not exist")
+        return folder, list(filter(None, files))
+    depth = pattern.count("/") if "**" not in pattern else 1 << 30
+    files_below = folder.walk(lambda name: is_hidden(name) or name.count("/") > depth)
+    if found := [file for file in files_below if any(_matches(file.name, one) for one in patterns)]:
+        return folder, found
+    raise OptionError(f"nothing matches {store}")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    if "**" in pattern:
+        return fnmatchcase(name, pattern.replace("**/", "*"))
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)

@@ -1,0 +1,164 @@
+"""Tells from its content what a path holds. A new kind of source is one file here and one branch below."""
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from lzma import LZMAError
+
+from shardwriter.errors import DatasetError, OptionError
+from shardwriter.format import foreign, names
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.tar_reader import decompressed
+from shardwriter.imaging.formats import is_image_name
+from shardwriter.options import BuildOptions
+from shardwriter.sources import cifar, lmdb, mnist, webdataset
+from shardwriter.sources.arrow import ArrowSource
+from shardwriter.sources.captions import SIDECAR_EXTENSIONS
+from shardwriter.sources.files import FilesSource
+from shardwriter.sources.own import OwnSource
+from shardwriter.sources.source import Source
+from shardwriter.sources.tables.join import is_own_table
+from shardwriter.sources.trees.folder import FolderTree
+from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
+from shardwriter.sources.trees.tree import Tree
+from shardwriter.sources.trees.zip import ZipTree
+from shardwriter.storage import File, Store
+from shardwriter.storage.litter import is_hidden
+
+# Shards outweigh the odd preview image beside them, and a folder of photos outweighs its one backup.
+_OUTWEIGHS = 10
+_TREE_TYPES = ("folder", "kohya", "imagenet")
+_ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+
+
+def from_folder(store: Store, options: BuildOptions, destination: Store) -> Source:
+    name, wanted = folder_name(store), options.source_type
+    if wanted == "shardwriter" or (wanted == "auto" and _is_ours(store)):
+        return OwnSource(name, StoredDataset.at(store), options)
+    inside = os.path.relpath(destination.root, store.root)  # the destination may lie in the source
+    tree = FolderTree(store, store.walk(lambda path: is_hidden(path) or path == inside))
+    image_bytes, others = 0, []
+    for file in range(len(tree)):
+        path = tree.stored_name(file)
+        if is_image_name(path):
+            image_bytes += tree.sizes[file]
+        elif not path.endswith(SIDECAR_EXTENSIONS) and _kind_by_name(path):
+            others.append(tree.file(file))
+    kinds: dict[str | None, list[File]] = {}
+    for other in others:
+        kinds.setdefault(_kind_by_name(other.name), []).append(other)
+    if not cifar.is_cifar(one.name for one in kinds.get("cifar", ())):
+        kinds.pop("cifar", None)
+    for kind in ("lmdb", "cifar", "mnist", "tar", "parquet", "zip"):  # img2dataset puts Parquet beside its tars
+        files = kinds.get(kind, [])
+        asked = wanted == kind or (wanted, kind) == ("webdataset", "tar")
+        outweighs = wanted in ("auto", "imagenet") and sum(file.size for file in files) > _OUTWEIGHS * image_bytes
+        if files and (asked or (outweighs and (kind != "zip" or not image_bytes))):
+            return from_files(store, files, options, kind)
+    if wanted not in ("auto", *_TREE_TYPES):
+        raise OptionError(f"{store} holds nothing of --source-type {wanted}")
+    return FilesSource(name, tree, options)
+
+
+def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
+    """Files of one kind in the folder `store`."""
+    files, name = sorted(files), folder_name(store)
+    stem = re.sub(r"\.(zip|parquet|arrow|mdb|lmdb)$", "", TAR_SUFFIX.sub("", files[0].name), flags=re.IGNORECASE)
+    if kind in ("zip", "lmdb") and len(files) > 1:
+        raise OptionError(f"{store} holds {len(files)} {kind} files: pass each as a source of its own")
+    if kind == "image":
+        beside = (
+            store.stat(f"{one}.{extension}")
+            for file in files
+            for one in {file.name, os.path.splitext(file.name)[0]}
+            for extension in SIDECAR_EXTENSIONS
+        )
+        return FilesSource(name, FolderTree(store, {*files, *filter(None, beside)}), options)
+    if kind == "lmdb":
+        return lmdb.LmdbSource(name if stem == "data" else stem.removesuffix("/data"), store, files[0])
+    if kind == "mnist":
+        return mnist.MnistSource(name, store, files, options)
+    if kind == "parquet":
+        return ArrowSource(name, store, [file.name for file in files], options)
+    if kind == "tar" and _is_webdataset(store, files, options):
+        return webdataset.WebDatasetSource(name, store, files, options)
+    tree: Tree = (
+        ZipTree(store, files[0].name)
+        if kind == "zip"
+        else TarTree(store, files)
+        if kind == "tar"
+        else FolderTree(store, files)
+    )
+    name = stem if len(files) == 1 else name
+    batches = [
+        file for file in range(len(tree)) if "." not in tree.path(file)[-5:] or tree.path(file).endswith(".meta")
+    ]
+    batches = [file for file in batches if cifar.role_of(tree.path(file))]
+    if options.source_type == "cifar" or (options.source_type == "auto" and cifar.is_cifar(map(tree.path, batches))):
+        reads = ((tree.path(file), read) for file, read in tree.stream(batches.__contains__))
+        return cifar.CifarSource(name, reads, " ".join(str(tree.stamps[file]) for file in batches), options)
+    return FilesSource(name, tree, options)
+
+
+def kind_of_file(store: Store, file: File, options: BuildOptions) -> str:
+    if options.source_type in ("zip", "tar", "lmdb", "mnist", "parquet", "webdataset"):
+        return options.source_type.replace("webdataset", "tar")
+    try:
+        with store.open(file.name, buffer=4096) as stored:
+            head = decompressed(stored).read(512)
+    except (EOFError, OSError, zlib.error, LZMAError) as error:
+        raise OptionError(f"{store.describe(file.name)} is cut short or damaged: {error}") from error
+    tests: dict[str, Callable[[], bool]] = {
+        "tar": lambda: head[257:262] == b"ustar",
+        "zip": lambda: head.startswith((b"PK\3\4", b"PK\5\6")),
+        "parquet": lambda: head.startswith(_ARROW_MAGICS),
+        "lmdb": lambda: head[16:20] == lmdb.MAGIC,
+        "mnist": lambda: head.startswith(mnist.MAGIC),
+        "image": lambda: is_image_name(file.name),
+    }
+    if kind := next((kind for kind, test in tests.items() if test()), None) or (TAR_SUFFIX.search(file.name) and "tar"):
+        return kind
+    hint = "to use it for captions, pass the images' folder and --captions with this file"
+    if not file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
+        hint = "sources are folders, zips, tars (plain, gzip, bzip2 or xz), Parquet, LMDB, CIFAR and MNIST"
+    raise OptionError(f"cannot tell what {store.describe(file.name)} is: {hint}")
+
+
+def folder_name(store: Store) -> str:
+    return store.root.rstrip("/").rpartition("/")[2]
+
+
+def _kind_by_name(path: str) -> str | None:
+    if TAR_SUFFIX.search(path):
+        return "tar"
+    if path.endswith((".parquet", ".arrow")) and not is_own_table(path) and "cache-" not in path:
+        return "parquet"
+    if path.endswith("data.mdb"):
+        return "lmdb"
+    if path.lower().endswith(".zip"):
+        return "zip"
+    return "mnist" if mnist.IMAGES_NAME.search(path) else "cifar" if cifar.role_of(path) else None
+
+
+def _is_ours(store: Store) -> bool:
+    if store.stat(names.MARKER):
+        return True
+    try:
+        return store.stat(names.MANIFEST) is not None and not StoredDataset.at(store).manifest.foreign
+    except DatasetError:
+        return False
+
+
+def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -> bool:
+    """One tar of images and captions reads the same either way, and is taken as a plain tar, which
+    copes with any order and any names. Tars named by synset are ImageNet's."""
+    if options.source_type != "auto":
+        return options.source_type == "webdataset"
+    if re.search(r"n\d{8}\.tar$", files[0].name):
+        return False
+    samples = webdataset.sniff(store, files[0].name)
+    with_image = [suffixes for suffixes in samples if foreign.image_member(suffixes)]
+    if len(files) > 1:
+        return len(with_image) >= 0.8 * len(samples)
+    return 2 * sum(len(suffixes - set(SIDECAR_EXTENSIONS)) > 1 for suffixes in with_image) > len(samples)

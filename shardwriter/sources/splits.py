@@ -1,0 +1,60 @@
+"""Train, validation and test splits: telling them from classes, and choosing one."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from shardwriter.errors import OptionError
+
+_WORDS = "train|training|val|valid|validation|dev|eval|test|testing"
+# "train", "val2017" and "seg_test", but not "steam_train" unless its siblings are splits too.
+_FOLDER = re.compile(rf"(?:(?P<before>.+)[_ -])?(?P<word>{_WORDS})(?:[_ -]?(?:set|data|images|\d+))?", re.IGNORECASE)
+_IN_FILE_NAME = re.compile(rf"(?:^|[/_. -])({_WORDS})(?=[/_. \d-])", re.IGNORECASE)
+_SAME = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+
+
+def canonical(split: str) -> str:
+    return _SAME.get(split.lower(), split.lower())
+
+
+def choose_split(available: Collection[str], asked: str | None, source: str) -> str:
+    """The split asked for. Otherwise train, or the only one that there is."""
+    if asked is None and len(available) == 1:
+        return next(iter(available))
+    wanted = asked or "train"
+    if wanted in available:
+        return wanted
+    matches = [name for name in available if canonical(word_of(name) or name) == canonical(wanted)]
+    if len(matches) != 1:
+        has = f"pass --split with one of {', '.join(sorted(available))}" if available else "it has no splits"
+        raise OptionError(f"{source} has {'more than one' if matches else 'no'} split {wanted!r}: {has}")
+    return matches[0]
+
+
+def word_of(folder: str) -> str | None:
+    match = _FOLDER.fullmatch(folder)
+    return match and match["word"]
+
+
+def split_folders(names: Collection[str]) -> set[str]:
+    """Those of these sibling folders that are splits. One `train` among other names is a class."""
+    matches = [match for name in names if (match := _FOLDER.fullmatch(name))]
+    for before in {match["before"] for match in matches}:
+        alike = [match for match in matches if match["before"] == before]
+        if len({canonical(match["word"]) for match in alike}) > 1 or (len(alike) == len(names) and not before):
+            return {match.string for match in alike}
+    return set()
+
+
+def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tuple[list[str], str | None]:
+    """Shard files name their split, as in data/train-00000-of-00004.parquet."""
+    by_split: dict[str, list[str]] = {}
+    for path in paths:
+        # The last form is that of the Hugging Face hub, where a split can have any name.
+        match = re.search(r"([^/]+)-\d{5}-of-\d{5}", path)
+        words = _IN_FILE_NAME.findall(path)
+        name = match[1] if match and match[1] not in ("data", "shard", "part") else words[-1] if words else ""
+        by_split.setdefault(name, []).append(path)
+    if by_split.keys() == {""} and asked is None:
+        return by_split[""], None
+    split = choose_split(by_split.keys() - {""}, asked, source)
+    return by_split[split], split

@@ -1,0 +1,1 @@
+"""Captions, labels and metadata that come in one file for many images."""

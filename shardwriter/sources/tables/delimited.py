@@ -1,0 +1,125 @@
+"""CSV and TSV, as programs write them and as spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from shardwriter.errors import OptionError
+from shardwriter.imaging.formats import is_image_name
+from shardwriter.sources.tables import columns
+
+_DELIMITERS = ",;\t|"
+_ROWS_ABOVE_HEADER = 20
+_MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a", "-"}
+_BOOLEANS = {"true": True, "false": False}
+_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?")  # 007 is a code
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+(?=,))(?:,\d+)?(?:[eE][-+]?\d{1,2})?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})*(?:\.\d+)?")
+
+csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
+
+
+def read_rows(text: str, name: str, file_column: str | None) -> tuple[list[str], list[list[str]]]:
+    """The header, and the rows that are not empty, padded to its length."""
+    delimiter, skipped, header = _find_header(text, name, file_column)
+    try:
+        lines = list(_parse(text, delimiter, name))
+    except OptionError:
+        if delimiter != "\t":
+            raise
+        lines = list(_parse(text, delimiter, name, quoting=False))  # plain TSV has no quoting: a quote is text
+    rows = []
+    for line, cells in lines[skipped:]:
+        if any(cells[len(header) :]):
+            raise OptionError(
+                f"line {line} of {name} has {len(cells)} cells and the header has {len(header)}: "
+                f"put quotes around text that holds a {delimiter!r}"
+            )
+        if any(cells) and cells != header:
+            rows.append(cells[: len(header)] + [""] * (len(header) - len(cells)))
+    named = [at for at, column in enumerate(header) if column]
+    for column in header:
+        if column and header.count(column) > 1:
+            raise OptionError(f"{name} has two columns named {column!r}: rename one")
+    for at in range(1, len(header)):  # the first may be the row numbers that pandas writes
+        if not header[at] and any(row[at] for row in rows):
+            raise OptionError(f"column {at + 1} of {name} has values and no name: give it one")
+    return [header[at] for at in named], rows if len(named) == len(header) else [
+        [row[at] for at in named] for row in rows
+    ]
+
+
+def converter(cells: Sequence[str], column: str, name: str) -> Callable[[str], Any]:
+    """A column is numbers or booleans if all of its values are, and text otherwise."""
+    values = {cell for cell in cells if cell.lower() not in _MISSING}
+    parse: Callable[[str], Any]
+    if not values:
+        return lambda cell: cell or None
+    if all(value.lower() in _BOOLEANS for value in values):
+        parse = lambda cell: _BOOLEANS[cell.lower()]  # noqa: E731
+    elif all(map(_NUMBER.fullmatch, values)):
+        parse = _number
+    else:
+        commas = any("," in value for value in values)
+        decimal = commas and all(map(_DECIMAL_COMMA.fullmatch, values))
+        thousands = commas and all(_THOUSANDS.fullmatch(value) or _NUMBER.fullmatch(value) for value in values)
+        if decimal and thousands:
+            example = min(value for value in values if "," in value)
+            raise OptionError(
+                f"{example!r} in the column {column} of {name} has a decimal comma or a thousands separator: "
+                "write numbers with a decimal point and no separators"
+            )
+        if not decimal and not thousands:
+            return lambda cell: cell or None
+        table = str.maketrans({",": ".", ".": ""} if decimal else {",": ""})
+        parse = lambda cell: _number(cell.translate(table))  # noqa: E731
+    return lambda cell: parse(cell) if cell in values else None
+
+
+def _number(text: str) -> int | float:
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
+def _find_header(text: str, name: str, file_column: str | None) -> tuple[str, int, list[str]]:
+    """The delimiter, the rows up to the first with data, and the header. It is the first row that names the file."""
+    wanted = [columns.plain(file_column)] if file_column else columns.FILE
+    tops = {
+        one: list(islice(_parse(text[: 1 << 16], one, name, strict=False), _ROWS_ABOVE_HEADER)) for one in _DELIMITERS
+    }
+    for row in range(_ROWS_ABOVE_HEADER):
+        for delimiter, top in tops.items():
+            cells = top[row][1] if row < len(top) else []
+            if sum(map(bool, cells)) > 1 and any(columns.plain(cell) in wanted for cell in cells):
+                return delimiter, row + 1, cells
+    for delimiter, top in tops.items():  # two columns need no header
+        if top and len(top[0][1]) == 2 and is_image_name(top[0][1][0]) and not file_column:
+            return delimiter, 0, ["file_name", "caption"]
+    first = text.lstrip().partition("\n")[0].strip()[:100]
+    raise OptionError(
+        f"{name} has no header with a column {file_column or 'file_name'!r} and another beside it (it starts "
+        f"{first!r}): name the column that holds the images' paths with --file-column"
+    )
+
+
+def _parse(
+    text: str, delimiter: str, name: str, strict: bool = True, quoting: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text, newline=None),
+        delimiter=delimiter,
+        skipinitialspace=True,
+        strict=strict,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise OptionError(
+            f"line {line} of {name} has a stray quote ({error}): double a quote inside quoted text"
+        ) from None

@@ -1,0 +1,152 @@
+"""Any kind of table as entries: a file's name, with its captions, label and metadata."""
+
+import io
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardwriter.errors import OptionError, Rejected, import_extra
+from shardwriter.options import BuildOptions
+from shardwriter.sources import cells
+from shardwriter.sources.captions import decode_text, lines_of
+from shardwriter.sources.tables import columns, delimited
+
+
+class Entry(NamedTuple):
+    file: str
+    captions: Sequence[str] = ()
+    label: int | str | None = None
+    metadata: Mapping[str, Any] = {}
+
+
+def text_of(data: bytes, name: str, options: BuildOptions) -> str:
+    try:
+        return decode_text(data, name, options.caption_encoding)
+    except Rejected as rejected:
+        raise OptionError(rejected.detail) from None
+
+
+def read_table(data: bytes, name: str, options: BuildOptions, named_by_user: bool) -> list[Entry]:
+    """The content decides the kind: Parquet, JSON, JSON Lines, or delimited text."""
+    if data.startswith(b"PAR1"):
+        parquet = import_extra("pyarrow.parquet", "parquet", f"the table {name}")
+        try:
+            rows = parquet.read_table(io.BytesIO(data)).to_pylist()
+        except (ValueError, OSError) as error:
+            raise OptionError(f"{name} is damaged: {error}") from error
+        return list(_entries(rows, name, options, named_by_user))
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise OptionError(f"{name} is a spreadsheet's own file: save it as CSV UTF-8")
+    text = text_of(data, name, options)
+    if text.lstrip().startswith(("{", "[")):
+        return list(_json_entries(_json_values(text, name), name, options, named_by_user))
+    header, lines = delimited.read_rows(text, name, options.file_column)
+    kept_as_text = _roles(header, name, options)[:2]
+    convert = [
+        str if column in kept_as_text else delimited.converter(values, column, name)
+        for column, values in zip(header, zip(*lines))
+    ]
+    rows = [{column: parse(cell) for column, parse, cell in zip(header, convert, line)} for line in lines]
+    return list(_entries(rows, name, options, named_by_user))
+
+
+def read_labels(data: bytes, name: str, options: BuildOptions) -> list[Entry]:
+    """Lines of a file and its class, as in ImageNet's validation list, or any table with a label column."""
+    lines = (
+        [line.rsplit(maxsplit=1) for line in lines_of(text_of(data, name, options)) if line]
+        if data[:4] != b"PAR1"
+        else []
+    )
+    if lines and all(len(line) == 2 for line in lines) and not set(",;{") & set("".join(lines[0])):
+        lines = lines[columns.plain(lines[0][0]) in columns.FILE :]
+        return [Entry(file, label=int(label) if label.isdecimal() else label) for file, label in lines]
+    entries = [Entry(entry.file, label=entry.label) for entry in read_table(data, name, options, False)]
+    if all(entry.label is None for entry in entries):
+        raise OptionError(f"--labels {name} has no labels: write lines of 'file class', or name --label-column")
+    return entries
+
+
+def _json_values(text: str, name: str) -> list[Any]:
+    """One value for JSON, and one for each line of JSON Lines."""
+    decoder, values = json.JSONDecoder(parse_constant=lambda _: None), []
+    at, blank = 0, json.decoder.WHITESPACE  # type: ignore[attr-defined]
+    try:
+        while (at := blank.match(text, at).end()) < len(text):
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise OptionError(f"line {error.lineno} of {name} is not valid JSON: {error.msg}") from None
+    return values
+
+
+def _json_entries(values: list[Any], name: str, options: BuildOptions, named_by_user: bool) -> Iterable[Entry]:
+    whole = values[0] if len(values) == 1 else values
+    try:
+        if isinstance(whole, dict) and {"images", "annotations"} <= whole.keys():
+            return _coco(whole, name)
+        if isinstance(whole, dict) and "labels" in whole and isinstance(whole["labels"], list | None):  # StyleGAN's
+            return [
+                Entry(file, label=label) if isinstance(label, int) else Entry(file, metadata={"labels": label})
+                for file, label in whole["labels"] or ()
+            ]
+        if isinstance(whole, dict) and not any(columns.plain(key) in columns.FILE for key in whole):  # kohya's
+            rows = (one if isinstance(one, dict) else {"caption": one} for one in whole.values())
+            whole = [{**row, "image_path": file} for file, row in zip(whole, rows)]
+        return list(_entries([whole] if isinstance(whole, dict) else whole, name, options, named_by_user))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise OptionError(
+            f"{name} is not laid out as rows, or as COCO's, kohya's or StyleGAN's JSON ({error!r})"
+        ) from None
+
+
+def _coco(whole: Mapping[str, Any], name: str) -> list[Entry]:
+    captions: dict[Any, list[str]] = {}
+    for annotation in whole["annotations"]:
+        if "caption" not in annotation:
+            raise OptionError(f"{name} has COCO annotations without captions: pass the captions_*.json file")
+        captions.setdefault(annotation["image_id"], []).append(annotation["caption"])
+    return [
+        Entry(
+            one["file_name"],
+            cells.captions(captions.get(one["id"])),
+            None,
+            {k: v for k, v in one.items() if k in ("id", "license")},
+        )
+        for one in whole["images"]
+    ]
+
+
+def _roles(names: Sequence[str], table: str, options: BuildOptions) -> tuple[str, str | None, str | None]:
+    file = columns.pick(names, columns.FILE, options.file_column, "--file-column", table)
+    if file is None:
+        raise OptionError(f"{table} has no file_name column, only {', '.join(names)}: name it with --file-column")
+    caption = columns.pick(names, columns.CAPTION, options.caption_column, "--caption-column", table)
+    return file, caption, columns.pick(names, columns.LABEL, options.label_column, "--label-column", table)
+
+
+def _entries(
+    rows: Sequence[Mapping[str, Any]], name: str, options: BuildOptions, named_by_user: bool
+) -> Iterator[Entry]:
+    if not rows:
+        raise OptionError(f"{name} has no rows")
+    names = list(dict.fromkeys(column for row in rows for column in row))
+    file, caption, label = _roles(names, name, options)
+    if label and not options.label_column and not all(cells.is_label(row.get(label)) for row in rows):
+        label = None  # several labels to an image, or a score: that is metadata
+    # kohya's text is the caption and the tags together.
+    tags = "tags" if "tags" in names and (file == "image_path" or not caption) and not options.caption_column else None
+    others = [column for column in names if column not in (file, caption, label, tags)]
+    texts = [column for column in others if isinstance(rows[0].get(column), str)]
+    if named_by_user and texts and not (caption or tags or label or options.caption_column):
+        raise OptionError(
+            f"{name} has no caption column: pass --caption-column with one of {', '.join(texts)}, or none"
+        )
+    for number, row in enumerate(rows, 1):
+        try:
+            captions = cells.captions(row.get(caption)) if caption else []
+            if tags and (tagged := cells.captions(row.get(tags))):
+                captions = [", ".join([one, *tagged]) for one in captions] or [", ".join(tagged)]
+            metadata = {column: cells.metadata(row[column]) for column in others if row.get(column) is not None}
+            yield Entry(str(row.get(file) or ""), captions, cells.label(row.get(label)) if label else None, metadata)
+        except Rejected as rejected:
+            raise OptionError(f"row {number} of {name}: {rejected.detail}") from None

@@ -1,0 +1,96 @@
+"""An HTTP server on loopback that serves a folder or stands before another server, counts, and misbehaves."""
+
+import http.client
+import random
+import re
+import socket
+import struct
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+FAULTS = ("reset", "503", "stall", "short", "corrupt")
+
+
+class Server(ThreadingHTTPServer):
+    daemon_threads, request_queue_size = True, 256
+
+    def __init__(self, folder=None, upstream=None, ranges=True):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.upstream, self.ranges = folder, upstream, ranges
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.fault = lambda method, path: None  # one of FAULTS, or a status
+        self.sent, self.requests, self.injected = Counter(), Counter(), Counter()  # the first two by extension
+        self.counting = threading.Lock()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass  # clients hang up on a stall
+
+    def misbehave(self, share, faults=FAULTS):
+        chance = random.Random(0)
+        self.fault = lambda method, path: chance.choice(faults) if method == "GET" and chance.random() < share else None
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self):
+        server, path = self.server, unquote(urlsplit(self.path).path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with server.counting:
+            fault = server.fault(self.command, path)
+            server.injected[fault] += 1
+            server.requests[Path(path).suffix] += 1
+        if fault and fault.isdigit():
+            status, headers, data = int(fault), {}, b""
+        else:
+            status, headers, data = self.forward(body) if server.upstream else self.serve(path)
+        if fault == "stall":
+            time.sleep(3)
+        if fault == "corrupt" and status < 300 and path.endswith((".tar", ".index")):
+            data = bytes(byte ^ 1 for byte in data[:2000]) + data[2000:]
+        data = data[: len(data) // 2] if fault == "short" and status == 206 else data
+        self.send_response(status)
+        length = headers.pop("content-length", len(data)) if self.command == "HEAD" else len(data)
+        for name, value in (headers | {"content-length": length}).items():
+            if name not in ("connection", "transfer-encoding", "date", "server"):
+                self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            with server.counting:
+                server.sent[Path(path).suffix] += len(data)
+            self.wfile.write(data[: len(data) // 2] if fault == "reset" else data)
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+    def forward(self, body):
+        connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        connection.request(self.command, self.path, body, {k: v for k, v in self.headers.items() if k != "Expect"})
+        response = connection.getresponse()
+        return response.status, {name.lower(): value for name, value in response.getheaders()}, response.read()
+
+    def serve(self, path):
+        file = Path(self.server.folder, path.lstrip("/"))
+        if not file.is_file():
+            return 404, {}, b""
+        data, wanted = file.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if wanted and self.server.ranges:
+            return 206, {}, data[int(wanted[1]) : int(wanted[2]) + 1]
+        return 200, {}, data

@@ -1,0 +1,100 @@
+"""The same build on Ray: a local instance, and a cluster of two nodes on loopback."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import ray
+from helpers import Counting, build, jpeg, photo_folder, tarred, tree, write
+from ray.cluster_utils import Cluster
+
+from shardwriter.errors import OptionError
+
+OPTIONS = {"buckets": 64, "bucket_step": 16, "shard_size": "30kB"}
+
+
+class Gated(Counting):
+    """Notes which worker runs it. After a few calls it waits until the gate exists."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def encode(self, prepared):
+        (self.folder / ray.get_runtime_context().get_node_id()).write_text(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+        deadline = time.monotonic() + 120
+        while self.seen > 10 and not (self.folder / "gate").exists() and time.monotonic() < deadline:
+            (self.folder / f"waiting-{os.getpid()}").touch()
+            time.sleep(0.05)
+        return super().encode(prepared)
+
+
+@pytest.fixture(autouse=True)
+def importable_helpers(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write(photo_folder(tmp_path / "photos", 90), {"bad.jpg": b"junk"})
+
+
+def test_a_local_instance_gives_the_same_bytes(cli, source, tmp_path, out, tiny_vae):
+    options = ["--size", 32, "--shard-samples", 25, "--vae", tiny_vae, "--precision", "fp32"]
+    assert cli("build", source, tmp_path / "local", *options).status == 0
+    result = cli("build", source, out, *options, "--ray")
+    assert (result.status, "Ray worker" in result.err) == (0, True)
+    assert tree(out) == tree(tmp_path / "local")
+
+
+def test_two_nodes_of_which_one_is_killed(source, tmp_path, out):
+    settings = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=settings | {"include_dashboard": False})
+    try:
+        second = cluster.add_node(**settings)
+        ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+
+        # Other people's shards, then an update, then a model that cannot load.
+        samples = [
+            {f"{n}.jpg": jpeg(n, (200, 150)) for n in range(9)} | {"8.txt": f"shard {shard}"} for shard in range(3)
+        ]
+        shards = write(tmp_path / "shards", {f"{shard}.tar": tarred(some) for shard, some in enumerate(samples)})
+        for update in (False, True):
+            for dest, engine in ((tmp_path / "on-ray", cluster.address), (tmp_path / "here", None)):
+                build(shards, dest, ray=engine, update=update, encoders=[Counting()], **OPTIONS)
+            assert tree(tmp_path / "on-ray") == tree(tmp_path / "here")
+            write(shards, {"1.tar": tarred(samples[1] | {"8.txt": "edited"})})
+        with pytest.raises(OptionError, match="missing"):
+            build(source, out, ray=cluster.address, size=32, vae="./missing")
+
+        marks = tmp_path / "marks"
+        marks.mkdir()
+
+        def kill_mid_build():
+            deadline = time.monotonic() + 120
+            while len(list(marks.glob("waiting-*"))) < 2 and time.monotonic() < deadline:
+                time.sleep(0.05)
+            cluster.remove_node(second, allow_graceful=False)
+            (marks / "gate").touch()
+
+        killer = threading.Thread(target=kill_mid_build)
+        killer.start()
+        build(
+            source,
+            out,
+            ray=cluster.address,
+            encoders=[Gated(marks)],
+            buckets=64,
+            bucket_step=16,
+            shard_samples=5,
+        )
+        killer.join()
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+    assert [path.read_text() for path in marks.iterdir() if len(path.name) > 20] == ["0", "0"]  # a GPU on each node
+    build(source, tmp_path / "local", encoders=[Counting()], buckets=64, bucket_step=16, shard_samples=5)
+    assert tree(out) == tree(tmp_path / "local")

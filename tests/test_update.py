@@ -1,0 +1,281 @@
+"""Reruns, updates, appends and copies: nothing is encoded twice, and nothing stale is served."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from helpers import Counting, build, column, jpeg, keys_of, photo_folder, rejects, stored, tree, write
+
+from shardwriter.errors import BuildError, DatasetError, OptionError
+from shardwriter.loaders import Dataset, DropCaption, Loader
+
+
+@pytest.fixture
+def run(photos, out):
+    """Builds with an encoder of pixels and one of captions, and gives how many inputs each saw."""
+
+    def run(source=photos, **options):
+        encoders = [Counting(), Counting("length", "captions")]
+        run.manifest = build(
+            source, out, encoders=encoders, **({} if out.exists() else {"size": 32, "shard_samples": 4}) | options
+        )
+        return encoders[0].seen, max(0, encoders[1].seen - 1)  # less the empty caption
+
+    return run
+
+
+def same_as_fresh(source, dataset, **options):
+    fresh = dataset.with_name("fresh")
+    shutil.rmtree(fresh, ignore_errors=True)
+    build(source, fresh, encoders=[Counting(), Counting("length", "captions")], **{"size": 32} | options)
+    return column(dataset, "raw") == column(fresh, "raw")
+
+
+def test_a_finished_build_is_left_alone(run, out):
+    assert run() == (12, 12)
+    before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+    assert run(size=32, shard_samples=4) == run(update=True) == (0, 0)
+    assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        (lambda photos: write(photos, {"001.txt": "edited"}), "1 changed"),
+        (lambda photos: os.utime(photos / "001.jpg", (0, 0)), "1 changed"),
+        (lambda photos: write(photos, {"new.jpg": jpeg(50)}), "1 new"),
+        (lambda photos: (photos / "001.jpg").unlink(), "1 removed"),
+    ],
+)
+def test_a_changed_source_is_named(photos, out, change, told):
+    build(photos, out)
+    before = tree(out)
+    change(photos)
+    with pytest.raises(BuildError, match=rf"\({told}\).*--update"):
+        build(photos, out)
+    assert tree(out) == before
+
+
+def test_changed_settings_and_models_are_named(photos, out, tiny_vae, tmp_path):
+    from diffusers import AutoencoderKL
+
+    model = shutil.copytree(tiny_vae, tmp_path / "model")
+    build(photos, out, size=32, vae=model)
+    with pytest.raises(BuildError, match=r"--size was 32x32 and is now 64x64.*--update"):
+        build(photos, out, size=64, vae=model)
+    before, vae = column(out, "latent"), AutoencoderKL.from_pretrained(tiny_vae)
+    vae.quant_conv.bias.data += 1
+    vae.save_pretrained(model)
+    with pytest.raises(BuildError, match=r"differs in weights.*--update"):
+        build(photos, out, size=32, vae=model)
+    build(photos, out, update=True)  # the stored settings find the local model again
+    assert all(np.allclose(latent, before[path] + 0.5, atol=0.01) for path, latent in column(out, "latent").items())
+
+
+def test_after_a_percent_was_added_and_every_caption_edited(run, tmp_path, out):
+    source = photo_folder(tmp_path / "many", 200)
+    run(source, shard_samples=50)
+    photo_folder(source, 2, start=200)
+    write(source, {f"{n:03d}.txt": f"a new caption for {n}" for n in range(200)})
+    assert run(source, update=True) == (2, 202)
+    assert same_as_fresh(source, out)
+
+
+def test_only_the_edited_shard_is_rewritten_and_under_a_new_name(run, photos, out):
+    run()
+    before = tree(out)
+    write(photos, {"003.jpg": jpeg(77)})
+    assert run(update=True) == (1, 1)
+    after = tree(out)
+    shards = {name for name in after if name.endswith(".tar")}
+    assert shards - before.keys() == {"shard-000003.tar"}
+    assert len(shards) == 3
+    assert all(after[name] == before[name] for name in shards & before.keys())
+    assert same_as_fresh(photos, out)
+
+
+def test_renaming_encodes_nothing_and_needs_no_prune(run, photos, out):
+    run()
+    for n in reversed(range(12)):
+        for suffix in ("jpg", "txt"):
+            (photos / f"{n:03d}.{suffix}").rename(photos / f"{n + 5:03d}.{suffix}")
+    assert run(update=True) == (0, 0)
+    assert same_as_fresh(photos, out)
+
+
+def test_settings_redo_only_what_depends_on_them(run, photos, out):
+    run()
+    assert run(update=True, shard_samples=5, seed=3) == run(update=True, image_format="png") == (0, 0)
+    assert run(update=True, buckets=64, bucket_step=16) == (12, 0)
+    assert same_as_fresh(photos, out, size=None, buckets=64, bucket_step=16, image_format="png")
+
+
+def test_adding_an_encoder_keeps_the_others_and_reads_the_originals(photos, out):
+    old, new = Counting(), Counting("other")
+    build(photos, out, size=32, quality=5, encoders=[old])
+    build(photos, out, update=True, encoders=[old, new])
+    assert (old.seen, new.seen) == (12, 12)
+    assert all(np.array_equal(sample["mean"], sample["other"]) for sample in stored(out).values())
+    with pytest.raises(BuildError, match="--drop other"):
+        build(write(photos, {"new.jpg": jpeg(50)}), out, update=True, encoders=[old])
+    assert "other" not in build(photos, out, update=True, encoders=[old], drop="other").fields
+
+
+def test_removal_needs_prune_and_an_empty_source_is_refused_even_then(run, photos, out):
+    run()
+    before = tree(out)
+    (photos / "001.jpg").unlink()
+    write(photos, {"new.jpg": jpeg(50)})
+    with pytest.raises(BuildError, match=r"remove 1 of.*--prune"):
+        run(update=True)
+    assert tree(out) == before
+    assert run(update=True, prune=True) == (1, 1)
+    assert same_as_fresh(photos, out)
+    before = tree(out)
+    shutil.rmtree(photos)
+    with pytest.raises(OptionError, match="does not exist"):
+        run(update=True, prune=True)
+    photos.mkdir()
+    with pytest.raises(BuildError, match="no images"):
+        run(update=True, prune=True)
+    assert tree(out) == before
+
+
+def test_a_file_that_went_bad_does_not_silently_leave(run, photos, out):
+    run()
+    write(photos, {"001.jpg": b"junk"})
+    with pytest.raises(BuildError, match="--prune"):
+        run(update=True)
+    assert len(Dataset(out)) == 12
+    run(update=True, prune=True)
+    assert (len(stored(out)), list(rejects(out))) == (11, ["001.jpg"])
+
+
+def test_an_update_tries_rejects_again_and_remakes_a_lost_shard(run, photos, out):
+    write(photos, {"001.txt": "café".encode("cp1252")})
+    run()
+    assert run(update=True, caption_encoding="cp1252") == (1, 1)
+    assert (column(out, "caption")["001.jpg"], run.manifest.rejects) == ("café", {})
+    min(out.glob("*.tar")).unlink()
+    assert run(update=True) == (4, 4)
+    assert same_as_fresh(photos, out, caption_encoding="cp1252")
+
+
+def test_append_leaves_the_rest_alone(run, photos, tmp_path, out):
+    run(write(photos, {"bad.jpg": b"junk"}))
+    before, more = tree(out), photo_folder(tmp_path / "more", 3, start=20)
+    shutil.rmtree(photos)
+    assert run(more, append=True) == (3, 3)
+    assert run(more, append=True) == (0, 0)
+    assert (run.manifest.samples, list(run.manifest.sources), list(rejects(out))) == (
+        15,
+        ["photos", "more"],
+        ["bad.jpg"],
+    )
+    assert all(tree(out)[name] == data for name, data in before.items() if "shard-" in name)
+    with pytest.raises(BuildError, match="other settings"):
+        run(more, append=True, size=64)
+    namesake = write(tmp_path / "elsewhere" / "more", {"020.jpg": jpeg(99)})
+    with pytest.raises(BuildError, match="--source-name"):
+        run(namesake, append=True)
+    run(namesake, append=True, source_name="second")
+    assert run.manifest.samples == 16
+
+
+def test_an_iterable_is_compared_too(run, out):
+    def items(last):
+        return ({"id": n, "image": jpeg(n), "caption": last if n == 5 else "same"} for n in range(6))
+
+    run(items("old"))
+    assert run(items("old"), size=32, shard_samples=4) == (0, 0)
+    with pytest.raises(BuildError, match="1 changed"):
+        run(items("new"), size=32, shard_samples=4)
+    assert run(items("new"), update=True) == (0, 1)
+    assert same_as_fresh(items("new"), out)
+
+
+def test_classes_keep_their_numbers(tmp_path, out):
+    source = write(tmp_path / "in", {"cat/1.jpg": jpeg(0), "dog/2.jpg": jpeg(1)})
+    build(source, out)
+    assert build(write(source, {"ant/3.jpg": jpeg(2)}), out, update=True).class_names == ["cat", "dog", "ant"]
+
+
+def test_a_dry_run_forecasts_and_writes_nothing(cli, photos, out):
+    forecast = build(photos, out, size=32, dry_run=True)
+    assert not out.exists()
+    assert forecast.bytes == pytest.approx(build(photos, out, size=32).bytes, rel=0.15)
+    before = tree(out)
+    write(photos, {"new.jpg": jpeg(50), "001.txt": "edited"}).joinpath("002.jpg").unlink()
+    assert "add 1 samples, redo 1, keep 10 and remove 1" in cli("build", photos, out, "--update", "--dry-run").out
+    assert tree(out) == before
+
+
+def test_a_loader_that_loses_a_shard_to_an_update_says_so(photos, out):
+    build(photos, out, size=32)
+    loader, used = Loader(out, 4), Loader(out, 4)
+    list(used)
+    build(write(photos, {"001.txt": "edited"}), out, update=True)
+    for stale in (loader, used):
+        with pytest.raises(DatasetError, match="was updated while"):
+            list(stale)
+
+
+def test_a_config_file_under_the_flags(cli, photos, tmp_path, out):
+    config = (
+        write(
+            tmp_path,
+            {"run.toml": '\ufeffbuckets = 64\nimage-format = "png"\nshard_samples = 5\nskip-uncaptioned = true'},
+        )
+        / "run.toml"
+    )
+    (photos / "000.txt").unlink()
+    assert cli("build", photos, out, "--config", config, "--size", 16, "--no-skip-uncaptioned").status == 0
+    assert ({sample["image"].shape for sample in stored(out).values()}, len(list(out.glob("*.tar")))) == (
+        {(16, 16, 3)},
+        3,
+    )
+    assert "png" in stored(out)["000.jpg"]["raw"]
+    assert (
+        "did you mean 'buckets'"
+        in cli("build", photos, out, "--config", write(tmp_path, {"b": "bucket = 1"}) / "b").err
+    )
+
+
+def test_resharding_our_own_dataset_decodes_nothing(full, out, monkeypatch):
+    monkeypatch.setattr("shardwriter.imaging.formats.open_image", None)
+    manifest = build(full, out, shard_samples=20)
+    assert (manifest.shards, manifest.encoders) == (3, Loader(full)._feed.datasets[0].manifest.encoders)
+    assert (column(out, "raw"), column(out, "key")) == (column(full, "raw"), column(full, "key"))
+    dropped = [
+        next(iter(Loader(one, fields=["clip_text"], transforms=[DropCaption(1)])))["clip_text"] for one in (full, out)
+    ]
+    assert np.array_equal(*dropped)
+
+
+def test_a_filtered_latents_only_copy(full, out):
+    manifest = build(full, out, image_format="none", drop=["latent_flip", "clip_image"], where="width > height")
+    expected = {path: sample for path, sample in stored(full).items() if sample["width"] > sample["height"]}
+    assert [name for name in manifest.members if "." in name or name == "png"] == ["latent.npy", "clip_text.npy"]
+    assert stored(out).keys() == expected.keys()
+    assert all(np.array_equal(latent, expected[path]["latent"]) for path, latent in column(out, "latent").items())
+    assert sorted(keys_of(Loader(out, 4))) == sorted(sample["key"] for sample in expected.values())
+    with pytest.raises(OptionError, match="holds no images"):
+        build(out, out.with_name("again"), size=16)
+
+
+def test_new_pixels_drop_the_features_of_the_old(full, out):
+    manifest = build(full, out, size=24)
+    assert list(manifest.encoders) == ["clip_text"]
+    sample = stored(out)["003.jpg"]  # 128x64, stored as 96x48 cropped to 80x48
+    assert (sample["original_width"], sample["resized_width"], sample["crop_left"]) == (128, 48, 12)
+
+
+def test_merging_keeps_every_sample_and_refuses_mismatched_features(full, tmp_path, out):
+    for name in "ab":
+        build([{"image": jpeg(n), "label": name} for n in range(3)], tmp_path / name)  # with the same keys
+    manifest = build([tmp_path / "a", tmp_path / "b"], out)
+    assert sorted(sample["label_name"] for sample in Dataset(out)) == list("aaabbb")
+    assert (len(set(keys_of(Loader(out)))), manifest.rejects) == (6, {})
+    with pytest.raises(OptionError, match="--drop latent"):
+        build([full, tmp_path / "a"], tmp_path / "mixed")
