@@ -1,19 +1,24 @@
 import json
 import os
-import socket
 import subprocess
 import sys
-import time
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from helpers import build, photo_folder
+from helpers import build, free_port, photo_folder, wait_for
 
 from shardwriter.cli import main
 
-os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Nothing here may contact any host but loopback, apart from the model hub for the real weights.
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+}
 
 
 class Result(NamedTuple):
@@ -92,22 +97,12 @@ def full(tmp_path_factory, tiny_vae, tiny_clip):
     return root / "dataset"
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture(scope="session")
 def s3_port():
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        for _ in range(600):
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.1)
+        wait_for(port)
         yield port
         server.kill()
 
@@ -131,3 +126,49 @@ def s3(s3_port, monkeypatch):
     name = uuid.uuid4().hex
     fs.mkdir(name)
     return Bucket(f"s3://{name}", fs, s3_port)
+
+
+@pytest.fixture(scope="session")
+def tiny_pipeline(tmp_path_factory):
+    """Gives a folder with the text encoders of a tiny "sd", "sdxl" or "flux" pipeline."""
+    import torch
+    import transformers
+
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    words = [*letters, *(letter + "</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    clip_tokenizer = transformers.CLIPTokenizer(
+        vocab={word: at for at, word in enumerate(words)}, merges=[], model_max_length=16
+    )
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *letters)]
+    t5_tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=512)
+    sizes = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 3,
+        "projection_dim": 8,
+    }
+    clip = transformers.CLIPTextConfig(
+        vocab_size=74, bos_token_id=72, eos_token_id=73, max_position_embeddings=16, **sizes
+    )
+    t5 = transformers.T5Config(vocab_size=40, d_model=24, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    kinds = {
+        "sd": ("StableDiffusionPipeline", []),
+        "sdxl": (
+            "StableDiffusionXLPipeline",
+            [(clip_tokenizer, lambda: transformers.CLIPTextModelWithProjection(clip))],
+        ),
+        "flux": ("FluxPipeline", [(t5_tokenizer, lambda: transformers.T5EncoderModel(t5))]),
+    }
+
+    def make(kind):
+        torch.manual_seed(0)
+        folder = tmp_path_factory.mktemp(kind)
+        (folder / "model_index.json").write_text(json.dumps({"_class_name": kinds[kind][0]}))
+        parts = [(clip_tokenizer, lambda: transformers.CLIPTextModel(clip)), *kinds[kind][1]]
+        for suffix, (tokenizer, encoder) in zip(("", "_2"), parts):
+            tokenizer.save_pretrained(folder / f"tokenizer{suffix}")
+            encoder().save_pretrained(folder / f"text_encoder{suffix}")
+        return folder
+
+    return make

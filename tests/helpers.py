@@ -2,7 +2,11 @@
 
 import io
 import json
+import socket
+import subprocess
+import sys
 import tarfile
+import time
 import zipfile
 from importlib.resources import files
 from pathlib import Path
@@ -167,3 +171,28 @@ class Counting:
     def encode(self, prepared):
         self.seen += len(prepared)
         return [{self.name: one} for one in prepared]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(port):
+    for _ in range(600):
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
+    raise TimeoutError(port)
+
+
+def torchrun(count, *arguments):
+    """Its output, once every rank has ended well."""
+    launcher = f"-m torch.distributed.run --nproc-per-node {count} --master-addr 127.0.0.1 --master-port {free_port()}"
+    result = subprocess.run(
+        [sys.executable, *launcher.split(), *map(str, arguments)], capture_output=True, text=True, timeout=240
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout

@@ -90,7 +90,7 @@ def test_bad_records_are_rejected_and_the_rest_is_built(out):
     manifest = build([good | {"id": f"ok{n}"} for n in range(9)] + [v | {"id": k} for k, v in bad.items()], out)
     assert manifest.samples == 9
     assert rejects(out).keys() == bad.keys()
-    assert [rejects(out)[name]["reason"] for name in ("no depth", "ok0")] == ["different arrays", "duplicate id"]
+    assert [rejects(out)[name]["reason"] for name in ("no depth", "ok0")] == ["no depth", "duplicate id"]
 
 
 def test_an_array_cannot_take_a_fields_name(out):

@@ -10,8 +10,10 @@ import ray
 from helpers import Counting, build, jpeg, photo_folder, tarred, tree, write
 from ray.cluster_utils import Cluster
 
+from shardwriter.building.cluster import kept_on_this_machine
 from shardwriter.errors import OptionError
 
+NODE = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 OPTIONS = {"buckets": 64, "bucket_step": 16, "shard_size": "30kB"}
 
 
@@ -31,10 +33,15 @@ class Gated(Counting):
         return super().encode(prepared)
 
 
-@pytest.fixture(autouse=True)
-def importable_helpers(monkeypatch):
+@pytest.fixture
+def cluster(monkeypatch):
+    """A head with one core and one GPU, as far as Ray can tell."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with kept_on_this_machine():
+        cluster = Cluster(initialize_head=True, head_node_args=NODE | {"include_dashboard": False})
+        yield cluster
+        ray.shutdown()
+        cluster.shutdown()
 
 
 @pytest.fixture
@@ -50,51 +57,52 @@ def test_a_local_instance_gives_the_same_bytes(cli, source, tmp_path, out, tiny_
     assert tree(out) == tree(tmp_path / "local")
 
 
-def test_two_nodes_of_which_one_is_killed(source, tmp_path, out):
-    settings = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-    cluster = Cluster(initialize_head=True, head_node_args=settings | {"include_dashboard": False})
-    try:
-        second = cluster.add_node(**settings)
-        ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
+def test_a_local_instance_stays_on_loopback_and_starts_no_dashboard(source, out):
+    def items():
+        node = ray._private.worker._global_node
+        assert (node.node_ip_address, "dashboard" in node.all_processes) == ("127.0.0.1", False)
+        yield {"image": jpeg(0)}
 
-        # Other people's shards, then an update, then a model that cannot load.
-        samples = [
-            {f"{n}.jpg": jpeg(n, (200, 150)) for n in range(9)} | {"8.txt": f"shard {shard}"} for shard in range(3)
-        ]
-        shards = write(tmp_path / "shards", {f"{shard}.tar": tarred(some) for shard, some in enumerate(samples)})
-        for update in (False, True):
-            for dest, engine in ((tmp_path / "on-ray", cluster.address), (tmp_path / "here", None)):
-                build(shards, dest, ray=engine, update=update, encoders=[Counting()], **OPTIONS)
-            assert tree(tmp_path / "on-ray") == tree(tmp_path / "here")
-            write(shards, {"1.tar": tarred(samples[1] | {"8.txt": "edited"})})
-        with pytest.raises(OptionError, match="missing"):
-            build(source, out, ray=cluster.address, size=32, vae="./missing")
+    assert build(items(), out, ray=True).samples == 1
 
-        marks = tmp_path / "marks"
-        marks.mkdir()
 
-        def kill_mid_build():
-            deadline = time.monotonic() + 120
-            while len(list(marks.glob("waiting-*"))) < 2 and time.monotonic() < deadline:
-                time.sleep(0.05)
-            cluster.remove_node(second, allow_graceful=False)
-            (marks / "gate").touch()
+def test_two_nodes_of_which_one_is_killed(cluster, source, tmp_path, out):
+    second = cluster.add_node(**NODE)
+    ray.init(cluster.address, _node_ip_address="127.0.0.1", log_to_driver=False)
 
-        killer = threading.Thread(target=kill_mid_build)
-        killer.start()
-        build(
-            source,
-            out,
-            ray=cluster.address,
-            encoders=[Gated(marks)],
-            buckets=64,
-            bucket_step=16,
-            shard_samples=5,
-        )
-        killer.join()
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
+    # Other people's shards, then an update, then a model that cannot load.
+    samples = [{f"{n}.jpg": jpeg(n, (200, 150)) for n in range(9)} | {"8.txt": f"shard {shard}"} for shard in range(3)]
+    shards = write(tmp_path / "shards", {f"{shard}.tar": tarred(some) for shard, some in enumerate(samples)})
+    for update in (False, True):
+        for dest, engine in ((tmp_path / "on-ray", cluster.address), (tmp_path / "here", None)):
+            build(shards, dest, ray=engine, update=update, encoders=[Counting()], **OPTIONS)
+        assert tree(tmp_path / "on-ray") == tree(tmp_path / "here")
+        write(shards, {"1.tar": tarred(samples[1] | {"8.txt": "edited"})})
+    with pytest.raises(OptionError, match="missing"):
+        build(source, out, ray=cluster.address, size=32, vae="./missing")
+
+    marks = tmp_path / "marks"
+    marks.mkdir()
+
+    def kill_mid_build():
+        deadline = time.monotonic() + 120
+        while len(list(marks.glob("waiting-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        cluster.remove_node(second, allow_graceful=False)
+        (marks / "gate").touch()
+
+    killer = threading.Thread(target=kill_mid_build)
+    killer.start()
+    build(
+        source,
+        out,
+        ray=cluster.address,
+        encoders=[Gated(marks)],
+        buckets=64,
+        bucket_step=16,
+        shard_samples=5,
+    )
+    killer.join()
     assert [path.read_text() for path in marks.iterdir() if len(path.name) > 20] == ["0", "0"]  # a GPU on each node
     build(source, tmp_path / "local", encoders=[Counting()], buckets=64, bucket_step=16, shard_samples=5)
     assert tree(out) == tree(tmp_path / "local")

@@ -8,13 +8,14 @@ import pytest
 from helpers import build, column, jpeg, stored, tarred, write
 
 from shardwriter.errors import OptionError
+from shardwriter.format.sample import user_metadata
 from shardwriter.loaders import Dataset
 
 IMAGES = {"a.jpg": jpeg(0), "sub/é.jpg": jpeg(1), "c.jpg": jpeg(2)}
 EXPECTED = {
     "a.jpg": ('say "hi", twice; ok', {"score": 5.5}),
     "sub/é.jpg": ("café", {"score": 7}),
-    "c.jpg": ("", {"score": None}),
+    "c.jpg": ("", {}),
 }
 CLEAN = 'file_name,caption,score\na.jpg,"say ""hi"", twice; ok",5.5\nsub/é.jpg,café,7\n'
 ROWS = [{"file_name": name, "caption": text, **more} for name, (text, more) in list(EXPECTED.items())[:2]]
@@ -37,7 +38,7 @@ FORMS = {
 
 
 def result(dataset):
-    return {path: (sample["caption"], sample["metadata"]) for path, sample in stored(dataset).items()}
+    return {path: (sample["caption"], user_metadata(sample)) for path, sample in stored(dataset).items()}
 
 
 @pytest.fixture
@@ -105,7 +106,7 @@ def test_several_rows_labels_and_text_that_looks_like_something_else(with_table,
     manifest = with_table(
         "Bild,text,class,zip\na.jpg,123,dog,007\na.jpg,NA,dog,007\nc.jpg,x,cat,\nz.jpg,lost,cat,\n", file_column="bild"
     )
-    assert (stored(out)["a.jpg"]["captions"], stored(out)["a.jpg"]["metadata"]) == (["123", "NA"], {"zip": "007"})
+    assert (stored(out)["a.jpg"]["captions"], user_metadata(stored(out)["a.jpg"])) == (["123", "NA"], {"zip": "007"})
     assert {sample["source"]: sample["label_name"] for sample in Dataset(out)} == {
         "a.jpg": "dog",
         "c.jpg": "cat",

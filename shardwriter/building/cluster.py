@@ -3,10 +3,12 @@
 import logging
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
+from unittest.mock import patch
 
 from shardwriter.building.engine import Engine
 from shardwriter.building.inherit import Inherited
@@ -23,6 +25,23 @@ from shardwriter.storage import File
 
 CORES_PER_WORKER = 8  # more threads than this in one process wait for its GIL
 TASKS_PER_WORKER = 2
+
+
+@contextmanager
+def kept_on_this_machine() -> Generator[None]:
+    """A Ray instance that starts in here listens on loopback alone and contacts nobody.
+
+    Ray has no settings for that. It swaps a loopback address for the machine's own, and its dashboard
+    process asks three clouds' metadata services where it runs, even with the dashboard and usage
+    statistics off. If these hooks ever go, starting fails.
+    """
+    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        patch.dict(os.environ, environment),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
 
 
 class Worker:
@@ -54,10 +73,9 @@ class Cluster(Engine):
     def start(self, options: BuildOptions, geometry: Geometry, sources: Sequence[Source]) -> list[Encoder]:
         ray, self._quiet = self._ray, options.quiet
         if self._ours:
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"} if options.ray == "local" else {}
             try:
-                ray.init(options.ray, logging_level=logging.ERROR, log_to_driver=False, **local)
+                with kept_on_this_machine() if options.ray == "local" else nullcontext():
+                    ray.init(options.ray, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise BuildError(f"cannot start or reach Ray at {options.ray}: {one_line(error)}") from error
         loading = []

@@ -6,6 +6,7 @@ from typing import Any
 from shardwriter.building.ledger import Ledger
 from shardwriter.errors import BuildError, DatasetError
 from shardwriter.format import names
+from shardwriter.format.checksum import unsealed
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
 from shardwriter.format.table import Table
@@ -13,8 +14,6 @@ from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.litter import is_litter
 from shardwriter.storage.store import LEASE
-
-_ABOUT = b"shardwriter keeps this folder to resume and update the dataset. Readers do not need it.\n"
 
 
 class Destination:
@@ -46,7 +45,7 @@ class Destination:
 
     def claim(self) -> None:
         if names.MARKER not in self._sizes:
-            self.store.write(names.MARKER, _ABOUT)
+            self.store.write(names.MARKER, names.MARKER_TEXT)
 
     def lost_shards(self) -> list[str]:
         return [name for name, size in self._shards.items() if not self._has_shard(name, size)]
@@ -54,7 +53,7 @@ class Destination:
     def inputs(self) -> dict[str, Any]:
         """What the published dataset was built from, in brief."""
         name = self.manifest and names.inputs_name(self.manifest.checksum)
-        return json.loads(self.store.read(name)) if name and name in self._sizes else {}
+        return json.loads(unsealed(self.store.read(name)) or b"{}") if name and name in self._sizes else {}
 
     def rejects(self) -> list[Reject]:
         if not self.manifest or names.REJECTS not in self._sizes:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwriter.building.recipe import Layout, Recipe
 from shardwriter.building.work import Origin
-from shardwriter.format.checksum import checksum
+from shardwriter.format.checksum import sealed, unsealed
 from shardwriter.format.names import KEY_LENGTH, ledger_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.table import ShardEntry
@@ -46,14 +46,13 @@ class Ledger:
 
     def write(self, store: Store) -> None:
         data = pack({**vars(self), "layout": vars(self.layout)})
-        store.write(ledger_name(self.number), data + checksum(data).to_bytes(8))
+        store.write(ledger_name(self.number), sealed(data))
 
     @classmethod
     def read(cls, store: Store, number: int) -> "Ledger | None":
         """None if it is damaged."""
-        data = store.read(ledger_name(number))
-        if checksum(data[:-8]).to_bytes(8) != data[-8:]:
+        if (data := unsealed(store.read(ledger_name(number)))) is None:
             return None
-        stored = unpack(data[:-8])
+        stored = unpack(data)
         entry = stored["entry"] and ShardEntry(*stored["entry"])
         return cls(**{**stored, "layout": Layout(**stored["layout"]), "entry": entry})

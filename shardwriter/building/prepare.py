@@ -55,7 +55,7 @@ class Preparer:
         facts = _facts(content, picture, placement, job, len(captions) or 1)
         members = self._reusable(job.twin, captions or [""]) if job.twin else {}
         path = finished.path if finished else job.record.path
-        members |= text_members(facts, path, captions, content.metadata, self.layout.metadata)
+        members |= text_members(facts, path, captions, content.metadata, self.layout.even_keys)
         members |= self._own_members(content, picture, placement)
 
         waiting = [encoder for encoder in self.encoders if f"{encoder.fields[0]}.npy" not in members]

@@ -8,11 +8,15 @@ from shardwriter.building.prepare import REPEATS, WITH_METADATA, WITHOUT_LABEL
 from shardwriter.building.request import Request
 from shardwriter.encoders import Encoder, empty_caption
 from shardwriter.format import names
+from shardwriter.format.checksum import sealed
 from shardwriter.format.edition import edition
 from shardwriter.format.fields import fields_of
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject
 from shardwriter.format.table import Table
+
+# Left to guess, `datasets` takes a folder with more JSON files than shards for a JSON dataset.
+_FOR_HUGGING_FACE = b'configs:\n- config_name: default\n  data_files: "shard-*.tar"\n'
 
 
 def edition_of(
@@ -28,6 +32,7 @@ def edition_of(
     manifest, files = edition(
         table,
         rejects,
+        {names.HUGGING_FACE: _FOR_HUGGING_FACE},
         pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
         mean_aspect_error=round(sum(ledger.aspect_error for ledger in ledgers) / samples, 6) if bucketed else None,
         fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(classes), metadata),
@@ -43,6 +48,6 @@ def edition_of(
         repeats=notes[REPEATS] > 0,
     )
     return manifest, {
-        names.inputs_name(manifest.checksum): json.dumps(request.inputs(), sort_keys=True).encode(),
+        names.inputs_name(manifest.checksum): sealed(json.dumps(request.inputs(), sort_keys=True).encode()),
         **files,
     }

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.fields import BATCH_FIELDS, field_of
-from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, json_type
+from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, add_types, even_keys
 from shardwriter.imaging import formats
 from shardwriter.imaging.buckets import Buckets
 from shardwriter.imaging.geometry import Geometry
@@ -64,7 +64,8 @@ class Layout:
     image_member: str | None
     own_members: list[str]
     encoded_members: list[str]
-    metadata: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str]  # the keys that the index has columns for, with their JSON types
+    even_keys: dict[str, str]  # the keys of the json member's `metadata`
     inputs_per_shard: int | None = None  # measured on the first samples, unless an option gives it
 
     @property
@@ -75,9 +76,12 @@ class Layout:
 
 
 def probe(
-    jobs: Iterator[Job], options: BuildOptions, encoders: Sequence[Encoder], workers: int
+    jobs: Iterator[Job], options: BuildOptions, encoders: Sequence[Encoder], declared: Mapping[str, str], workers: int
 ) -> tuple[Layout, Iterator[Job]]:
-    """The layout that the first inputs call for, and the jobs again, with those inputs still loaded."""
+    """The layout that the first inputs call for, and the jobs again, with those inputs still loaded.
+
+    `declared` are the types of the metadata that the sources know of ahead.
+    """
     first: list[Job] = []
     contents: list[Content] = []
     for job in map_on_threads(Job.preload, _first(jobs, first), workers):
@@ -93,13 +97,12 @@ def probe(
     own = sorted(max(member_sets, key=member_sets.__getitem__, default=frozenset()) - set(encoded))
     own = sorted({*own, *(f"{name}.png" for name in COMPANIONS if getattr(options, name))})
     _check_names(own, encoded)
-    metadata: dict[str, str] = {}
+    metadata = dict(declared)
     for content in contents:
-        for key, value in content.metadata.items():
-            if kind := json_type(value):
-                metadata.setdefault(key, kind)
+        add_types(metadata, content.metadata)
+    even = even_keys([content.metadata for content in contents])
     image_member = None if image_format == "none" else image_format
-    layout = Layout(image_member, own, encoded, dict(sorted(metadata.items())), options.shard_samples)
+    layout = Layout(image_member, own, encoded, dict(sorted(metadata.items())), even, options.shard_samples)
     return layout, chain(first, jobs)
 
 

@@ -124,7 +124,8 @@ class Build:
     ) -> tuple[Pipeline, Iterator[Job]]:
         options, layout = self._options, holdings.layout
         if layout is None:
-            layout, jobs = probe(jobs, options, encoders, self._readers)
+            declared = {key: kind for one in self._request.sources for key, kind in one.metadata_types.items()}
+            layout, jobs = probe(jobs, options, encoders, declared, self._readers)
         if layout.image_member is None and not layout.encoded_members and not layout.own_members:
             raise OptionError("--image-format none leaves nothing to train on: add --vae or --clip")
         if (options.update and len(holdings)) or not holdings.current.all():

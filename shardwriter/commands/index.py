@@ -11,7 +11,7 @@ from typing import Any
 from shardwriter.commands.scan import rebuild, scan, without_imageless
 from shardwriter.errors import BuildError, DamagedError, DatasetError, NotFoundError, OptionError
 from shardwriter.format import names
-from shardwriter.format.checksum import checksum
+from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.edition import edition
 from shardwriter.format.fields import fields_of
@@ -53,7 +53,7 @@ def index_folder(
 
     with indexes.lock():
         indexes.clear_unfinished()
-        indexes.write(names.MARKER, b"shardwriter's index of the shards. Delete this folder to drop it.\n")
+        indexes.write(names.MARKER, names.MARKER_TEXT)
         notes = {file: note for file, note in zip(files, map_on_threads(partial(_note, indexes), files, 16)) if note}
         if old and not update and (len(notes) < len(files) or len(files) != old.settings["files"]):
             raise BuildError(f"the shards in {shards} have changed since they were indexed: pass --update")
@@ -103,7 +103,7 @@ def _note_name(file: File) -> str:
 def _note(indexes: Store, file: File) -> dict[str, Any] | None:
     """What an earlier run noted of this shard, if the shard and its index are still as they were."""
     with suppress(NotFoundError, ValueError):
-        note: dict[str, Any] = unpack(indexes.read(_note_name(file)))
+        note: dict[str, Any] = unpack(unsealed(indexes.read(_note_name(file))) or b"")
         if note["stamp"] == file.stamp and checksum(indexes.read(names.index_name(file.name))) == note["entry"][3]:
             return note
     return None
@@ -135,7 +135,7 @@ def _index_shard(shards: Store, indexes: Store, file: File) -> dict[str, Any]:
         "longest_key": rows.dtype["key"].itemsize,
     }
     indexes.write(names.index_name(file.name), packed)
-    indexes.write(_note_name(file), pack(note))
+    indexes.write(_note_name(file), sealed(pack(note)))
     return note
 
 
@@ -152,6 +152,7 @@ def _edition(shards: Store, notes: Sequence[dict[str, Any]]) -> tuple[Manifest, 
     return edition(
         table,
         rejects,
+        {},
         pattern=_pattern([entry.name for entry in entries]),
         mean_aspect_error=None,
         fields=fields_of(members, labelled, False, metadata if "json" in members else None),

@@ -13,7 +13,7 @@ from shardwriter.format.index import Index, member_columns, row_type
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import KEY_LENGTH
 from shardwriter.format.rejects import Reject
-from shardwriter.format.sample import NO_LABEL, Facts, json_type, metadata_columns
+from shardwriter.format.sample import NO_LABEL, Facts, add_types, metadata_columns, user_metadata
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.imaging.formats import MAX_FILE_BYTES
 from shardwriter.imaging.picture import Picture
@@ -72,7 +72,7 @@ def rebuild(store: Store, shard: str, manifest: Manifest) -> Index:
         for key, members in _samples(file, store.describe(shard)):
             try:
                 described = json.loads(members["json"].data)
-                columns = metadata_columns(described.get("metadata", {}), manifest.metadata)
+                columns = metadata_columns(user_metadata(described), manifest.metadata)
                 spans = [value for suffix in suffixes for value in members[suffix].columns()]
                 rows.append((key.encode(), *(described[name] for name in Facts._fields), *columns.values(), *spans))
             except (KeyError, ValueError) as error:
@@ -99,9 +99,7 @@ def scan(store: Store, shard: str) -> Scanned:
 
     types: dict[str, str] = {}
     for _, metadata, _ in found.values():
-        for name, value in metadata.items():
-            if name not in types and (kind := json_type(value)):
-                types[name] = kind
+        add_types(types, metadata)
     suffixes = sorted({suffix for *_, spans in found.values() for suffix in spans})
     rows = [
         (

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format import names
-from shardwriter.format.checksum import RunningChecksum, checksum
+from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns
 from shardwriter.parallel import map_on_threads, usable_cores
@@ -28,6 +28,11 @@ def verify(dataset: StoredDataset) -> Iterator[str]:
     shards = range(len(dataset.table.shards))
     for faults in map_on_threads(partial(_faults, dataset), shards, 8 if dataset.shards.remote else usable_cores()):
         yield from faults
+    ledgers = dataset.indexes.below(names.LEDGER_FOLDER.rstrip("/"))
+    present = sorted(file.name for file in ledgers.walk() if file.name.endswith((".ledger", "about.txt")))
+    for name, data in zip(present, map_on_threads(ledgers.read, present, 8)):
+        if data != names.MARKER_TEXT and unsealed(data) is None:
+            yield f"{names.LEDGER_FOLDER}{name} is damaged: the dataset loads, but may not update"
     live = set(map(dataset.table.name, shards))
     for file in sorted(dataset.shards.walk(is_hidden)):
         if file.name.endswith(".tar") and file.name not in live and (dataset.manifest.foreign or "/" not in file.name):

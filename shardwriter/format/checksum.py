@@ -28,3 +28,13 @@ def read_checked(
             return data
         forget()
     raise DamagedError(f"{what} is damaged: its checksum is not the one that was written")
+
+
+def sealed(data: bytes) -> bytes:
+    """With its own checksum at the end, for a file that no other vouches for."""
+    return data + checksum(data).to_bytes(8)
+
+
+def unsealed(data: bytes) -> bytes | None:
+    """None if it is damaged."""
+    return data[:-8] if sealed(data[:-8]) == data else None

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwriter.format import names
@@ -12,7 +12,9 @@ from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.table import ANY_SIZE, Table
 
 
-def edition(table: Table, rejects: Sequence[Reject], **about: Any) -> tuple[Manifest, dict[str, bytes]]:
+def edition(
+    table: Table, rejects: Sequence[Reject], more_files: Mapping[str, bytes], **about: Any
+) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files to write in order. `about` is what the table does not tell."""
     packed = table.to_bytes()
     sizes = {table.name(shard): count for shard, count in enumerate(table.counts.sum(axis=1).tolist())}
@@ -20,6 +22,7 @@ def edition(table: Table, rejects: Sequence[Reject], **about: Any) -> tuple[Mani
         names.table_name(checksum(packed)): packed,
         names.SIZES: json.dumps(sizes, indent=1).encode(),
         names.REJECTS: rejects_file(rejects),
+        **more_files,
     }
     buckets = ["any" if tuple(size) == ANY_SIZE else "{}x{}".format(*size) for size in table.buckets.tolist()]
     manifest = Manifest(

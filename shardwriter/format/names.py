@@ -9,8 +9,10 @@ from itertools import groupby
 MANIFEST = "manifest.json"
 SIZES = "sizes.json"
 REJECTS = "rejects.jsonl"
+HUGGING_FACE = ".huggingface.yaml"
 LEDGER_FOLDER = "ledger/"
 MARKER = LEDGER_FOLDER + "about.txt"  # written first: a folder with it and no manifest is unfinished
+MARKER_TEXT = b"shardwriter keeps this folder to resume and update the dataset. Readers do not need it.\n"
 FOREIGN_FOLDER = ".shardwriter"  # holds the indexes of other people's shards
 
 KEY_LENGTH = 24

@@ -44,6 +44,13 @@ def json_type(value: Any) -> str | None:
     return _JSON_TYPES.get(type(value))
 
 
+def add_types(types: dict[str, str], metadata: Mapping[str, Any]) -> None:
+    """A key's first value that is a number, a string or a boolean gives it its type."""
+    for key, value in metadata.items():
+        if key not in types and (kind := json_type(value)):
+            types[key] = kind
+
+
 def string_code(text: str) -> int:
     """An index holds a string as its checksum, which is enough to test for equality."""
     return checksum(text.encode(errors="surrogatepass"))
@@ -61,16 +68,32 @@ def metadata_columns(metadata: Mapping[str, Any], types: MetadataTypes) -> dict[
     return columns
 
 
+def even_keys(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The keys that all of these samples have with one type, and that type's name in Python."""
+    even = {}
+    for key in sorted(samples[0]) if samples else ():
+        kinds = {type(metadata.get(key)) for metadata in samples}
+        if kinds <= _JSON_TYPES.keys() and (len(kinds) == 1 or kinds == {int, float}):
+            even[key] = "float" if float in kinds else kinds.pop().__name__
+    return even
+
+
 def text_members(
-    facts: Facts, source: str, captions: Sequence[str], metadata: Mapping[str, Any], types: MetadataTypes
+    facts: Facts, source: str, captions: Sequence[str], metadata: Mapping[str, Any], even: Mapping[str, str]
 ) -> dict[str, bytes]:
     """The txt, cls and json members.
 
-    Arrow-based readers need every sample's JSON to have the same keys and types. So `metadata`
-    has exactly the keys in `types`, and whatever does not fit there is kept as JSON text.
+    Arrow-based readers take the JSON's types from the first samples and fail on any that differ. So
+    `metadata` has exactly the `even` keys, and whatever does not fit there is kept as JSON text.
     """
-    typed = {key: metadata[key] if json_type(metadata.get(key)) == kind else None for key, kind in types.items()}
-    more = {key: value for key, value in metadata.items() if key not in typed or typed[key] is not value}
+    typed, more = dict.fromkeys(even), {}
+    for key, value in metadata.items():
+        if even.get(key) == type(value).__name__:
+            typed[key] = value
+        elif even.get(key) == "float" and type(value) is int and abs(value) <= 2**53:
+            typed[key] = float(value)
+        else:
+            more[key] = value
     described = {"source": source, **facts._asdict(), "captions": captions or [""]}
     if typed:
         described["metadata"] = typed

@@ -15,6 +15,8 @@ from shardwriter.format.sample import Facts, string_code
 Test = Callable[[np.ndarray], np.ndarray]
 
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+_BETWEEN_COLUMNS = {**_ORDERS, ast.Eq: operator.eq, ast.NotEq: operator.ne}
+_GEOMETRY = (*Facts._fields, "aspect", "short_side")
 _MIRRORED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
 _GRAMMAR = "compare columns with values using < <= > >= == != in, and join with and, or, not"
 
@@ -51,8 +53,12 @@ def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr, manifest: Manife
     kind: type = type(op)
     if _name(left) is None and not isinstance(op, ast.In | ast.NotIn):
         left, right, kind = right, left, _MIRRORED.get(kind, kind)
-    if (name := _name(left)) is None or _name(right) is not None:
-        raise OptionError(_GRAMMAR + "; text needs quotes")
+    if (name := _name(left)) is None:
+        raise OptionError(_GRAMMAR)
+    if (other := _name(right)) is not None:
+        if name not in _GEOMETRY or other not in _GEOMETRY or kind not in _BETWEEN_COLUMNS:
+            raise OptionError(_GRAMMAR + "; text needs quotes")
+        return lambda rows: _BETWEEN_COLUMNS[kind](_values(rows, name), _values(rows, other))
     column, encode = _column(name, manifest)
     value = ast.literal_eval(right)
     if kind in _ORDERS:
@@ -100,14 +106,14 @@ def _column(name: str, manifest: Manifest) -> tuple[str, Callable[[Any], Any]]:
         return manifest.class_names.index(class_name)
 
     number, key = typed(int | float, float, "numbers"), name.removeprefix("metadata:")
-    if name in (*Facts._fields, "aspect", "short_side"):
+    if name in _GEOMETRY:
         return name, number
     if name == "label_name":
         return "label", typed(str, label_of, "text")
     if key in manifest.metadata:
         is_text = manifest.metadata[key] == "string"
         return (f"string:{key}", typed(str, string_code, "text")) if is_text else (f"number:{key}", number)
-    known = [*Facts._fields, "aspect", "short_side", "label_name", *manifest.metadata]
+    known = [*_GEOMETRY, "label_name", *manifest.metadata]
     raise OptionError(f"there is no column {key!r}{did_you_mean(key, known)}; there are {', '.join(known)}")
 
 

@@ -40,6 +40,7 @@ class FilesSource(Source):
         if not len(images):
             return []
         self._joined = Joined(tree, images, tables, options, self.notes)
+        self.metadata_types = self._joined.types
 
         # a.jpg.txt comes before a.txt, so that a.jpg and a.png can differ.
         names, stems = (_codes(tree, images, form) for form in (str, stem_of))

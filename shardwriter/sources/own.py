@@ -28,6 +28,7 @@ class OwnSource(Source):
         manifest = dataset.manifest
         self.dataset, self.remote, self._options = dataset, dataset.shards.remote, options
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))
+        self.metadata_types = manifest.metadata
         self.total = None if options.where else manifest.samples
         self._where = compile_where(options.where, manifest) if options.where else None
         self.members: Collection[str] = manifest.members  # the build narrows this to what it keeps or needs

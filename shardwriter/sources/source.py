@@ -101,6 +101,7 @@ class Source(ABC):
         self.name = name  # part of every key
         self.total: int | None = None  # how many records a stream will give, if that is known
         self.classes: Mapping[str, str] = {}  # each class's name by its id, in label order, if known ahead
+        self.metadata_types: dict[str, str] = {}  # "number", "string" or "boolean" by key, if known ahead
         self.split: str | None = None  # the one that was chosen, if it has any
         self.notes: Counter[str] = Counter()  # counts for the summary
 

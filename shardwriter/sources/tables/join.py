@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import checksum
-from shardwriter.format.sample import COMPANIONS
+from shardwriter.format.sample import COMPANIONS, add_types
 from shardwriter.options import BuildOptions
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.tables import columns
@@ -41,6 +41,7 @@ class Joined:
         self._rows: list[bytes] = []  # as JSON, which takes a fraction of the memory of objects
         self._by_stem: dict[str, list[int]] = {}
         self.names: list[str] = []
+        self.types: dict[str, str] = {}
         self.has_labels = False
         self.class_ids: set[str] = set()
         self.companion_columns: set[str] = set()
@@ -88,6 +89,7 @@ class Joined:
                 for at in self._find(str(metadata.pop(column)), table, folder):
                     companions[name] = int(self._images[at])
         self.companion_files.update(companions.values())
+        add_types(self.types, metadata)
         label = None if self._options.labels == "none" else entry.label
         found = self._find(entry.file, table, folder)
         for at in found:

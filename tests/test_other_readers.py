@@ -1,0 +1,67 @@
+"""Our shards in Hugging Face datasets and in open_clip's training pipeline, after an update has renamed some."""
+
+import json
+
+import datasets
+import pytest
+import webdataset
+from helpers import build, photo_folder, write
+
+
+@pytest.fixture
+def updated(cli, tmp_path, tiny_vae, tiny_clip, out):
+    """The pattern that `info` prints. The first samples have no captions, labels or metadata."""
+    source = write(
+        photo_folder(tmp_path / "photos", 30),
+        {"metadata.csv": "file_name,score,label\n029.jpg,1.5,3\n", "001.txt": "one\ntwo"},
+    )
+    for n in range(5, 25):
+        (source / f"{n:03d}.txt").unlink()
+    build(source, out, buckets=64, bucket_step=16, shard_samples=6, vae=tiny_vae, clip=tiny_clip)
+    build(write(source, {"002.txt": "edited"}), out, update=True)
+    return next(line.split()[1] for line in cli("info", out).out.splitlines() if line.startswith("Shards:"))
+
+
+def test_webdataset(updated):
+    assert len({sample["__key__"] for sample in webdataset.WebDataset(updated, shardshuffle=False)}) == 30
+
+
+@pytest.mark.parametrize("guess", [False, True])
+def test_hugging_face_datasets(updated, out, tmp_path, guess):
+    arguments = {"path": str(out)} if guess else {"path": "webdataset", "data_files": f"{out}/*.tar"}
+    rows = list(datasets.load_dataset(**arguments, split="train", cache_dir=tmp_path / "cache"))
+    assert len(rows) == 30
+    row = next(row for row in rows if row["json"]["source"] == "029.jpg")
+    assert (row["txt"], row["cls"], json.loads(row["json"]["more_metadata"]), len(row["latent.npy"])) == (
+        "photo 29",
+        3,
+        {"score": 1.5},
+        4,
+    )
+    assert row["jpg"].size == (row["json"]["width"], row["json"]["height"])
+
+
+def test_hugging_face_guesses_right_for_a_single_shard(photos, out, tmp_path):
+    build(photos, out, size=16)
+    assert "jpg" in datasets.load_dataset(str(out), split="train", cache_dir=tmp_path / "cache").features
+
+
+def test_open_clips_training_pipeline(updated, tiny_clip):
+    import open_clip
+    from open_clip_train.data import get_wds_dataset
+    from open_clip_train.params import parse_args
+
+    arguments = parse_args(
+        ["--train-data", updated, "--dataset-type", "webdataset", "--batch-size", "5", "--workers", "1"]
+    )
+    arguments.world_size, arguments.rank = 1, 0
+    data = get_wds_dataset(
+        arguments,
+        open_clip.image_transform(32, True),
+        True,
+        tokenizer=open_clip.get_tokenizer("ViT-B-32"),
+        model_traits=open_clip.get_model_traits(open_clip.create_model(f"local-dir:{tiny_clip}")),
+    )
+    batches = [list(batch.values()) if isinstance(batch, dict) else batch for batch in data.dataloader]
+    assert data.dataloader.num_samples == 30  # from sizes.json
+    assert [(batch[0].shape, batch[1].shape) for batch in batches] == [((5, 3, 32, 32), (5, 77))] * 6

@@ -1,0 +1,55 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from helpers import build, damage, jpeg, members, tree
+
+
+@pytest.fixture
+def copy(full, out):
+    return shutil.copytree(full, out)
+
+
+def test_any_changed_byte_fails(cli, photos, out):
+    (photos / "bad.jpg").write_bytes(b"junk")
+    build(photos, out, size=16, shard_samples=7)
+    assert cli("verify", out)[:2] == (0, f"{out}: 12 samples in 2 shards are as they were written\n")
+    chance = np.random.default_rng(0)
+    for name, data in tree(out).items():
+        for at in [0, len(data) - 1, *chance.integers(len(data), size=12)]:
+            (out / name).write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+            assert cli("verify", out).status == 1, (name, at)
+        (out / name).write_bytes(data)
+
+
+def test_faults_are_named(cli, copy):
+    key = next(iter(members(copy)))
+    damage(copy, key, "latent.npy")
+    (copy / "shard-000001.tar").rename(copy / "old.tar")
+    os.truncate(copy / "shard-000002.tar", 1000)
+    (copy / "shard-000003.index").unlink()
+    result = cli("verify", copy)
+    assert result.status == 1
+    assert f"shard-000000.tar is damaged: latent.npy of sample {key}\n" in result.out
+    for told in (
+        "shard-000001.tar is missing",
+        "old.tar is a stray",
+        "shard-000002.tar has 1,000 bytes",
+        "shard-000003.index is missing",
+        "5 faults",
+    ):
+        assert told in result.out
+
+
+def test_a_lost_index_is_rebuilt_to_the_byte(cli, out):
+    items = [{"image": jpeg(n), "label": n, "Depth": np.zeros(2), "lang": "en", "score": n or None} for n in range(6)]
+    build(items, out, shard_samples=2)
+    before = tree(out)
+    (out / "shard-000000.index").unlink()
+    (out / "shard-000002.index").write_bytes(b"junk")
+    assert "Rebuilt shard-000000.index, shard-000002.index" in cli("index", out).err
+    assert tree(out) == before
+    damage(out, next(iter(members(out))), "jpg")
+    (out / "shard-000000.index").unlink()
+    assert "damaged too" in cli("index", out).err
