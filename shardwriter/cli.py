@@ -1,6 +1,7 @@
 """The command line. It parses and prints, and imports only what the chosen command needs."""
 
 import argparse
+import io
 import os
 import sys
 from argparse import SUPPRESS
@@ -42,6 +43,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file name must not fail in an ASCII locale
     try:
         command, arguments = _parse(sys.argv[1:] if argv is None else list(argv))
         status: int | None = command(**arguments)

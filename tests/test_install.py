@@ -15,7 +15,8 @@ from shardwriter.cli import main
 assert (encoders.OWNER, loaders.OWNER) == ("theirs", "theirs")
 assert main(["build", *sys.argv[1:]]) == main(["preview", "out", "out.html"]) == 0
 assert sum(len(batch["latent"]) for batch in shardwriter.loaders.Loader("out", 4)) == 12
-print({module.__file__.split("/shardwriter/")[0] for name, module in sys.modules.items() if name.startswith("shardwriter")})
+ours = [module for name, module in sys.modules.items() if name.startswith("shardwriter")]
+print({module.__file__.split("/shardwriter/")[0] for module in ours})
 """
 
 

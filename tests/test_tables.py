@@ -85,6 +85,7 @@ def test_hugging_faces_tables_are_found_without_a_flag(tmp_path, out, name, form
         ("file_name,caption\nz.jpg,x\n", "matches no image.*'z.jpg'"),
         ("file_name,caption\n", "no rows"),
         ("file_name,label\na.jpg,1\na.jpg,2\n", "two labels"),
+        ("file_name,label\na.jpg,Cat\nc.jpg,cat\n", "'Cat' and 'cat'"),
         (CLEAN.encode("cp1252"), "table is not utf-8.*--caption-encoding"),
         ('{"file_name": "a.jpg"}\n{broken\n', "line 2 .* not valid JSON"),
         (b"PK\3\4", "save it as CSV"),
@@ -94,6 +95,22 @@ def test_an_ambiguous_table_names_the_cause(with_table, out, content, told):
     with pytest.raises(OptionError, match=told):
         with_table(content)
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (("1.200", "4.500.000"), [1200, 4500000]),
+        (("1\u00a0200,5", "−3"), [1200.5, -3]),
+        (("1,200.5", "#DIV/0!"), [1200.5, None]),
+        (("1.234", "2"), [1.234, 2]),
+        (("TRUE", "false"), [True, False]),
+        (("1,5", "high"), ["1,5", "high"]),
+    ],
+)
+def test_numbers_as_spreadsheets_write_them(with_table, out, cells, values):
+    with_table("file_name;n\na.jpg;{}\nc.jpg;{}\n".format(*cells), caption_column="none")
+    assert [result(out)[name][1].get("n") for name in ("a.jpg", "c.jpg")] == values
 
 
 def test_a_name_that_fits_two_images_is_refused(images, with_table):

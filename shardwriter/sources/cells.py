@@ -4,6 +4,7 @@ import json
 import numbers
 import os
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -28,7 +29,7 @@ def captions(*values: Any) -> list[str]:
 def label(value: Any) -> int | str | None:
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if value is None or isinstance(value, str):
-        return value or None
+        return unicodedata.normalize("NFC", value) if value else None
     if isinstance(value, numbers.Real):
         if value != value or value == -1:
             return None

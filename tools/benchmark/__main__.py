@@ -6,9 +6,16 @@ from importlib.resources import files
 from pathlib import Path
 
 from harness import Bench
-from races import core
+from races import cloud, core, sources, training, wide
 
-RACES = {race.__name__: race for race in (core.build, core.images, core.latents, core.vae, core.clip)}
+RACES = {
+    race.__name__.replace("_", "-"): race
+    for race in (
+        *(core.build, core.images, core.latents, core.vae, core.clip, training.accuracy),
+        *(sources.sources, sources.small, sources.growth, cloud.s3, cloud.billion, cloud.shuffle),
+        *(training.recipes, training.trainer, wide.wide_builds, wide.wide_loads, wide.commands),
+    )
+}
 
 parser = argparse.ArgumentParser(prog="python3 tools/run.py benchmark", description=__doc__)
 parser.add_argument("races", nargs="*", metavar="RACE", help=f"{', '.join(RACES)} (default: all)")

@@ -1,12 +1,15 @@
 """The benchmark's inputs, made from a folder of real photos."""
 
+import io
 import itertools
 import random
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
 from harness import Bench, Contender
+from PIL import Image
 
 import shardwriter
 
@@ -60,3 +63,21 @@ def for_litdata(bench: Bench, dataset: Path, fields: list[str]) -> Path:
         bench.run(Contender("litdata's writer", "loading:write_litdata", arguments, "loaders"))
 
     return bench.once(f"litdata-{dataset.name}", make)
+
+
+def tiny_jpeg() -> bytes:
+    Image.new("RGB", (16, 16), "teal").save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def both_ways(bench: Bench, size: int | None) -> tuple[Path, Path]:
+    """The same JPEGs and captions as a dataset and as a folder."""
+    options = {"size": size, "limit": bench.scaled(2048), "quiet": True}
+    dataset = bench.once(f"both-{size}", lambda folder: shardwriter.build(photos(bench), folder, **options))
+
+    def unpack(folder: Path) -> None:
+        for shard in dataset.glob("*.tar"):
+            with tarfile.open(shard) as tar:
+                tar.extractall(folder, filter="data")
+
+    return dataset, bench.once(f"both-{size}-files", unpack)

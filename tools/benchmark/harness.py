@@ -61,6 +61,10 @@ class Bench:
             print(row + (f"   first batch {statistics.median(first):.2f} s" if first else ""), flush=True)
         return rates
 
+    def report(self, title: str, call: str, **arguments) -> None:
+        lines = self.run(Contender(title, call, arguments))["lines"]
+        print(f"\n{title}", *lines, sep="\n  ", flush=True)
+
     def run(self, contender: Contender) -> dict:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
@@ -69,7 +73,7 @@ class Bench:
         with open(self.work / "last.log", "w+") as log:
             started = time.perf_counter()
             status = subprocess.run(
-                command, stdout=log, stderr=log, env=os.environ | QUIET, cwd=self.scratch
+                command, stdout=log, stderr=log, env=os.environ | QUIET, cwd=self.scratch, timeout=900
             ).returncode
             seconds = time.perf_counter() - started
             log.seek(0)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -13,11 +14,18 @@ from shardwriter.sources.tables import columns
 
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20
-_MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a", "-"}
+_MISSING = re.compile(r"|-|n/?a|nan|null|none|[-+]?inf(inity)?|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
 _BOOLEANS = {"true": True, "false": False}
-_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9]\d{0,17})(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?")  # 007 is a code
-_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:\.\d{3})+(?=,))(?:,\d+)?(?:[eE][-+]?\d{1,2})?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(?:,\d{3})*(?:\.\d+)?")
+
+
+def _notation(point: str, thousands: str) -> tuple[re.Pattern[str], dict[int, str]]:
+    """007 and 12e345 are codes, not numbers."""
+    whole = rf"0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}}){{1,5}}"
+    pattern = rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d{{1,2}})?"
+    return re.compile(pattern, re.ASCII), {ord(point): "."} | dict.fromkeys(map(ord, thousands), "")
+
+
+_NOTATIONS = _notation(".", ", '"), _notation(",", ". '")
 
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
@@ -54,29 +62,26 @@ def read_rows(text: str, name: str, file_column: str | None) -> tuple[list[str],
 
 def converter(cells: Sequence[str], column: str, name: str) -> Callable[[str], Any]:
     """A column is numbers or booleans if all of its values are, and text otherwise."""
-    values = {cell for cell in cells if cell.lower() not in _MISSING}
-    parse: Callable[[str], Any]
-    if not values:
-        return lambda cell: cell or None
-    if all(value.lower() in _BOOLEANS for value in values):
-        parse = lambda cell: _BOOLEANS[cell.lower()]  # noqa: E731
-    elif all(map(_NUMBER.fullmatch, values)):
-        parse = _number
-    else:
-        commas = any("," in value for value in values)
-        decimal = commas and all(map(_DECIMAL_COMMA.fullmatch, values))
-        thousands = commas and all(_THOUSANDS.fullmatch(value) or _NUMBER.fullmatch(value) for value in values)
-        if decimal and thousands:
-            example = min(value for value in values if "," in value)
-            raise OptionError(
-                f"{example!r} in the column {column} of {name} has a decimal comma or a thousands separator: "
-                "write numbers with a decimal point and no separators"
-            )
-        if not decimal and not thousands:
-            return lambda cell: cell or None
-        table = str.maketrans({",": ".", ".": ""} if decimal else {",": ""})
-        parse = lambda cell: _number(cell.translate(table))  # noqa: E731
-    return lambda cell: parse(cell) if cell in values else None
+    values = {
+        cell: unicodedata.normalize("NFKC", cell).replace("−", "-")
+        for cell in set(cells)
+        if not _MISSING.fullmatch(cell)
+    }
+    if values and all(value.lower() in _BOOLEANS for value in values.values()):
+        return {cell: _BOOLEANS[value.lower()] for cell, value in values.items()}.get
+    readings = []
+    for pattern, marks in _NOTATIONS:
+        if values and all(map(pattern.fullmatch, values.values())):
+            readings.append({cell: _number(value.translate(marks)) for cell, value in values.items()})
+            if not any("," in value for value in values.values()):
+                break  # without a comma anywhere, 1.234 is what it seems
+    if len(readings) > 1 and readings[0] != readings[1]:
+        example = min(cell for cell in values if readings[0][cell] != readings[1][cell])
+        raise OptionError(
+            f"{example!r} in the column {column} of {name} has a decimal comma or a thousands separator: "
+            "write numbers with a decimal point and no separators"
+        )
+    return readings[0].get if readings else lambda cell: cell or None
 
 
 def _number(text: str) -> int | float:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,6 +78,11 @@ class Joined:
                 f"{table} matches no image: it names {missed[0].file!r}, and the images have paths such as "
                 f"{self._tree.path(self._images[0])!r}"
             )
+        for ids in groupby(sorted(self.class_ids, key=str.casefold), str.casefold):
+            if len(spellings := sorted(ids[1])) > 1:
+                raise OptionError(
+                    f"{table} has the labels {spellings[0]!r} and {spellings[1]!r}: spell a class one way"
+                )
         self._notes["table rows without an image"] += len(missed)
         self.names.append(table.rpartition("/")[2].partition("?")[0])
 

@@ -3,6 +3,7 @@
 import io
 import os
 import warnings
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -109,3 +110,60 @@ def dali(dataset, samples):
                 yield torch.from_numpy(images.as_array()), texts
 
     return epochs(Epoch(), lambda batch: len(batch[0]))
+
+
+def spdl(dataset):
+    """SPDL has no shard format, so it gets the tars through its own reader and a shuffle buffer."""
+    import random
+
+    import simplejpeg
+    from spdl.io import iter_tarfile
+    from spdl.pipeline import PipelineBuilder
+    from webdataset.filters import _shuffle
+
+    def samples():
+        tars = sorted(Path(dataset).glob("*.tar"))
+        for path in random.sample(tars, len(tars)):
+            members = iter_tarfile(path.read_bytes())
+            wanted = (bytes(data) for name, data in members if name.endswith((".jpg", ".txt")))
+            yield from zip(wanted, wanted)
+
+    def decode(batch):
+        images = np.empty((len(batch), 256, 256, 3), np.uint8)
+        for (data, _), out in zip(batch, images):
+            simplejpeg.decode_jpeg(data, buffer=out)
+        return torch.from_numpy(images), [caption.decode() for _, caption in batch]
+
+    class Epoch:
+        def __iter__(self):
+            from webdataset.filters import _batched
+
+            batches = _batched(_shuffle(samples(), 1000), BATCH, None)
+            builder = PipelineBuilder().add_source(batches).pipe(decode, concurrency=os.cpu_count()).add_sink(4)
+            pipeline = builder.build(num_threads=os.cpu_count() + 1)
+            with pipeline.auto_stop():
+                yield from pipeline
+
+    return epochs(Epoch(), lambda batch: len(batch[0]))
+
+
+def webshart(dataset):
+    """It reads in stored order and leaves decoding to the caller, here on one thread per core."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import webshart as library
+
+    Path("data").mkdir()
+    for tar in Path(dataset).glob("*.tar"):
+        os.link(tar, Path("data", tar.name))
+    library.MetadataExtractor().extract_metadata(source="data", destination="data", max_workers=2)
+
+    class Epoch:
+        def __iter__(self):
+            entries = iter(library.TarDataLoader(library.discover_dataset("data"), buffer_size=1000))
+            jpegs = (entry for entry in entries if entry.path.endswith(".jpg"))
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                while batch := list(islice(jpegs, BATCH)):
+                    yield torch.stack(list(pool.map(_decode, [entry.data for entry in batch])))
+
+    return epochs(Epoch(), len)

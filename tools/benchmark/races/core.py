@@ -39,6 +39,8 @@ def images(bench: Bench) -> None:
     contenders = _loaders(dataset, data.for_litdata(bench, dataset, ["jpg"]), "images")
     arguments = {"dataset": dataset, "samples": bench.scaled(data.PHOTOS)}
     contenders.append(Contender("DALI on the CPU", "loading:dali", arguments, "loaders"))
+    contenders.append(Contender("SPDL with simplejpeg", "loading:spdl", {"dataset": dataset}, "loaders"))
+    contenders.append(Contender("webshart, not shuffled", "loading:webshart", {"dataset": dataset}, "loaders"))
     bench.race("Load 256×256 JPEG and caption, shuffled, batch 64", contenders)
 
 

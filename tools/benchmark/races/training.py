@@ -1,0 +1,44 @@
+"""What a trainer gets and feels."""
+
+import data
+from harness import Bench, Contender
+
+
+def recipes(bench: Bench) -> None:
+    for recipe, size in (("controlnet", 512), ("imagenet", None), ("super-resolution", None)):
+        dataset, files = data.both_ways(bench, size)
+        contenders = [
+            Contender("shardwriter Loader", "recipes:ours", {"dataset": dataset, "recipe": recipe}),
+            Contender("a Dataset under a DataLoader", "recipes:usual", {"folder": files, "recipe": recipe}),
+        ]
+        bench.race(
+            f"Recipe {recipe}, from {f'{size}×{size} JPEGs' if size else 'the photos as they are'}, batch 32",
+            contenders,
+        )
+
+
+def trainer(bench: Bench) -> None:
+    bench.report(
+        "A training loop on images, batch 64",
+        "probes:trainer",
+        dataset=data.images(bench),
+        fields=["image", "caption"],
+        step_s=0.05,
+    )
+    bench.report(
+        "A training loop on latents, batch 64",
+        "probes:trainer",
+        dataset=data.latents(bench),
+        fields=["latent", "clip_text"],
+        step_s=0.05,
+    )
+
+
+def accuracy(bench: Bench) -> None:
+    count = min(len(bench.photos), bench.scaled(60))
+    bench.report(
+        f"The default precision against float32, on {count} photos",
+        "probes:accuracy",
+        photos=data.photos(bench),
+        count=count,
+    )
