@@ -17,7 +17,7 @@ from shardwriter.encoders.model import Model
 from shardwriter.encoders.protocol import Encoder
 from shardwriter.encoders.runtime import Runtime, loading, weights_hash
 from shardwriter.errors import OptionError, did_you_mean
-from shardwriter.format.checksum import checksum
+from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.imaging.colour import as_image
 from shardwriter.options import BuildOptions
 
@@ -36,7 +36,11 @@ def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
     batch_size = options.batch_size or (32 if runtime.on_cpu else 256)
     side = getattr(clip.visual, "image_size", 224)
     crops = Crops(options.clip_crops, side if isinstance(side, int) else side[0])
-    of_images = identity | ({"crops": crops.number} if crops.number else {})
+    of_images = (
+        identity
+        | {"preprocessing": fingerprint(clip.visual.preprocess_cfg)}
+        | ({"crops": crops.number} if crops.number else {})
+    )
     return [
         ImageEncoder(network, preprocess, crops, of_images, batch_size),
         TextEncoder(network, tokenizer, identity, batch_size),

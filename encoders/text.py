@@ -14,6 +14,7 @@ from shardwriter.encoders.locate import public_name, split_architecture
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.runtime import Runtime, loading, weights_hash
 from shardwriter.errors import OptionError
+from shardwriter.format.checksum import fingerprint
 from shardwriter.options import BuildOptions
 
 # The class of each encoder, in the order of a pipeline's text_encoder/ and text_encoder_2/.
@@ -55,6 +56,8 @@ def load_text_encoder(model: str, options: BuildOptions) -> list["HiddenStateEnc
     identity = {
         "model": public_name(model),
         "weights": weights_hash(networks.state_dict().items()),
+        "vocabularies": fingerprint([tokenizer.get_vocab() for tokenizer in tokenizers]),
+        "activations": [getattr(network.config, "hidden_act", None) for network in networks],
         "preset": preset,
         "lengths": lengths,
         "precision": runtime.precision,

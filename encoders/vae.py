@@ -32,6 +32,7 @@ def load_vae(model: str, options: BuildOptions, geometry: Geometry) -> list["Lat
     identity = {
         "model": public_name(model),
         "weights": weights_hash(vae.state_dict().items()),
+        "layers": f"{vae.config.get('act_fn')} {vae.config.get('norm_num_groups')}",  # what the weights do not show
         "precision": runtime.precision,
         **autoencoders.normalisation_of(vae, model, options.vae_shift, options.vae_scale)._asdict(),
     }

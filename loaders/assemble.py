@@ -1,11 +1,13 @@
 """From checked bytes to a batch: decode each field, run the transforms, hand over tensors."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwriter.errors import OptionError
 from shardwriter.format.fields import CONDITIONING
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import user_metadata
@@ -43,6 +45,10 @@ class Assembler:
         self._loaded, self._helpers = schema.loaded, schema.helpers
         self._suffixes = {field: member.rpartition(".")[2] for field, member in schema.members[0].items()}
         self._empty_caption, self._picks_caption = schema.empty_caption, schema.picks_caption
+        self._sizes = [name for name in schema.loaded if name in CONDITIONING]
+        self._promised = set(schema.asked) - set(schema.stored)
+        # Some tools keep the caption in the json member alone.
+        self._picks_caption |= any(one.foreign and "txt" not in one.members for one in manifests)
         self._class_names = [manifest.class_names for manifest in manifests]
         self._foreign = [manifest.foreign for manifest in manifests]
         self.flipped_fields = {
@@ -61,7 +67,7 @@ class Assembler:
 
     def __call__(self, raw: Raw) -> dict[str, Any]:
         keys = [key.decode() for key in raw.rows["key"].tolist()]
-        batch = Batch({"key": keys, "padding": raw.padding}, raw.rows, self._helpers, self._empty_caption)
+        batch = Batch({"key": keys, "padding": raw.padding}, raw.rows, self._sizes, self._helpers, self._empty_caption)
         described = self._described(raw, keys) if "json" in raw.members else []
         pictures = [name for name in self._loaded if name in columns.PICTURES]
         if pictures or self._geometry:
@@ -74,7 +80,9 @@ class Assembler:
                 batch.fields[name] = self._column(name, raw, described)
         for number, transform in enumerate(self.transforms):
             transform.apply(batch, Draws(raw.seeds).fork(number))
-        return batch.finish([name for name in self._loaded if name in CONDITIONING])
+        for name in self._promised - batch.fields.keys():
+            raise OptionError(f"the dataset has no field {name!r}, and no transform has added it")
+        return batch.finish()
 
     def _column(self, name: str, raw: Raw, described: list[dict[str, Any]]) -> Any:
         if name == "label":
@@ -83,7 +91,7 @@ class Assembler:
             names = (self._class_names[which] for which in raw.datasets.tolist())
             return [some[at] if 0 <= at < len(some) else "" for some, at in zip(names, raw.rows["label"].tolist())]
         if name == "caption" and not self._picks_caption:
-            return list(map(bytes.decode, raw.members["txt"]))
+            return list(map(_foreign_text if any(self._foreign) else bytes.decode, raw.members["txt"]))
         if name == "caption":
             return [one["captions"][at] for one, at in zip(described, raw.choices.caption.tolist())]
         if name in ("captions", "source"):
@@ -97,10 +105,17 @@ class Assembler:
 
     def _described(self, raw: Raw, keys: list[str]) -> list[dict[str, Any]]:
         """Each sample's json member. Someone else's is all metadata, and is given the shape of ours."""
-        described: list[Any] = json.loads(b"[%b]" % b",".join([data or b"{}" for data in raw.members["json"]]))
+        described: list[Any] = json.loads(
+            b"[%b]" % b",".join([data.removeprefix(BOM_UTF8) or b"{}" for data in raw.members["json"]])
+        )
         for at, which in enumerate(raw.datasets.tolist() if any(self._foreign) else ()):
             if self._foreign[which]:
-                caption = raw.members["txt"][at].decode() if "txt" in raw.members else ""
                 metadata = described[at] if isinstance(described[at], dict) else {"json": described[at]}
+                caption = _foreign_text(raw.members["txt"][at]) if "txt" in raw.members else ""
+                caption = caption or (own if isinstance(own := metadata.get("caption"), str) else "")
                 described[at] = {"source": keys[at], "captions": [caption], "metadata": metadata}
         return described
+
+
+def _foreign_text(data: bytes) -> str:
+    return data.decode("utf-8-sig").replace("\r\n", "\n").strip()

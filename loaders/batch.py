@@ -25,10 +25,12 @@ class Batch:
         self,
         fields: dict[str, Any],
         rows: np.ndarray,
+        sizes: Sequence[str],
         helpers: Sequence[str],
         empty_caption: Mapping[str, np.ndarray],
     ) -> None:
         self.fields, self._rows = fields, rows
+        self.sizes = sizes  # those of original_size, crop_top_left and target_size that are asked for
         self.helpers = helpers  # fields that are here for a transform, and are not handed over
         self.empty_caption = empty_caption
         self.names: dict[str, str] = {}  # what fields are called when they are handed over
@@ -41,6 +43,16 @@ class Batch:
         """The fields that move with the image."""
         return [name for name in self.fields if name in PICTURE_FIELDS and name != "low_res"]
 
+    def require_bytes(self, user: object) -> None:
+        """What a function or a torchvision transform returns is only known now."""
+        if (kind := self.fields[self.pictures[0]][0].dtype) != np.uint8:
+            raise OptionError(
+                f"{user} works on uint8 pixels and got {kind}: put it before the transform that made those"
+            )
+
+    def conditioning(self, name: str) -> np.ndarray:
+        return np.asarray(self._frame[name].clip(0))
+
     @staticmethod
     def allocate(shapes: Sequence[tuple[int, ...]], dtype: type) -> Any:
         """Room for a field: one array if the shapes agree, and a list of arrays if not."""
@@ -50,37 +62,48 @@ class Batch:
 
     @cached_property
     def _frame(self) -> dict[str, np.ndarray]:
-        """As (height, width): the whole image at its present scale, and the part of it that is left."""
+        """As (height, width): the whole image at its present scale, and the part of it that is left.
+
+        The corner is negative where there is padding.
+        """
         columns = {
             "original_size": ("original_height", "original_width"),
             "resized": ("resized_height", "resized_width"),
             "crop_top_left": ("crop_top", "crop_left"),
             "target_size": ("height", "width"),
         }
-        return {name: np.stack([self._rows[y], self._rows[x]], 1).astype(np.int64) for name, (y, x) in columns.items()}
+        frame = {name: np.stack([self._rows[y], self._rows[x]], 1).astype(np.int64) for name, (y, x) in columns.items()}
+        padding = frame["target_size"] - frame["resized"]
+        return frame | {"crop_top_left": np.where(padding > 0, -(padding // 2), frame["crop_top_left"])}
 
     def place(self, placements: Sequence[Placement]) -> None:
         frame = self._frame
-        resized, corner, _, size = np.array(placements)[..., ::-1].swapaxes(0, 1)
+        resized, corner, window, size = np.array(placements)[..., ::-1].swapaxes(0, 1)
         scale = resized / frame["target_size"]
         frame["resized"] = np.rint(frame["resized"] * scale).astype(np.int64)
-        frame["crop_top_left"] = np.rint(frame["crop_top_left"] * scale).astype(np.int64) + corner
+        frame["crop_top_left"] = (
+            np.rint(frame["crop_top_left"] * scale).astype(np.int64) + corner - (size - window) // 2
+        )
         frame["target_size"] = size.copy()
 
     def mirror(self, flipped: np.ndarray) -> None:
         frame = self._frame
         right = frame["resized"][:, 1] - frame["target_size"][:, 1] - frame["crop_top_left"][:, 1]
-        frame["crop_top_left"][flipped, 1] = np.maximum(0, right[flipped])
+        frame["crop_top_left"][flipped, 1] = right[flipped]
 
-    def finish(self, conditioning: Sequence[str]) -> dict[str, Any]:
-        fields = self.fields | {name: self._frame[name] for name in conditioning}
-        return {
-            self.names.get(name, name): _handed_over(name, fields[name]) for name in fields if name not in self.helpers
-        }
+    def finish(self) -> dict[str, Any]:
+        fields = self.fields | {name: self.conditioning(name) for name in self.sizes}
+        names = [name for name in fields if name not in self.helpers]
+        handed = {self.names.get(name, name): _handed_over(name, fields[name]) for name in names}
+        if len(handed) < len(names):
+            raise OptionError(f"Rename would give two fields one name, with {self.names}")
+        return handed
 
 
 def _handed_over(name: str, column: Any) -> Any:
-    if isinstance(column, list) and isinstance(column[0], np.ndarray | torch.Tensor):
+    if isinstance(column, list) and isinstance(
+        next((one for one in column if one is not None), None), np.ndarray | torch.Tensor
+    ):
         if all(one is not None and one.shape == column[0].shape for one in column):
             column = torch.stack(column) if isinstance(column[0], torch.Tensor) else np.stack(column)
         elif name in PICTURE_FIELDS:

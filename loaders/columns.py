@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shardwriter.errors import DamagedError, Rejected
+from shardwriter.errors import Rejected
 from shardwriter.format.npy import from_npy, read_header
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging import codec
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 from shardwriter.loaders.batch import Batch
+from shardwriter.loaders.damage import DamagedSample
 
 PICTURES = ("image", *COMPANIONS)
 _AS_STORED = Geometry()
@@ -38,7 +39,9 @@ def load_pictures(
                 else:
                     codec.copy_into(Picture(member).render(placement, geometry or _AS_STORED), pixels[at])
             except Rejected as error:  # only in other people's shards, whose images no build has decoded
-                raise DamagedError(f"the {name} of sample {batch.fields['key'][at]} is unusable ({error})") from error
+                key = batch.fields["key"][at]
+                problem = f"is unusable ({error})" if member else "is not there; fields= can leave it out"
+                raise DamagedSample(f"the {name} of sample {key} {problem}", at, key) from error
         batch.fields[name] = pixels
     if geometry:
         batch.place(placements)

@@ -21,7 +21,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
     def __init__(self, data: Data, **reading: Any) -> None:
         self._feed = Feed(data, **reading)
         self._starts = np.concatenate([[0], np.cumsum(self._feed.view.counts.sum(axis=1, dtype=np.int64))])
-        self._epoch = 0
+        self._shared_epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # persistent workers see it too
 
     @property
     def class_names(self) -> list[str]:
@@ -29,9 +29,13 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Random transforms draw anew for each epoch."""
-        self._epoch = epoch
+        self._shared_epoch.fill_(epoch)
         if self._feed.weights:  # a mix rotates its samples from epoch to epoch
             vars(self).pop("_keys", None)
+
+    @property
+    def _epoch(self) -> int:
+        return int(self._shared_epoch)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -47,7 +51,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         stretch = Stretch(shards, numbers - self._starts[shards], sizes=ones, buckets=ones - 1, padding=ones < 0)
         with threads(REQUESTS_IN_FLIGHT) as requests:
             opened = Reader(self._feed, self._epoch, requests).open(stretch)
-            batches = [self._feed.assembler(opened.read(step)) for step in range(len(numbers))]
+            batches = [opened.batch(step, self._feed.assembler) for step in range(len(numbers))]
         return [{name: column[0] for name, column in batch.items() if name != "padding"} for batch in batches]
 
     def _number(self, which: SupportsIndex | str) -> int:

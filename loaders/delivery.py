@@ -2,14 +2,16 @@
 
 import multiprocessing
 import os
+import random
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardwriter.loaders.assemble import Assembler, Raw
@@ -17,15 +19,13 @@ from shardwriter.loaders.batch import PICTURE_FIELDS
 from shardwriter.loaders.feed import Feed
 from shardwriter.loaders.plan import Stretch
 from shardwriter.loaders.ranks import cores_per_rank
-from shardwriter.loaders.reader import OpenStretch, Reader
+from shardwriter.loaders.reader import Assemble, OpenStretch, Reader
 from shardwriter.parallel import ordered_map, threads
 
 REQUESTS_IN_FLIGHT = 64
 MOST_THREADS = 16
 AHEAD_BYTES = 1 << 30  # of decoded batches
 TASK_BYTES = 4 << 20  # small batches go to a thread several at a time, since each hand-over costs
-
-Assemble = Callable[[Raw], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Delivery:
             def make(task: tuple[OpenStretch, range]) -> list[dict[str, Any] | Exception]:
                 made: list[dict[str, Any] | Exception] = []
                 try:
-                    made.extend(self._pinned(assemble(task[0].read(step))) for step in task[1])
+                    made.extend(self._pinned(task[0].batch(step, assemble)) for step in task[1])
                 except Exception as error:  # The batches before it are sound, and are delivered first.
                     made.append(error)
                 return made
@@ -115,4 +115,7 @@ def _die_with_parent() -> None:
 
 
 def _assemble_in_worker(raw: Raw) -> dict[str, Any]:
+    # Nothing else runs here, so the global generators can be the batch's own. Forked ones would all be alike.
+    random.seed(seed := int(raw.seeds[0]))
+    np.random.seed(seed % 2**32)
     return _worker_assembler(raw)

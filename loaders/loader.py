@@ -102,6 +102,11 @@ class Loader:
     def class_names(self) -> list[str]:
         return list(self._feed.datasets[0].manifest.class_names)
 
+    @property
+    def sampler(self) -> "Loader":
+        """Trainers call `loader.sampler.set_epoch`, which moves on an epoch that they cut short."""
+        return self
+
     def __len__(self) -> int:
         batches = batch_count(self._feed.view.totals, self.batch_size, self._drop_last)
         steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
@@ -125,7 +130,10 @@ class Loader:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         position = state.load(saved, self._settings())
         # On another world size, all that was left of the epoch may have been padding.
-        if not self._plan(position.continued_on(self.world_size, self.accumulate)).steps:
+        plan = self._plan(continued := position.continued_on(self.world_size, self.accumulate))
+        if continued.legs[-1].steps > plan.steps:
+            raise OptionError(f"the state is at step {continued.legs[-1].steps} of an epoch of {plan.steps}")
+        if continued.legs[-1].steps == plan.steps:
             position = Position(position.epoch + 1)
         self._start = self._handed = position
 
@@ -137,20 +145,23 @@ class Loader:
             )
         len(self)
         self._handed = self._start
-        return self._pass(self._start.continued_on(self.world_size, self.accumulate))
+        return self._pass()
 
-    def _pass(self, start: Position) -> Iterator[dict[str, Any]]:
+    def _pass(self) -> Iterator[dict[str, Any]]:
+        origin = self._start
+        start = origin.continued_on(self.world_size, self.accumulate)
         plan = self._plan(start)
         stretches = plan.stretches(self.rank, first_alone=self._feed.remote)
         substituted = self.substituted if self._substitutes else None
         with closing(self._delivery.run(stretches, start.epoch, substituted)) as made:
             batches = on_device(made, self._device) if self._device else made
             for done, batch in enumerate(batches, start.legs[-1].steps + 1):
-                if done < plan.steps:
-                    self._handed = start.at_step(done)
-                else:  # Lightning takes exactly len() batches and never asks for the end.
+                last = done == plan.steps
+                if last:  # Lightning takes exactly len() batches and never asks for the end.
                     made.close()
-                    self._start = self._handed = Position(start.epoch + 1)
+                if self._start is origin:  # or the loader was sent elsewhere meanwhile
+                    self._handed = Position(start.epoch + 1) if last else start.at_step(done)
+                    self._start = self._handed if last else origin
                 yield batch
 
     def _plan(self, position: Position) -> Plan:

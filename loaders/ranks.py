@@ -24,8 +24,8 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         if world_size not in (1, found[1]):
             raise OptionError(f"world_size={world_size} needs rank= as well, since no launcher gives it")
         rank = found[0] if world_size > 1 else 0
-    if not 0 <= rank < world_size:
-        raise OptionError(f"rank={rank} is not among the {world_size} of world_size; pass both")
+    if not all(hasattr(one, "__index__") for one in (rank, world_size)) or not 0 <= rank < world_size:
+        raise OptionError(f"rank={rank!r} is not among the {world_size} of world_size; pass both")
     return rank, world_size
 
 

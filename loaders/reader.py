@@ -1,8 +1,10 @@
 """From a stretch of the plan to checked bytes, a batch at a time."""
 
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from shardwriter.format.checksum import checksum
 from shardwriter.format.index import member_columns, read_member
 from shardwriter.loaders.assemble import Raw
 from shardwriter.loaders.chance import Draws, hashed, seed_of
+from shardwriter.loaders.damage import DamagedSample
 from shardwriter.loaders.feed import Feed
 from shardwriter.loaders.fetch import Fetch, LocalFetch, RangeFetch, ShardFile, Spans
 from shardwriter.loaders.plan import Stretch
@@ -18,11 +21,7 @@ from shardwriter.loaders.transforms.transform import Choices
 
 MOST_SUBSTITUTES = 32
 
-
-class DamagedSample(DamagedError):
-    def __init__(self, message: str, place: int = 0, key: str = "") -> None:
-        super().__init__(message)
-        self.place, self.key = place, key
+Assemble = Callable[[Raw], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -60,17 +59,23 @@ class OpenStretch:
         self._fetch: Fetch
         if feed.remote and self._fields:
             stored_bytes = float(feed.view.sample_bytes[self._datasets].sum())
-            self._fetch = RangeFetch(self._files, self._spans, stored_bytes, reader.requests, feed.cache)
+            self._fetch = RangeFetch(
+                self._files,
+                self._with_other_flips(files) if feed.cache else self._spans,
+                stored_bytes,
+                reader.requests,
+                feed.cache,
+            )
         else:
             self._fetch = LocalFetch(self._files if self._fields else [], self._spans)
 
-    def read(self, step: int) -> Raw:
+    def batch(self, step: int, assemble: Assemble) -> dict[str, Any]:
         try:
-            return self._read(step)
+            return assemble(self._read(step))
         except DamagedSample as damage:
             if self._reader.substituted is None:
                 raise DamagedError(str(damage)) from None
-            return self._substitute(step, damage)
+            return self._substitute(step, damage, assemble)
 
     def _read(self, step: int) -> Raw:
         start, stop, width = self._bounds[step], self._bounds[step + 1], len(self._fields)
@@ -103,7 +108,7 @@ class OpenStretch:
         except DamagedError as error:
             raise DamagedSample(str(error), place, key) from error
 
-    def _substitute(self, step: int, damage: DamagedSample) -> Raw:
+    def _substitute(self, step: int, damage: DamagedSample, assemble: Assemble) -> dict[str, Any]:
         """The step with other samples of its bucket in the damaged ones' places, marked as padding."""
         assert self._reader.substituted is not None
         samples, counts = slice(*self._bounds[step : step + 2]), self._reader.feed.view.counts
@@ -114,7 +119,7 @@ class OpenStretch:
         tries = np.zeros(len(shards), int)
         while tries[damage.place] < MOST_SUBSTITUTES:
             at = damage.place
-            if not tries[at]:
+            if not tries[at] and damage.key not in self._reader.substituted:
                 self._reader.substituted.append(damage.key)
                 warnings.warn(f"{damage}; another sample takes its place", stacklevel=1)
             tries[at] += 1
@@ -123,10 +128,16 @@ class OpenStretch:
             positions[at] = int(counts[shard, : bucket + 1].sum()) - (ends[shard] - pick)
             try:
                 raw = OpenStretch(self._reader, single)._read(0)
-                return raw._replace(padding=raw.padding | (tries > 0))
+                return assemble(raw._replace(padding=raw.padding | (tries > 0)))
             except DamagedSample as more:
                 damage = more
         raise DamagedError(f"{damage}, and so are the {MOST_SUBSTITUTES} samples that were tried before it")
+
+    def _with_other_flips(self, files: np.ndarray) -> Spans:
+        """A cache gets both latents of a sample, so that the next epoch finds whichever it draws."""
+        fields = [field for pair in self._reader.feed.assembler.flipped_fields.items() for field in pair]
+        more = [Spans(files, *(self._rows[column] for column in member_columns(field))) for field in fields]
+        return Spans(*map(np.concatenate, zip(self._spans, *more)))
 
     def _file(self, shard: int) -> ShardFile:
         feed = self._reader.feed

@@ -44,7 +44,9 @@ class Schema:
 
     @property
     def text_features(self) -> list[str]:
-        return [name for name in self.present if name in self.empty_caption]
+        return [
+            name for name in self.present if name in (*self.empty_caption, "clip_text", "text_hidden", "text_pooled")
+        ]
 
     @property
     def image_features(self) -> list[str]:
@@ -106,4 +108,6 @@ def _maker(dataset: StoredDataset, field: str) -> dict[str, object]:
     """What gives a field's values their meaning."""
     if field == "label":
         return {"class names": dataset.manifest.class_names}
-    return next((meaning_of(one) for one in dataset.manifest.encoders.values() if field in one["fields"]), {})
+    members = [member for member in dataset.manifest.members if field_of(member) == field and field != "image"]
+    stored: dict[str, object] = {"member": members}
+    return stored | next((meaning_of(one) for one in dataset.manifest.encoders.values() if field in one["fields"]), {})

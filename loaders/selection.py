@@ -43,6 +43,10 @@ class Selection:
             raise OptionError("pass size= or buckets=, not both")
         if isinstance(keys, str):
             raise OptionError("keys= takes a list of keys, not one string")
+        if fit != "crop" and size is None:
+            raise OptionError("fit= needs size=")
+        if val_share != 0.05 and split is None:
+            raise OptionError("val_share= needs split=")
         geometry = None
         if size is not None:
             geometry = Geometry(
@@ -53,6 +57,8 @@ class Selection:
                 parsed("buckets", buckets, values.size),
                 parsed("bucket_step", bucket_step, values.whole(1)),
             )
+            if target[0] * target[1] < step**2:
+                raise OptionError(f"buckets={buckets} is smaller than bucket_step={step}: lower the step")
             geometry = Geometry(buckets=Buckets.around(target, step, None, None, upscale=True))
         return cls(
             where,

@@ -34,6 +34,8 @@ def load(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
     try:
         version, saved = state["version"], dict(state["settings"])
         position = Position(int(state["epoch"]), tuple(Leg(**leg) for leg in state["done"]))
+        if not all(isinstance(number, int) and number > 0 for leg in position.legs for number in leg):
+            raise ValueError
     except (KeyError, TypeError, ValueError):
         raise OptionError("this is not a state from Loader.state_dict()") from None
     if version != VERSION:

@@ -105,7 +105,10 @@ def _selected(
             return [size_code(geometry.size)], table.counts.sum(axis=1, keepdims=True, dtype=np.uint32)
         return [size_code(size) for size in table.buckets.tolist()], table.counts
     if selection.where is not None:
-        compile_where(selection.where, dataset.manifest)  # a bad filter fails before any index is read
+        try:  # a bad filter fails before any index is read
+            compile_where(selection.where, dataset.manifest)
+        except OptionError as error:
+            raise OptionError(f"{dataset.shards}: {error}") from None
 
     def count(shard: int) -> tuple[np.ndarray, np.ndarray]:
         rows = read(dataset, shard).rows

@@ -180,7 +180,7 @@ def _verify(dataset: str, index: str | None, storage_options: str | None) -> int
     faults = 0
     for faults, fault in enumerate(verify(opened), 1):  # noqa: B007
         print(printable(fault), flush=True)
-    sound = f"{opened.manifest.samples:,} samples in {opened.manifest.shards:,} shards are as they were written"
+    sound = f"all {opened.manifest.samples:,} samples are as they were written"
     print(f"{opened.shards}: " + (f"{faults:,} fault{'s' * (faults > 1)}" if faults else sound))
     return int(faults > 0)
 

@@ -19,7 +19,16 @@ RUN = "this run"
 GROUPS = GEOMETRY, IMAGES, INPUTS, CAPTIONS, CLASSES, ENCODERS, SHARDS, RUN
 
 _SOURCE_TYPES = "auto|folder|zip|tar|kohya|imagenet|webdataset|shardwriter|parquet|lmdb|cifar|mnist"
+_NONE_IS_A_VALUE = ("captions", "caption_column", "label_column")
 _ALTERNATIVES = (("size", "buckets"), ("shard_size", "shard_samples"))
+
+_NOT_DROPPED = {
+    "image": "--image-format none",
+    "label": "--labels none",
+    "caption": "",
+    "conditioning": "--conditioning none",
+    "mask": "--mask none",
+}
 
 
 def option(group: str, metavar: str, parse: values.Parser, help: str, default: Any = None, needs: str = "") -> Any:
@@ -62,7 +71,9 @@ class BuildOptions:
     quality: int = option(IMAGES, "N", whole(1, 100), "for jpg and webp", 95)
     conditioning: str | None = option(IMAGES, "FOLDER|COLUMN", text, "store a conditioning image with each")
     mask: str | None = option(IMAGES, "FOLDER|COLUMN|alpha", text, "store a mask with each")
-    drop: Sequence[str] | None = option(IMAGES, "FIELD", texts, "leave out a field that the source has")
+    drop: Sequence[str] | None = option(
+        IMAGES, "FIELD", texts, "leave out a member, a stored feature or a metadata key"
+    )
 
     source_type: str = choice(INPUTS, _SOURCE_TYPES, "overrule what the source is taken for")
     split: str | None = option(INPUTS, "NAME", text, "of a source that has splits (default: train)")
@@ -90,18 +101,16 @@ class BuildOptions:
     keep_labels: bool = switch(CLASSES, "number classes by their place among all, not among those taken")
     class_captions: bool = switch(CLASSES, "caption an image that has no caption with its class's name")
 
-    clip: str | None = option(
-        ENCODERS, "MODEL", values.model, "store CLIP features: ViT-B-32:openai, a hub id or a folder"
-    )
+    clip: str | None = option(ENCODERS, "MODEL", text, "store CLIP features: ViT-B-32:openai, a hub id or a folder")
     clip_crops: int = option(ENCODERS, "N", whole(0), "average the image feature over N random crops", 0, "clip")
-    vae: str | None = option(ENCODERS, "MODEL", values.model, "store latents: a hub id, a pipeline, a folder or a file")
+    vae: str | None = option(ENCODERS, "MODEL", text, "store latents: a hub id, a pipeline, a folder or a file")
     vae_family: str | None = option(ENCODERS, "sd|sdxl|sd3|flux|MODEL", text, "what a single file is", needs="vae")
     vae_scale: float | None = option(ENCODERS, "X", values.positive, "instead of the model's own", needs="vae")
     vae_shift: float | None = option(ENCODERS, "X", values.number, "instead of the model's own", needs="vae")
     flip: bool = switch(ENCODERS, "also store the latent of the mirrored image", "vae")
     latent_std: bool = switch(ENCODERS, "also store the posterior's standard deviation", "vae")
     text_encoder: str | None = option(
-        ENCODERS, "MODEL", values.model, "store hidden states: a CLIP or T5 model, or an SD, SDXL or Flux pipeline"
+        ENCODERS, "MODEL", text, "store hidden states: a CLIP or T5 model, or an SD, SDXL or Flux pipeline"
     )
     text_length: int | None = option(ENCODERS, "N", whole(2), "tokens per caption", needs="text_encoder")
     precision: str = choice(ENCODERS, "auto|fp32|bf16|fp16", "auto is 16 bits where the hardware has them")
@@ -128,14 +137,15 @@ class BuildOptions:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> "BuildOptions":
-        """`given` on top of the settings that a dataset has `stored`. None restores a default."""
+        """`given` on top of the settings that a dataset has `stored`. None or "none" restores a default."""
         declared = {item.name: item for item in fields(cls)}
         parsed = {}
         for name, value in layered(stored or {}, given).items():
             if name not in declared:
                 raise OptionError(f"build has no option {name!r}{did_you_mean(name, declared)}")
             try:
-                if value is not None:
+                unset = value == "none" and declared[name].default is None and name not in _NONE_IS_A_VALUE
+                if value is not None and not unset:
                     parsed[name] = declared[name].metadata["parse"](value)
             except ValueError as error:
                 shown = "" if name.endswith("storage_options") else f", not {value!r}"  # these hold secrets
@@ -150,6 +160,9 @@ class BuildOptions:
         return cls(**parsed)
 
     def __post_init__(self) -> None:
+        for name, way in _NOT_DROPPED.items():
+            if name in (self.drop or ()) and getattr(self, name, True):
+                raise OptionError(f"--drop cannot leave out the {name}" + f": pass {way}" * bool(way))
         width, height = self.size or (0, 0)
         if self.fit == "short-side" and width != height:
             raise OptionError(f"--fit short-side takes one number as --size, not {width}x{height}")
@@ -171,9 +184,12 @@ def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     """Choosing one of two alternatives above also sets aside the other below."""
     kept = dict(below)
     for pair in _ALTERNATIVES:
-        chosen = [name for name in pair if above.get(name) is not None]
+        chosen = [name for name in pair if above.get(name) not in (None, "none")]
         if len(chosen) == 2:
             raise OptionError(f"pass {flag_of(pair[0])} or {flag_of(pair[1])}, not both")
         if chosen:
-            kept = {name: value for name, value in kept.items() if name not in pair}
+            dependent = [
+                item.name for item in fields(BuildOptions) if item.metadata["needs"] in set(pair) - set(chosen)
+            ]
+            kept = {name: value for name, value in kept.items() if name not in (*pair, *dependent)}
     return {**kept, **above}

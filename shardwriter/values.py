@@ -110,11 +110,6 @@ def texts(value: Any) -> list[str] | None:
     return [text(one) for one in (value if isinstance(value, list | tuple) else [value])] or None
 
 
-def model(value: Any) -> str | None:
-    """`none` takes a model out of a dataset that is updated."""
-    return None if value == "none" else text(value)
-
-
 def address(value: Any) -> str | None:
     return "local" if value is True else None if value is False else text(value)
 

@@ -115,6 +115,8 @@ def test_limits_on_nesting_and_size(tmp_path, out):
         ),
         (["x/train2017/1", "x/val2017/2"], None, {"x/train2017/1": None}),
         (["a/train/1", "a/test/2", "b/train/3"], None, {"a/train/1": "a", "b/train/3": "b"}),
+        (["D_train_HR/1", "D_valid_HR/2"], None, {"D_train_HR/1": None}),
+        (["train station/1", "test tube/2"], None, {"train station/1": "train station", "test tube/2": "test tube"}),
         (["train/1", "boat/2"], None, {"train/1": "train", "boat/2": "boat"}),
         (["1", "2023_holiday/2"], None, {"1": None, "2023_holiday/2": None}),
     ],
@@ -216,3 +218,48 @@ def test_single_files_globs_and_files_without_an_extension(photos, tmp_path, out
     assert column(out, "caption") == {"000.jpg": "photo 0", "010.jpg": "photo 10", "011.jpg": "photo 11"}
     manifest = build(write(tmp_path / "bare [1]", {"download": jpeg(0), "README": "text"}), tmp_path / "other")
     assert (manifest.samples, manifest.rejects) == (1, {})
+
+
+def test_lists_take_paths_as_the_shell_gives_them_and_count_idle_entries(photos, out, monkeypatch):
+    monkeypatch.chdir(photos.parent)
+    manifest = build("photos", out, exclude=["photos/000.jpg", photos / "001.jpg", "./photos/01*", "catz"])
+    assert sorted(stored(out)) == [f"00{n}.jpg" for n in range(2, 10)]
+    assert manifest.notes["entries of --include or --exclude that match no input"] == 1
+
+
+def test_several_plain_tars_are_folders(tmp_path, out):
+    tars = {
+        f"{name}.tar": tarred({f"{n}.jpg": jpeg(n) for n in range(70)} | {"69.txt": name}) for name in ("cats", "dogs")
+    }
+    manifest = build(write(tmp_path / "in", tars), out)
+    assert (manifest.class_names, manifest.rejects, column(out, "caption")["dogs/69.jpg"]) == (
+        ["cats", "dogs"],
+        {},
+        "dogs",
+    )
+
+
+def test_files_expanded_by_a_shell_equal_the_glob(tmp_path, out):
+    source = write(
+        tmp_path / "in",
+        {
+            "cat/A.JPG": jpeg(0),
+            "cat/A.TXT": "loud",
+            "dog/b.JPG": jpeg(1),
+            "metadata.csv": "file_name,text\ndog/b.JPG,listed",
+        },
+    )
+    build(sorted(source.glob("*/*.JPG")), out)
+    build(f"{source}/*/*.JPG", tmp_path / "glob")
+    assert column(out, "raw") == column(tmp_path / "glob", "raw")
+    assert [(s["caption"], s["label"]) for _, s in sorted(stored(out).items())] == [("loud", 0), ("listed", 1)]
+
+
+def test_numbered_class_folders_and_a_dated_kohya_project(tmp_path, out):
+    source = write(tmp_path / "in", {f"{n}/a.jpg": jpeg(n) for n in (0, 1, 2, 10)})
+    names = write(tmp_path, {"names.txt": "\n".join("abcdefghijk")}) / "names.txt"
+    assert build(source, out).class_names == ["0", "1", "2", "10"]
+    build(source, tmp_path / "named", class_names=names)
+    assert labels(tmp_path / "named")["10/a.jpg"] == (10, "k")
+    build(write(tmp_path / "k", {"2024_project/10_fox/a.jpg": jpeg(0)}), tmp_path / "kohya", source_type="kohya")
+    assert Loader(tmp_path / "kohya").samples == 10

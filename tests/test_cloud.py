@@ -11,7 +11,7 @@ from PIL import Image
 from servers import Server
 
 from shardwriter.errors import AccessError, NotFoundError
-from shardwriter.loaders import Dataset, Loader
+from shardwriter.loaders import Dataset, Loader, RandomFlip
 from shardwriter.storage import remote, retry
 
 
@@ -164,3 +164,14 @@ def test_a_child_process_reads_s3_after_its_parent_has(on_s3, start_method):
     child = context.Process(target=read_an_epoch, args=(loader, results), daemon=True)
     child.start()
     assert results.get(timeout=120) == expected
+
+
+def test_the_cache_holds_both_latents_of_a_sample(full, tmp_path):
+    with Server(full.parent) as server:
+        loader = Loader(
+            f"{server.url}/{full.name}", 4, fields=["latent"], transforms=[RandomFlip()], cache_dir=tmp_path
+        )
+        assert plain(loader) == plain(Loader(full, 4, fields=["latent"], transforms=[RandomFlip()]))
+        server.requests.clear()
+        assert len(keys_of(loader)) == 45
+    assert not server.requests

@@ -187,3 +187,8 @@ def test_every_real_format_builds(corpus, out):
     # Each of these is transparent in its corner, at every depth and in every colour type.
     for name in (name for name in samples if name.startswith(("pngsuite/tb", "pngsuite/tp1"))):
         assert (samples[name][0, 0] == 255).all(), name
+
+
+def test_a_lower_quality_is_applied_even_where_nothing_else_changes(built, out):
+    built({"a.jpg": encoded(real_photo("chelsea.png"))}, image_format="auto", quality=30)
+    assert len(stored(out)["a.jpg"]["raw"]["jpg"]) < len(encoded(real_photo("chelsea.png"), quality=35))

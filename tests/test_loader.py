@@ -254,3 +254,32 @@ def test_dataset_works_in_a_dataloader(full, start_method):
     batches = list(torch.utils.data.DataLoader(dataset, 8, num_workers=1, multiprocessing_context=start_method))
     assert keys_of(batches) == list(members(full))
     assert torch.equal(batches[0]["clip_image"][0], first["clip_image"])
+
+
+def test_a_trainer_that_cuts_epochs_short_still_moves_on(full):
+    loader, seen = Loader(full, 4, fields=[]), set()
+    for epoch in range(3):
+        loader.sampler.set_epoch(epoch)
+        seen.add(tuple(keys_of(islice(loader, 2))))
+    assert len(seen) == 3
+    batches = iter(loader)
+    next(batches)
+    loader.set_epoch(7)
+    list(batches)
+    assert loader.epoch == loader.state_dict()["epoch"] == 7
+
+
+@pytest.mark.parametrize("steps", [999, -1])
+def test_a_state_outside_the_epoch_is_refused(full, steps):
+    with pytest.raises(OptionError):
+        Loader(full).load_state_dict(
+            Loader(full).state_dict() | {"done": [{"world_size": 1, "accumulate": 1, "steps": steps}]}
+        )
+
+
+def test_persistent_workers_see_a_datasets_epoch(full):
+    dataset = Dataset(full, fields=["clip_image", "caption"], transforms=[DropCaption(0.5)])
+    batches = torch.utils.data.DataLoader(dataset, 45, num_workers=1, persistent_workers=True)
+    first = next(iter(batches))["caption"]
+    dataset.set_epoch(1)
+    assert next(iter(batches))["caption"] != first

@@ -1,6 +1,9 @@
 """Our shards in Hugging Face datasets and in open_clip's training pipeline, after an update has renamed some."""
 
 import json
+import os
+import subprocess
+import sys
 
 import datasets
 import pytest
@@ -46,22 +49,28 @@ def test_hugging_face_guesses_right_for_a_single_shard(photos, out, tmp_path):
     assert "jpg" in datasets.load_dataset(str(out), split="train", cache_dir=tmp_path / "cache").features
 
 
-def test_open_clips_training_pipeline(updated, tiny_clip):
-    import open_clip
-    from open_clip_train.data import get_wds_dataset
-    from open_clip_train.params import parse_args
+OPEN_CLIP = """
+import sys
+import open_clip
+from open_clip_train.data import get_wds_dataset
+from open_clip_train.params import parse_args
 
-    arguments = parse_args(
-        ["--train-data", updated, "--dataset-type", "webdataset", "--batch-size", "5", "--workers", "1"]
+arguments = parse_args(["--train-data", sys.argv[1], *"--dataset-type webdataset --batch-size 5 --workers 1".split()])
+arguments.world_size, arguments.rank = 1, 0
+traits = open_clip.get_model_traits(open_clip.create_model(sys.argv[2]))
+transform, tokenizer = open_clip.image_transform(32, True), open_clip.get_tokenizer(sys.argv[2])
+loader = get_wds_dataset(arguments, transform, True, tokenizer=tokenizer, model_traits=traits).dataloader
+print(loader.num_samples, [(*batch["image"].shape, *batch["text"].shape) for batch in loader])
+"""
+
+
+def test_open_clips_training_pipeline(updated, tiny_clip, tmp_path):
+    """It needs the older webdataset that it pins, and finds the number of samples in sizes.json."""
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", "webdataset==0.2.86"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    command, environment = (
+        [sys.executable, "-c", OPEN_CLIP, updated, f"local-dir:{tiny_clip}"],
+        {"PYTHONPATH": str(tmp_path / "site")},
     )
-    arguments.world_size, arguments.rank = 1, 0
-    data = get_wds_dataset(
-        arguments,
-        open_clip.image_transform(32, True),
-        True,
-        tokenizer=open_clip.get_tokenizer("ViT-B-32"),
-        model_traits=open_clip.get_model_traits(open_clip.create_model(f"local-dir:{tiny_clip}")),
-    )
-    batches = [list(batch.values()) if isinstance(batch, dict) else batch for batch in data.dataloader]
-    assert data.dataloader.num_samples == 30  # from sizes.json
-    assert [(batch[0].shape, batch[1].shape) for batch in batches] == [((5, 3, 32, 32), (5, 77))] * 6
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.stdout.strip() == f"30 {[(5, 3, 32, 32, 5, 77)] * 6}", result.stderr[-2000:]

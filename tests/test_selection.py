@@ -248,3 +248,18 @@ def test_compressed_or_cut_shards_are_refused(cli, theirs, tmp_path):
     os.truncate(theirs / "part-001.tar", 5120)
     assert "part-001.tar is cut short" in cli("index", theirs).err
     assert "compressed" in cli("index", write(tmp_path / "gz", {"a.tar": tarred({"0.jpg": jpeg(0)}, "gz")})).err
+
+
+def test_other_peoples_quirks(cli, tmp_path):
+    members = {
+        "a.jpg": jpeg(0),
+        "a.json": '\ufeff{"caption": "in json", "label": 3}',
+        "b.jpg": jpeg(1)[:900],
+        "b.json": "{}",
+    }
+    cli("index", folder := write(tmp_path / "json", {"0.tar": tarred(members)}))
+    with pytest.warns(UserWarning, match="0/b is unusable"):
+        (batch,) = Loader(folder, 2, on_damage="substitute")
+    assert (batch["caption"], batch["label"].tolist(), batch["padding"].sum()) == (["in json"] * 2, [3, 3], 1)
+    apart = tarred({"a.jpg": jpeg(0), "b.jpg": jpeg(1), "a.txt": "a", "b.txt": "b"})
+    assert "not side by side" in cli("index", write(tmp_path / "apart", {"0.tar": apart})).err

@@ -216,3 +216,27 @@ def test_a_file_of_no_known_kind_is_named(tmp_path, out):
         build(write(tmp_path, {"list.csv": "a,b"}) / "list.csv", out)
     with pytest.raises(OptionError, match="nothing of --source-type lmdb"):
         build(tmp_path, out, source_type="lmdb")
+
+
+def test_shards_beside_a_test_shard_are_for_training_and_a_damaged_first_one_is_a_reject(shards, out):
+    (shards / "00002.tar").rename(shards / "test.tar")
+    (shards / "0.tar").touch()
+    manifest = build(shards, out)
+    assert (manifest.samples, manifest.notes["shards outside the split train"], list(rejects(out))) == (8, 1, ["0.tar"])
+
+
+def test_parquet_splits_number_their_classes_alike(tmp_path, out):
+    for name, classes in (("train", ["dog", "cat"]), ("test", ["dog", "ant"])):
+        pyarrow.parquet.write_table(
+            pyarrow.table({"image": [jpeg(0)] * 2, "label": classes}),
+            write(tmp_path / "in", {"README": ""}) / f"{name}.parquet",
+        )
+    for split in ("train", "test"):
+        assert build(tmp_path / "in", out / split, split=split).class_names == ["ant", "cat", "dog"]
+    assert "label" not in build(tmp_path / "in", out / "none", labels="none").fields
+
+
+def test_a_column_that_gives_nothing_is_a_slip(shards, out):
+    for option in ({"caption_column": "promt"}, {"drop": "dept"}):
+        with pytest.raises(OptionError, match=next(iter(option.values()))):
+            build(shards, out, **option)

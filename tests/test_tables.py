@@ -158,3 +158,36 @@ def test_real_coco(corpus, out):
         one["caption"].strip() for one in json.loads(table.read_text())["annotations"] if one["image_id"] == 5802
     ]
     assert stored(out)["train2017/000000005802.jpg"]["captions"] == expected
+
+
+def test_rows_for_another_folder_are_not_taken(tmp_path, out):
+    table = write(tmp_path, {"t.csv": "file_name,caption\nval/a.jpg,of val\ntrain/a.jpg,of train\n"}) / "t.csv"
+    sources = [write(tmp_path / name, {"a.jpg": jpeg(0)}) for name in ("train", "val", "test", "renamed")]
+    assert "table rows without an image" not in build(sources[:2], out, captions=table).notes
+    assert sorted(sample["captions"] for sample in Dataset(out, fields=["captions"])) == [["of train"], ["of val"]]
+    for source, told in zip(sources[2:], ("matches no image", "could both be a.jpg")):
+        with pytest.raises(OptionError, match=told):
+            build(source, tmp_path / "other", captions=table)
+
+
+def test_a_quote_in_a_plain_tsv_swallows_no_row(with_table, out):
+    with_table('file_name\tcaption\na.jpg\t"open\nc.jpg\ta screen of 12"\n')
+    assert [column(out, "caption")[name] for name in ("a.jpg", "c.jpg")] == ['"open', 'a screen of 12"']
+
+
+def test_a_folders_own_tables_add_up_or_can_be_ignored(images, with_table, tmp_path, out):
+    write(images, {"metadata.csv": "file_name,text\na.jpg,own\n", "dataset.json": '{"labels": ["cat", "dog"]}'})
+    with_table("file_name,score,secret\na.jpg,1,2\n", drop="secret")
+    assert result(out)["a.jpg"] == ("own", {"score": 1})
+    write(images, {"metadata.csv": "id,camera\n1,x\n"})
+    with pytest.raises(OptionError, match="--captions none"):
+        build(images, tmp_path / "other")
+    assert build(images, tmp_path / "other", captions="none").samples == 3
+
+
+@pytest.mark.parametrize(
+    "content", ["a.jpg,red fox\nc.jpg,ant", "a.jpg red fox\nc.jpg\tant", "file,class\na.jpg,red fox\nc.jpg,ant"]
+)
+def test_label_files(images, tmp_path, out, content):
+    assert build(images, out, labels=write(tmp_path, {"l": content}) / "l").class_names == ["ant", "red fox"]
+    assert column(out, "label") == {"a.jpg": 1, "c.jpg": 0, "sub/é.jpg": -1}

@@ -302,3 +302,37 @@ def test_flipping_without_flipped_latents_is_refused(photos, tiny_vae, out):
         Loader(out, 2, transforms=[RandomFlip()])
     build(photos, out, flip=True, update=True)
     assert len(list(Loader(out, 2, transforms=[RandomFlip()]))) == 6
+
+
+def cropping(sample):
+    return sample | {"image": sample["image"][:, :8, :8]}
+
+
+@pytest.mark.parametrize(
+    ("transforms", "fields", "told"),
+    [
+        ([v2.ToDtype(torch.float32, scale=True), Resize(32)], ["image"], "uint8 pixels and got float32"),
+        ([v2.ToDtype(torch.float32, scale=True), ToFloat()], ["image"], "uint8 pixels and got float32"),
+        ([Rename(image="hint"), CannyHint()], ["image"], "two fields"),
+        ([cropping], ["image", "latent"], "not the latent"),
+        ([cropping], ["image", "captoin"], "no field 'captoin'"),
+    ],
+)
+def test_what_only_a_batch_can_show_is_refused_then(full, transforms, fields, told):
+    with pytest.raises(OptionError, match=told):
+        next(iter(Loader(full, 2, fields=fields, transforms=transforms)))
+
+
+def test_crop_coordinates_leave_padding_out(out):
+    build([{"image": picture(0, (64, 96))}], out, size=64, fit="pad")  # 43 pixels wide, 10 from the left
+    assert next(samples(out, CenterCrop(32)))["crop_top_left"].tolist() == [16, 6]
+    assert next(samples(out, CenterCrop(32), RandomFlip(1)))["crop_top_left"].tolist() == [16, 5]
+
+
+def with_global_chance(sample):
+    return sample | {"r": np.random.rand()}
+
+
+def test_worker_processes_do_not_repeat_numpys_global_draws(cat):
+    drawn = [float(one["r"]) for one in samples(cat[0], with_global_chance, epochs=2, fields=[], processes=2)]
+    assert len(set(drawn)) == 16

@@ -207,7 +207,7 @@ def test_a_dry_run_forecasts_and_writes_nothing(cli, photos, out):
     assert forecast.bytes == pytest.approx(build(photos, out, size=32).bytes, rel=0.15)
     before = tree(out)
     write(photos, {"new.jpg": jpeg(50), "001.txt": "edited"}).joinpath("002.jpg").unlink()
-    assert "add 1 samples, redo 1, keep 10 and remove 1" in cli("build", photos, out, "--update", "--dry-run").out
+    assert "add 1, redo 1, keep 10 and remove 1" in cli("build", photos, out, "--update", "--dry-run").out
     assert tree(out) == before
 
 
@@ -279,3 +279,97 @@ def test_merging_keeps_every_sample_and_refuses_mismatched_features(full, tmp_pa
     assert (len(set(keys_of(Loader(out)))), manifest.rejects) == (6, {})
     with pytest.raises(OptionError, match="--drop latent"):
         build([full, tmp_path / "a"], tmp_path / "mixed")
+
+
+def test_a_lost_index_or_shard_never_costs_samples_silently(cli, photos, tmp_path, out):
+    build(photos, out, shard_samples=4)
+    more = photo_folder(tmp_path / "more", 2)
+    (out / "shard-000000.index").unlink()
+    with pytest.raises(BuildError, match="shardwriter index"):
+        build(more, out, append=True)
+    cli("index", out)
+    os.truncate(out / "shard-000001.tar", 100)
+    with pytest.raises(BuildError, match="remove 4 of"):
+        build(more, out, append=True)
+    (out / "sizes.json").unlink()
+    assert build(photos, out, update=True).samples == 12
+    assert cli("verify", out).status == 0
+
+
+def test_an_update_that_was_refused_or_given_up_leaves_no_strays(cli, run, photos, tmp_path, out):
+    run()
+    before = tree(out)
+    shutil.copytree(photos, tmp_path / "backup")
+    write(photos, {"001.jpg": jpeg(1)[:900]})
+    with pytest.raises(BuildError, match=r"\(001.jpg\)"):
+        run(update=True)
+    assert tree(out) == before
+
+    class Interrupted(Counting):
+        def encode(self, prepared):
+            if self.seen > 6:
+                raise KeyboardInterrupt
+            return super().encode(prepared)
+
+    shutil.copytree(tmp_path / "backup", photos, dirs_exist_ok=True)
+    with pytest.raises(KeyboardInterrupt):
+        build(photos, out, update=True, size=16, encoders=[Interrupted(), Counting("length", "captions")])
+    assert cli("verify", out).status == 1
+    run(update=True)
+    assert tree(out) == before
+
+
+def test_a_users_file_with_a_shards_name_is_not_touched(run, photos, out):
+    run()
+    write(out, {"shard-000003.tar": "mine", "shard-000009.index": "mine"})
+    with pytest.raises(BuildError, match="move it away"):
+        run(write(photos, {"new.jpg": jpeg(50)}), update=True)
+    (out / "shard-000003.tar").unlink()
+    run(update=True)
+    assert (out / "shard-000009.index").read_text() == "mine"
+
+
+def test_what_an_update_carries_over_and_what_it_does_not(photos, tmp_path, out):
+    build(photos, out, limit=3, source_name="mine", encoders=[Counting()])
+    table = write(tmp_path, {"t.csv": "file_name,score\n000.jpg,4\n"}) / "t.csv"
+    manifest = build(photos, out, update=True, captions=table, limit="none", drop="mean")
+    assert (list(manifest.sources), manifest.samples, len(Dataset(out, where="score > 2"))) == (["mine"], 12, 1)
+    relabelled = Counting()
+    for model in "AB":
+        relabelled.identity = {"model": model}
+        build(photos, out, update=True, encoders=[relabelled])
+    assert relabelled.seen == 24
+
+
+def test_an_appended_source_has_its_own_table_and_no_limit(photos, tmp_path, out):
+    tables = write(tmp_path, {"p.csv": "file_name,text\n000.jpg,of p", "m.csv": "file_name,text\n050.jpg,of m"})
+    build(photos, out, limit=2, captions=tables / "p.csv")
+    more = photo_folder(tmp_path / "more", 4, start=50)
+    assert build(more, out, append=True, captions=tables / "m.csv").samples == 6
+    build([photos, more], out, update=True, limit="none")
+    assert [column(out, "caption")[name] for name in ("000.jpg", "050.jpg")] == ["of p", "of m"]
+
+
+def test_merged_copies_overlap_once_and_namesakes_stay_apart(tmp_path, out):
+    for side, start in (("a", 0), ("b", 10)):
+        build(
+            write(tmp_path / side / "img", {f"{n}.jpg": jpeg(start + n) for n in range(4)}),
+            tmp_path / side.upper() / side,
+        )
+    build(tmp_path / "A/a", tmp_path / "part", limit=2)
+    assert build([tmp_path / "part", tmp_path / "A/a"], tmp_path / "overlap").samples == 4
+    build([tmp_path / "A/a", tmp_path / "B/b"], out)
+    build(write(tmp_path / "b/img", {"4.jpg": jpeg(14)}), tmp_path / "B/b", update=True)
+    assert build(tmp_path / "B/b", out, append=True, update=True).samples == 9
+
+
+def test_a_copy_never_pairs_latents_of_two_models(photos, tiny_vae, tmp_path, out):
+    build(photos, out, size=32, vae=tiny_vae, flip=True, latent_std=True)
+    slim = build(out, tmp_path / "slim", drop="latent_std")
+    assert [name for name in slim.fields if "latent" in name] == ["latent", "latent_flip", "latent_flip_std"]
+    assert [name for name in build(out, tmp_path / "other", vae=tiny_vae, vae_scale=3).fields if "latent" in name] == [
+        "latent"
+    ]
+    build(out, tmp_path / "bare", image_format="none")
+    with pytest.raises(OptionError, match="--image-format none"):
+        build([tmp_path / "bare", out], tmp_path / "mixed")

@@ -14,7 +14,7 @@ def copy(full, out):
 def test_any_changed_byte_fails(cli, photos, out):
     (photos / "bad.jpg").write_bytes(b"junk")
     build(photos, out, size=16, shard_samples=7)
-    assert cli("verify", out)[:2] == (0, f"{out}: 12 samples in 2 shards are as they were written\n")
+    assert cli("verify", out)[:2] == (0, f"{out}: all 12 samples are as they were written\n")
     chance = np.random.default_rng(0)
     for name, data in tree(out).items():
         for at in [0, len(data) - 1, *chance.integers(len(data), size=12)]:

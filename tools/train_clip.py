@@ -22,6 +22,8 @@ parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--learning-rate", type=float, default=5e-4)
 parser.add_argument("--out", default="clip.pt")
 run = parser.parse_args()
+if "RANK" not in os.environ:
+    parser.error("start this with torchrun")
 
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
 distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

@@ -1,6 +1,7 @@
 """Lets a plain function or a torchvision transform stand in the list of transforms."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from shardwriter.loaders.transforms.transform import Transform
 _RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson
     uniform_ normal_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_ _sample_dirichlet _standard_gamma"""
 _RANDOM_FUNCTIONS = frozenset(_RANDOM_NAMES.split())
+_OF_THE_FRAME = ("latent", "crop_top_left", "target_size")
 
 
 def as_transform(given: Any) -> Transform:
@@ -57,9 +59,10 @@ class _Function(Transform):
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         takes_rng = "rng" in inspect.signature(self.function).parameters
-        results = []
+        results, sizes = [], {name: batch.conditioning(name) for name in batch.sizes}
+        before = [picture.shape[:2] for picture in batch.fields.get("image", ())]
         for at, seed in enumerate(draws.seeds.tolist()):
-            sample = {name: _for_torch(name, column[at]) for name, column in batch.fields.items()}
+            sample = {name: _for_torch(name, column[at]) for name, column in (batch.fields | sizes).items()}
             with _OwnGenerator(seed):
                 result = self.function(sample, rng=np.random.default_rng(seed)) if takes_rng else self.function(sample)
             if not isinstance(result, Mapping):
@@ -69,8 +72,19 @@ class _Function(Transform):
             results.append(result)
         kept = {name: batch.fields[name] for name in ("key", "padding")}
         batch.fields = kept | {
-            name: _column(name, [one[name] for one in results]) for name in results[0] if name not in kept
+            name: _column(name, [one[name] for one in results]) for name in results[0] if name not in kept | sizes
         }
+        after = [picture.shape[:2] for picture in batch.fields.get("image", ())]
+        stale = [name for name in batch.pictures if [one.shape[:2] for one in batch.fields[name]] != after]
+        if (
+            before
+            and after
+            and after != before
+            and (stale := stale + [name for name in (*batch.fields, *sizes) if name in _OF_THE_FRAME])
+        ):
+            raise OptionError(
+                f"{self.function!r} changes the image's size and not the {stale[0]}: leave that out of fields="
+            )
 
 
 @dataclass(frozen=True)
@@ -95,7 +109,10 @@ class _Torchvision(Transform):
         schema.need("image", self)
         if "low_res" in schema.present:
             raise OptionError(f"{self} would change the image but not its low_res: put it before SuperResolution")
-        if len(schema.pictures) > 1 and not any(".v2." in kind.__module__ for kind in type(self.transform).__mro__):
+        is_v2 = any(".v2." in kind.__module__ for kind in type(self.transform).__mro__)
+        if not is_v2 and re.search(r"Random(Choice|Order)\(", repr(self.transform)):
+            raise OptionError(f"{self} draws from Python's global generator: use torchvision.transforms.v2")
+        if len(schema.pictures) > 1 and not is_v2:
             raise OptionError(
                 f"{self} would move the image but not {schema.pictures[1]}: use torchvision.transforms.v2"
             )
@@ -125,8 +142,10 @@ def _for_torch(name: str, value: Any) -> Any:
 def _column(name: str, values: list[Any]) -> Any:
     """Back to what the other transforms work on."""
     if name in PICTURE_FIELDS:
-        if not isinstance(values[0], torch.Tensor) or values[0].ndim != 3:
-            raise OptionError(f"a transform must leave {name} a tensor of channels × height × width")
+        if not isinstance(values[0], torch.Tensor) or values[0].ndim != 3 or values[0].dtype == torch.bfloat16:
+            raise OptionError(
+                f"a transform must leave {name} a tensor of channels × height × width that numpy can hold"
+            )
         return [value.as_subclass(torch.Tensor).permute(1, 2, 0).numpy() for value in values]
     if isinstance(values[0], torch.Tensor) and values[0].dtype != torch.bfloat16:
         values = [value.numpy() for value in values]

@@ -32,6 +32,8 @@ class DropCaption(Transform):
         check_probability(self, self.p)
 
     def check(self, schema: Schema) -> None:
+        unknown = [name for name in schema.text_features if name not in schema.empty_caption]
+        schema.refuse(unknown, self, "since no encoder of ours made it and the empty prompt's is not known")
         _before_tokens(self, schema)
 
     def apply(self, batch: Batch, draws: Draws) -> None:

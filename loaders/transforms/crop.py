@@ -28,8 +28,8 @@ class Reframe(Transform):
             raise OptionError(f"{self} would change the image but not its low_res: put it before SuperResolution")
         self._need_bytes(schema)
 
-    @staticmethod
-    def _sizes(batch: Batch) -> list[Size]:
+    def _sizes(self, batch: Batch) -> list[Size]:
+        batch.require_bytes(self)
         return [(image.shape[1], image.shape[0]) for image in batch.fields["image"]]
 
     @staticmethod
@@ -53,7 +53,7 @@ class Resize(Reframe):
     filter: str = "lanczos"
 
     def __post_init__(self) -> None:
-        parsed("size", self.size, values.whole(1))
+        object.__setattr__(self, "size", parsed("size", self.size, values.whole(1)))
         parsed("filter", self.filter, values.one_of(*FILTERS))
 
     def apply(self, batch: Batch, draws: Draws) -> None:

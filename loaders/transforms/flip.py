@@ -22,13 +22,13 @@ class RandomFlip(Transform):
         check_probability(self, self.p)
 
     def check(self, schema: Schema) -> None:
-        if "latent" in schema.present and self.p:
+        schema.refuse([name for name in schema.present if name.startswith("latent_flip")], self, "which would not flip")
+        if self.p and ("latent" in schema.present or "latent_std" in schema.present):
             if "latent_flip" not in schema.stored:
                 raise OptionError(
                     f"{self} needs flipped latents, since a latent cannot be mirrored: "
                     "run the build again with --flip --update"
                 )
-            schema.refuse([name for name in schema.present if name == "latent_flip"], self, "which would not flip")
             schema.flips_latent = True
 
     def choose(self, choices: Choices, draws: Draws) -> None:

@@ -23,6 +23,7 @@ class ToFloat(Transform):
         schema.floats = True
 
     def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.require_bytes(self)
         for name in batch.fields.keys() & PICTURE_FIELDS:
             if name in batch.helpers:
                 continue

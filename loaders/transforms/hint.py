@@ -23,6 +23,7 @@ class CannyHint(Transform):
         schema.add("hint")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.require_bytes(self)
         images = batch.fields["image"]
         hints = batch.fields["hint"] = batch.allocate([image.shape for image in images], np.uint8)
         for image, hint in zip(images, hints):

@@ -1,5 +1,6 @@
 """What a transform is. All its chance comes from `draws`, so a resumed run sees the same data."""
 
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,6 @@ class Transform:
             raise OptionError(f"{self} works on uint8 pixels: put it before ToFloat")
 
 
-def check_probability(owner: object, value: float) -> None:
-    if not isinstance(value, int | float) or not 0 <= value <= 1:
+def check_probability(owner: object, value: object) -> None:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise OptionError(f"{type(owner).__name__} takes a probability from 0 to 1, not {value!r}")

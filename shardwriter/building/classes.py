@@ -10,6 +10,7 @@ from shardwriter.format.sample import NO_LABEL
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
 from shardwriter.sources.captions import lines_of
+from shardwriter.sources.source import in_order
 from shardwriter.sources.tables.read import text_of
 from shardwriter.storage import open_store, read_location
 
@@ -20,6 +21,10 @@ class Classes:
     def __init__(self, sources: Sequence[Source], options: BuildOptions, stored: Mapping[str, str]) -> None:
         """`stored` are the classes of the dataset that is being updated, which keep their numbers."""
         present = {class_id: name for source in sources for class_id, name in source.classes.items()}
+        if options.labels == "none":
+            present = {}
+        elif all(list(source.classes) == in_order(source.classes) for source in sources):
+            present = {class_id: present[class_id] for class_id in in_order(present)}
         listed, from_dataset = _read_list(options.class_names, options) if options.class_names else ({}, False)
         self._names = {**stored, **present, **listed}
         self._everything, self._closed = list(listed or present), bool(listed)
@@ -27,7 +32,9 @@ class Classes:
         self._keep = options.keep_labels
         numbered = self._everything
         if not from_dataset and not options.keep_labels:
-            numbered = [one for one in numbered if (one in present or not present) and self._takes(one)]
+            numbered = [
+                one for one in numbered if (one in present or present.keys().isdisjoint(numbered)) and self._takes(one)
+            ]
         self._numbers = {class_id: number for number, class_id in enumerate(dict.fromkeys([*stored, *numbered]))}
 
     @property
@@ -39,12 +46,14 @@ class Classes:
         """The number and the name, or None for a class that is not taken."""
         if label is None:
             return (NO_LABEL, "") if self._subset is None else None
+        if isinstance(label, str) and self._closed and label.isdecimal() and label not in self._everything:
+            label = int(label)  # numbered folders, with a list of names in that order
         if isinstance(label, int) and not self._everything and not self._numbers:  # classes without names
             if self._subset is None or self._keep:
                 return (label, "") if self._takes(str(label)) else None
             return (self._subset[str(label)], "") if self._takes(str(label)) else None
         if isinstance(label, int):
-            by_place = self._closed and str(label) not in self._names and label < len(self._everything)
+            by_place = self._closed and str(label) not in self._everything and label < len(self._everything)
             label = self._everything[label] if by_place else str(label)
         if not self._takes(label):
             return None

@@ -31,14 +31,21 @@ class Comparison:
             holdings.rows["source"], np.array([string_code(one.name) for one in listing.sources], np.uint64)
         )
         if options.append:  # only the given sources can lose samples, and only with --update
-            self._kept = holdings.published & ~(given & options.update)
-        self.left_alone = int((self._kept & ~given).sum())
+            self._kept = holdings.published & holdings.current & ~(given & options.update)
+        self._others = self._kept & ~given
+
+    @property
+    def left_alone(self) -> int:
+        return int((self._others & ~self._seen).sum())
 
     def jobs(self, known_rejects: Collection[str] = ()) -> Iterator[Job]:
         holdings = self._holdings
         stamps = holdings.rows["stamp"]
         for job in self._listing.jobs():
             at = holdings.find(job.key)
+            if at is not None and job.record.key and self._others[at] and int(stamps[at]) != job.stamp:
+                job.set_apart()
+                at = holdings.find(job.key)
             if at is None:
                 self.new[job.key in known_rejects] += 1
             else:
@@ -54,12 +61,11 @@ class Comparison:
         """Published samples that the sources no longer list."""
         return int((self._holdings.published & ~self._kept & ~self._seen).sum())
 
-    def lost(self, keys: Sequence[bytes], digests: Sequence[bytes]) -> int:
-        """Published samples that are not kept and not made again, under their name or another."""
-        rows = self._holdings.rows[self._holdings.published & ~self._kept]
-        return int(
-            (~np.isin(rows["key"], np.array(keys, "S")) & ~np.isin(rows["digest"], np.array(digests, "S"))).sum()
-        )
+    def lost(self, made: Sequence[tuple[bytes, bytes]]) -> np.ndarray:
+        """Published samples that are not kept, and whose key or image digest is not among those `made`."""
+        rows, (keys, digests) = self._holdings.rows, np.array(made, "S").reshape(-1, 2).T
+        gone = ~np.isin(rows["key"], keys) & ~np.isin(rows["digest"], digests)
+        return np.flatnonzero(self._holdings.published & ~self._kept & gone)
 
     def kept_count(self) -> int:
         return int(self._kept.sum())

@@ -1,6 +1,8 @@
 """The folder that a build writes to: whose it is, what it holds, and what may be cleared away."""
 
 import json
+import re
+from dataclasses import replace
 from typing import Any
 
 from shardwriter.building.ledger import Ledger
@@ -47,8 +49,9 @@ class Destination:
         if names.MARKER not in self._sizes:
             self.store.write(names.MARKER, names.MARKER_TEXT)
 
-    def lost_shards(self) -> list[str]:
-        return [name for name, size in self._shards.items() if not self._has_shard(name, size)]
+    def lost_files(self) -> list[str]:
+        shards = [name for name, size in self._shards.items() if not self._has_shard(name, size)]
+        return shards + [name for name in (self.manifest.files if self.manifest else ()) if name not in self._sizes]
 
     def inputs(self) -> dict[str, Any]:
         """What the published dataset was built from, in brief."""
@@ -61,45 +64,53 @@ class Destination:
         return parse_rejects(self.store.read(names.REJECTS))
 
     def ledgers(self) -> dict[int, Ledger]:
-        """Those of the published shards, and of the shards that an interrupted build committed."""
+        """Those of the published shards, and of the shards that an interrupted build committed. That of
+        a published shard that is lost has no recipe, so its samples count as there and none serves again."""
         numbers = {number for name in self._sizes if (number := names.shard_number(name)) is not None}
         numbers = {n for n in numbers if n >= self.published_below or names.shard_name(n) in self._shards}
         listed = sorted(number for number in numbers if names.ledger_name(number) in self._sizes)
-        read = map_on_threads(lambda number: Ledger.read(self.store, number), listed, 16)
-        ledgers = {
-            ledger.number: ledger
-            for ledger in read
-            if ledger and (ledger.entry is None or self._has_shard(ledger.entry.name, ledger.entry.size))
-        }
-        for name in self._shards.keys() - self.lost_shards():
+        ledgers = {}
+        for ledger in filter(None, map_on_threads(lambda number: Ledger.read(self.store, number), listed, 16)):
+            if ledger.entry is None or self._has_shard(ledger.entry.name, ledger.entry.size):
+                ledgers[ledger.number] = ledger
+            elif ledger.entry.name in self._shards:
+                ledgers[ledger.number] = replace(ledger, recipe={})
+        for name, size in self._shards.items():
+            if self._sizes.get(name) == size and names.index_name(name) not in self._sizes:
+                raise BuildError(
+                    f"the index of {self.store.describe(name)} is missing: `shardwriter index` rebuilds it"
+                )
             if names.shard_number(name) not in ledgers:
                 raise BuildError(
                     f"{self.store} has no sound ledger for {name}, so it cannot be compared with a source; "
                     "build into a new folder"
                 )
+        for name in map(names.shard_name, numbers - ledgers.keys()):  # a kill can leave one of ours without its ledger
+            if name in self._sizes and not re.match(rb"[0-9a-f]{24}\.json\0", self.store.read_range(name, 0, 30)):
+                raise BuildError(f"{self.store.describe(name)} is not one of this dataset's shards: move it away")
         return ledgers
 
-    def needs_clearing(self) -> bool:
-        return bool(self._superseded()) or LEASE in self._sizes
+    def needs_clearing(self, unpublished: bool) -> bool:
+        return bool(self._superseded(unpublished)) or LEASE in self._sizes
 
-    def clear_away(self) -> None:
-        """The caller holds the lock."""
-        for name in self._superseded():
+    def clear_away(self, unpublished: bool) -> None:
+        """Delete the files of ours that the manifest does not need. The caller holds the lock."""
+        for name in self._superseded(unpublished):
             self.store.delete(name)
 
-    def _superseded(self) -> list[str]:
-        """Files of ours that the manifest does not need. The shards of an unfinished update stay."""
+    def _superseded(self, unpublished: bool) -> list[str]:
         assert self.manifest
         needed = {self.manifest.table, names.inputs_name(self.manifest.checksum)}
         superseded = []
         for name in filter(names.is_replaceable, self._sizes):
-            if (number := names.shard_number(name)) is not None:
-                shard = names.shard_name(number)
-                if shard in self._shards or (number >= self.published_below and shard in self._sizes):
-                    continue
-            if name not in needed:
-                superseded.append(name)
-        return superseded
+            number = names.shard_number(name)
+            if number is None or number < self.published_below:
+                stale = name not in needed and (number is None or names.shard_name(number) not in self._shards)
+            else:  # it is ours if it has a ledger, which is why ledgers go last
+                has_shard = names.shard_name(number) in self._sizes
+                stale = names.ledger_name(number) in self._sizes and (unpublished or not has_shard)
+            superseded += [name] * stale
+        return sorted(superseded, key=lambda name: name.startswith(names.LEDGER_FOLDER))
 
     def _has_shard(self, name: str, size: int) -> bool:
         return self._sizes.get(name) == size and names.index_name(name) in self._sizes

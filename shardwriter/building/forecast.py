@@ -25,7 +25,7 @@ class Forecast:
     def __str__(self) -> str:
         lines = [f"Source {name}: {kind}" for name, kind in self.sources.items()]
         lines += [
-            f"A build would add {self.new:,} samples, redo {self.changed:,}, keep {self.unchanged:,} "
+            f"Of the samples, a build would add {self.new:,}, redo {self.changed:,}, keep {self.unchanged:,} "
             f"and remove {self.removed:,}" + " (with --prune)" * bool(self.removed) + ".",
             f"The dataset would be about {human_bytes(self.bytes)} in {self.shards:,} shard{'s' * (self.shards != 1)}, "
             "less any rejects. Nothing was written.",

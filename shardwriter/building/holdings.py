@@ -68,15 +68,15 @@ class Holdings:
         if at is None or self.rows["digest"][at] != digest:
             place = _search(self._digests, digest)
             at = None if place is None else self._by_digest[place]
-        job.twin = None if at is None else self._twin(at)
+        job.twin = None if at is None or not self.ledgers[self.numbers[at]].recipe else self.twin(at)
         return job
 
     def copy(self, at: int) -> Copy:
         ledger, row = self.ledgers[self.numbers[at]], self.positions[at]
         notes = Counter({note: int(counts[row]) for note, counts in ledger.notes.items()})
-        return Copy(self._twin(at), ledger.origin(row), notes)
+        return Copy(self.twin(at), ledger.origin(row), notes)
 
-    def _twin(self, at: int) -> Twin:
+    def twin(self, at: int) -> Twin:
         ledger = self.ledgers[self.numbers[at]]
         return Twin(self._store, self._index(ledger.number).only(self.positions[at]), ledger.recipe)
 

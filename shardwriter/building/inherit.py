@@ -57,23 +57,35 @@ def inherit(
     offers: dict[str, list[Inherited]] = {}
     for source in (one for one in sources if isinstance(one, OwnSource)):
         manifest, same_pixels = source.dataset.manifest, _keeps_pixels(source, geometry)
+        if (
+            len(sources) == 1
+            and (unknown := dropped - {*manifest.fields, *manifest.members, *loaded, "metadata"})
+            and not options.update
+        ):
+            raise OptionError(f"--drop {min(unknown)}: {source.name} has no such field")
         unwanted, supplied = set(dropped), set[str]()
         for name, identity in manifest.encoders.items():
-            usable = not dropped & {name, *identity["fields"]} and (same_pixels or identity["reads"] == "captions")
+            fields = [field for field in identity["fields"] if field not in dropped and name not in dropped]
+            # Both latents must come from one VAE.
+            model = loaded.get(name) or loaded.get(name.removesuffix("_flip"))
+            same_model = model is None or meaning_of(identity) == meaning_of(model.identity)
+            if not same_model or not (same_pixels or identity["reads"] == "captions"):
+                if fields and name not in loaded:
+                    say(f"Leaving out the {name} of {source.name}, since the pixels or the model change", options.quiet)
+                fields = []
             if name in loaded:
-                usable = usable and meaning_of(identity) == meaning_of(loaded[name].identity)
-            elif usable:
+                fields = list(loaded[name].fields) if set(loaded[name].fields) <= set(fields) else []
+            elif fields:
                 empty = source.dataset.table.empty_caption
-                offers.setdefault(name, []).append(
-                    Inherited(name, identity["fields"], identity["reads"], identity, empty)
-                )
-            elif not dropped & {name, *identity["fields"]}:
-                say(f"Leaving out the {name} of {source.name}, since the pixels change", options.quiet)
-            (supplied if usable else unwanted).update(identity["fields"])
+                offers.setdefault(name, []).append(Inherited(name, fields, identity["reads"], identity, empty))
+            supplied.update(fields)
+            unwanted.update(set(identity["fields"]) - set(fields))
         needs_pixels = any(one.reads == "pixels" and one.fields[0] not in supplied for one in encoders)
         if not set(IMAGE_MEMBERS) & set(manifest.members):
-            if needs_pixels or not same_pixels or options.image_format not in ("auto", "none"):
-                raise OptionError(f"{source.name} holds no images, so its pixels cannot be encoded, resized or stored")
+            if needs_pixels or not same_pixels:
+                raise OptionError(f"{source.name} holds no images, so its pixels cannot be encoded or resized")
+            if options.image_format != "none" and (options.image_format != "auto" or len(sources) > 1):
+                raise OptionError(f"{source.name} holds no images: pass --image-format none")
         elif options.image_format == "none" and same_pixels and not needs_pixels:
             unwanted.add("image")
         source.members = [member for member in manifest.members if member == "json" or field_of(member) not in unwanted]

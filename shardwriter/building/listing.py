@@ -10,10 +10,11 @@ from shardwriter.building.classes import Classes
 from shardwriter.building.sieve import Sieve
 from shardwriter.building.work import Job
 from shardwriter.errors import BuildError, OptionError, Rejected
+from shardwriter.format.checksum import fingerprint
 from shardwriter.format.names import sample_key
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.format.shard import shuffle_rank
-from shardwriter.options import BuildOptions
+from shardwriter.options import CAPTIONS, BuildOptions
 from shardwriter.sources import Record, Source
 
 
@@ -24,6 +25,8 @@ class Listing:
         self.sources, self._options = sources, options
         self.fingerprints: dict[str, int] = {}  # of each source's records, once all have been seen
         self._sieve = Sieve(options)
+        # How an input is read is part of its stamp. A table shows in the stamps of the inputs that it touches.
+        self._reading = fingerprint([options.settings(CAPTIONS) | {"captions": None}, options.image_column])
         given = [(source, source.records()) for source in sources]
         for source, records in given:
             if isinstance(records, Sequence) and not records:
@@ -65,17 +68,20 @@ class Listing:
             repeated, previous = job.key == previous, job.key  # equal keys sort side by side
             yield _duplicate(job) if repeated else job
 
-        count, seen = len(self._ranks), set[int]()
+        count, seen = len(self._ranks), dict[int, int]()
         merging = len(self.sources) > 1
         for source, stream in self._streams:
             for _, job in self._taken(source, stream, count):
                 count += 1
+                if merging and job.record.key and seen.get(int(job.key, 16)) == job.stamp:
+                    source.notes["samples that another source has too, taken once"] += 1
+                    continue
                 if merging and job.record.key and (int(job.key, 16) in seen or self._is_listed(job.key)):
-                    job.key = sample_key(source.name, job.key)  # two datasets can have a key in common
+                    job.set_apart()
                 if merging or source.paths_may_repeat:
                     if (number := int(job.key, 16)) in seen:
                         _duplicate(job)
-                    seen.add(number)
+                    seen[number] = job.stamp if job.record.key else 0
                 yield job
 
     def _taken(self, source: Source, records: Iterable[Record], before: int) -> Iterator[tuple[int, Job]]:
@@ -85,7 +91,7 @@ class Listing:
 
         def kept() -> Iterator[tuple[int, Job]]:
             for position, record in enumerate(records):
-                if not self._sieve.takes(record.path, position):
+                if not self._sieve.takes(source.root, record.path, position):
                     source.notes["images left out by a list"] += 1
                 elif job := self._job(source, record):
                     yield position, job
@@ -98,13 +104,15 @@ class Listing:
         if not found and room != 0:
             raise _empty(source)
         self.fingerprints[source.name] = total % 2**64
+        if len(self.fingerprints) == len(self.sources) and not self._options.limit:
+            source.notes["entries of --include or --exclude that match no input"] = self._sieve.unmatched()
 
     def _job(self, source: Source, record: Record) -> Job | None:
         key = record.key
         if key is None or self._options.source_name:
             key = sample_key(source.name, key or record.path)
         try:
-            resolved = self.classes.resolve(record.label)
+            resolved = self.classes.resolve(None if self._options.labels == "none" else record.label)
         except Rejected as rejected:
             return Job(key, source.name, record, NO_LABEL, "", string_code(f"{key} {rejected}"), rejected)
         if resolved is None:
@@ -113,7 +121,7 @@ class Listing:
         # A synset without a name is no caption.
         as_caption = self._options.class_captions or (source.captions_are_classes and name != record.label)
         caption = name if as_caption else ""
-        stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp}")
+        stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp} {self._reading}")
         return Job(key, source.name, record, label, caption, stamp)
 
     def _is_listed(self, key: str) -> bool:

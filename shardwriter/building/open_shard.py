@@ -55,7 +55,9 @@ class OpenShard:
         rejected = [reject.key for reject in self._rejects]
         ledger = Ledger(self._number, preparer.recipe, preparer.layout, entry, rows, notes, aspect_error, rejected)
         ledger.write(self._store)
-        return Committed(ledger if preparer.options.update else ledger.brief(), self._rejects)
+        return Committed(
+            ledger if preparer.options.update or preparer.options.append else ledger.brief(), self._rejects
+        )
 
     def close(self) -> None:
         self._writer.close()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwriter.building import companions
-from shardwriter.building.recipe import Layout, Recipe
+from shardwriter.building.recipe import Layout, Recipe, kept_metadata
 from shardwriter.building.reuse import Copy, Twin
 from shardwriter.building.work import Draft, Job, Origin, Outcome
 from shardwriter.encoders import Encoder
@@ -54,14 +54,14 @@ class Preparer:
         placement = self.geometry.place(picture.size)
         facts = _facts(content, picture, placement, job, len(captions) or 1)
         members = self._reusable(job.twin, captions or [""]) if job.twin else {}
-        path = finished.path if finished else job.record.path
-        members |= text_members(facts, path, captions, content.metadata, self.layout.even_keys)
+        path, metadata = finished.path if finished else job.record.path, kept_metadata(content, self.options)
+        members |= text_members(facts, path, captions, metadata, self.layout.even_keys)
         members |= self._own_members(content, picture, placement)
 
         waiting = [encoder for encoder in self.encoders if f"{encoder.fields[0]}.npy" not in members]
         pixels = self._add_image(members, content, picture, placement, any(one.reads == "pixels" for one in waiting))
-        notes = _notes(content, picture, facts, bool(captions))
-        sample = Sample(job.key, facts, members, metadata_columns(content.metadata, self.layout.metadata))
+        notes = _notes(picture, facts, bool(captions), bool(metadata))
+        sample = Sample(job.key, facts, members, metadata_columns(metadata, self.layout.metadata))
         draft = Draft(
             sample, Origin(string_code(job.source), job.stamp, content.image_digest()), notes, job.source, path
         )
@@ -109,7 +109,8 @@ class Preparer:
     ) -> Any:
         """Store the image, and give its pixels if they had to be decoded."""
         image, source = self.layout.image_member, content.image
-        if image and image not in members and placement == Placement.whole(picture.size):
+        lowered = image != "png" and self.options.quality < BuildOptions.quality  # the user wants smaller files
+        if image and image not in members and placement == Placement.whole(picture.size) and not lowered:
             if content.finished and isinstance(source, bytes) and formats.member_suffix(source) == image:
                 members[image] = source
             elif image == "jpg" and (untouched := picture.untouched_jpeg()):
@@ -149,13 +150,13 @@ def _facts(content: Content, picture: Picture, placement: Placement, job: Job, c
     return Facts(*placement.size, *original, *resized, *corner, job.label, captions, job.record.repeats)
 
 
-def _notes(content: Content, picture: Picture, facts: Facts, captioned: bool) -> Counter[str]:
+def _notes(picture: Picture, facts: Facts, captioned: bool, with_metadata: bool) -> Counter[str]:
     notes: Counter[str] = Counter()
     for note, count in (
         ("images without a caption", not captioned),
         ("images with several captions", facts.caption_count > 1),
         (WITHOUT_LABEL, facts.label == NO_LABEL),
-        (WITH_METADATA, bool(content.metadata)),
+        (WITH_METADATA, with_metadata),
         ("images enlarged", facts.resized_width > facts.original_width or facts.resized_height > facts.original_height),
         ("broken colour profiles ignored", picture.broken_profile),
         (REPEATS, facts.repeats - 1),

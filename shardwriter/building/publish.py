@@ -15,8 +15,7 @@ from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject
 from shardwriter.format.table import Table
 
-# Left to guess, `datasets` takes a folder with more JSON files than shards for a JSON dataset.
-_FOR_HUGGING_FACE = b'configs:\n- config_name: default\n  data_files: "shard-*.tar"\n'
+_MOST_NAMED_SHARDS = 1000
 
 
 def edition_of(
@@ -32,7 +31,7 @@ def edition_of(
     manifest, files = edition(
         table,
         rejects,
-        {names.HUGGING_FACE: _FOR_HUGGING_FACE},
+        {names.HUGGING_FACE: _for_hugging_face(table)},
         pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
         mean_aspect_error=round(sum(ledger.aspect_error for ledger in ledgers) / samples, 6) if bucketed else None,
         fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(classes), metadata),
@@ -51,3 +50,10 @@ def edition_of(
         names.inputs_name(manifest.checksum): sealed(json.dumps(request.inputs(), sort_keys=True).encode()),
         **files,
     }
+
+
+def _for_hugging_face(table: Table) -> bytes:
+    """Left to guess, `datasets` takes a folder with more JSON files than shards for a JSON dataset."""
+    count = len(table.shards)
+    files = list(map(table.name, range(count))) if count <= _MOST_NAMED_SHARDS else "shard-*.tar"
+    return json.dumps({"configs": [{"config_name": "default", "data_files": files}]}).encode()  # JSON is YAML

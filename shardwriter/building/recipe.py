@@ -12,14 +12,15 @@ import numpy as np
 from shardwriter.building.companions import stored_members
 from shardwriter.building.work import Job
 from shardwriter.encoders import Encoder
-from shardwriter.errors import OptionError
+from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.fields import BATCH_FIELDS, field_of
+from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, add_types, even_keys
 from shardwriter.imaging import formats
 from shardwriter.imaging.buckets import Buckets
 from shardwriter.imaging.geometry import Geometry
-from shardwriter.options import CAPTIONS, GEOMETRY, IMAGES, SHARDS, BuildOptions
+from shardwriter.options import GEOMETRY, IMAGES, SHARDS, BuildOptions, flag_of
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources import Content
 
@@ -41,18 +42,17 @@ def geometry_of(options: BuildOptions) -> Geometry:
     return Geometry(options.size, options.fit, buckets, upscale, options.filter, options.background)
 
 
-def recipe_of(options: BuildOptions, encoders: Sequence[Encoder]) -> Recipe:
+def recipe_of(options: BuildOptions, encoders: Sequence[Encoder], metadata_types: Mapping[str, str]) -> Recipe:
     pixels = options.settings(GEOMETRY)
     images = options.settings(IMAGES)
     steps: dict[str, Any] = {
-        # A table or a list shows in the stamps of the inputs that it touches, so its name is not here.
-        "reading": [options.settings(CAPTIONS) | {"captions": None}, options.image_column],
+        "columns": dict(metadata_types),
         "members": [bool(options.conditioning), options.mask == "alpha", bool(options.mask), options.drop],
         "image": [pixels, images["image_format"], images["quality"]],
         "order": options.settings(SHARDS),
     }
     for encoder in encoders:
-        identity = {name: value for name, value in encoder.identity.items() if name not in ("model", "fields", "reads")}
+        identity = [meaning_of(encoder.identity), encoder.identity.get("precision")]
         steps[encoder.name] = [identity, list(encoder.fields), pixels if encoder.reads == "pixels" else None]
     return {step: fingerprint(inputs) for step, inputs in steps.items()}
 
@@ -98,12 +98,40 @@ def probe(
     own = sorted({*own, *(f"{name}.png" for name in COMPANIONS if getattr(options, name))})
     _check_names(own, encoded)
     metadata = dict(declared)
-    for content in contents:
-        add_types(metadata, content.metadata)
-    even = even_keys([content.metadata for content in contents])
+    kept = [kept_metadata(content, options) for content in contents]
+    for some in kept:
+        add_types(metadata, some)
+    even = even_keys(kept)
+    if contents:
+        _check_columns(first, contents, options)
     image_member = None if image_format == "none" else image_format
     layout = Layout(image_member, own, encoded, dict(sorted(metadata.items())), even, options.shard_samples)
     return layout, chain(first, jobs)
+
+
+def kept_metadata(content: Content, options: BuildOptions) -> Mapping[str, Any]:
+    if not options.drop:
+        return content.metadata
+    return {
+        key: value
+        for key, value in content.metadata.items()
+        if key not in options.drop and "metadata" not in options.drop
+    }
+
+
+def _check_columns(jobs: Sequence[Job], contents: Sequence[Content], options: BuildOptions) -> None:
+    """An option that names something which none of the first inputs has is a slip."""
+    has = {"caption_column": any(one.captions for one in contents), "label_column": any(job.label >= 0 for job in jobs)}
+    for name, found in has.items():
+        if not found and getattr(options, name) not in (None, "none") and not (options.captions or options.update):
+            raise OptionError(
+                f"{flag_of(name)} {getattr(options, name)} gives nothing for the first {len(contents)} inputs"
+            )
+    known = {name for one in contents for member in one.members for name in (member, field_of(member))}
+    known |= {"metadata", *(key for one in contents for key in one.metadata)}
+    for name in () if options.update or options.clip or any(one.finished for one in contents) else options.drop or ():
+        if name not in known:
+            raise OptionError(f"--drop {name}: the inputs have no such field{did_you_mean(name, known)}")
 
 
 def _format_for(content: Content) -> str | None:

@@ -8,6 +8,7 @@ from shardwriter.building.sieve import is_list_file
 from shardwriter.encoders import MODEL_OPTIONS
 from shardwriter.encoders.locate import is_local, public_name, split_architecture, weights_stamp
 from shardwriter.errors import OptionError
+from shardwriter.format.checksum import fingerprint
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.storage import Store, redact
 
@@ -26,7 +27,9 @@ def public_settings(options: BuildOptions) -> dict[str, Any]:
 def model_stamps(options: BuildOptions) -> dict[str, str]:
     """Enough to see that a model is unchanged without importing torch."""
     stamps = {name: weights_stamp(model) for name in MODEL_OPTIONS if (model := getattr(options, name))}
-    return stamps | {f"own {encoder.name}": repr(sorted(encoder.identity.items())) for encoder in options.encoders}
+    return stamps | {
+        f"own {encoder.name}": fingerprint([encoder.identity, list(encoder.fields)]) for encoder in options.encoders
+    }
 
 
 def ways_back(options: BuildOptions, store: Store) -> dict[str, list[str | None]]:
@@ -42,7 +45,7 @@ def inherited_settings(
     stored: Mapping[str, Any], ways: Mapping[str, list[str | None]], given: Mapping[str, Any], store: Store
 ) -> dict[str, Any]:
     settings = dict(stored)
-    for name in ways.keys() - given.keys():
+    for name in ways.keys() - (given.keys() - {"captions"} if given.get("append") else given.keys()):
         values = _each(settings[name])
         for at, way in enumerate(ways[name]):
             if way is None:

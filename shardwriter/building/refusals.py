@@ -17,14 +17,15 @@ from shardwriter.storage import Store
 _UPDATE = "pass --update to bring it in line, or build into a new folder"
 
 
-def same_settings(store: Store, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+def same_settings(store: Store, stored: Mapping[str, Any], wanted: Mapping[str, Any], appending: bool) -> None:
     differences = [
         f"{flag_of(name)} was {_show(stored[name])} and is now {_show(value)}"
         for name, value in wanted.items()
         if stored.get(name, value) != value
     ]
     if differences:
-        raise BuildError(f"{store} was built with other settings ({'; '.join(differences)}): {_UPDATE}")
+        remedy = "append first, and then change them with --update and every source" if appending else _UPDATE
+        raise BuildError(f"{store} was built with other settings ({'; '.join(differences)}): {remedy}")
 
 
 def same_encoders(
@@ -53,7 +54,7 @@ def changed_source(store: Store, comparison: Comparison, lost_shards: Sequence[s
     counts = {"new": comparison.new[False], "changed": comparison.changed, "removed": comparison.missing()}
     changes = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     return BuildError(
-        f"the source has changed since {store} was built ({changes or 'in rejects or class names'}): {_UPDATE}"
+        f"the source has changed since {store} was built ({changes or 'its name, rejects or classes'}): {_UPDATE}"
     )
 
 
@@ -62,14 +63,6 @@ def append_only_adds(store: Store, comparison: Comparison, options: BuildOptions
         raise BuildError(
             f"{store} already has {comparison.changed:,} other samples under the same source and file names: "
             "pass --source-name to add these beside them, or --update as well to replace them"
-        )
-
-
-def nothing_lost(store: Store, lost: int) -> None:
-    if lost:
-        raise BuildError(
-            f"the update would remove {lost:,} of the samples in {store}, so the dataset is unchanged: "
-            "pass --prune to allow it, or --append to keep the samples of other sources"
         )
 
 

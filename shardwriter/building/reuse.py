@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwriter.building.work import Draft, Origin
+from shardwriter.errors import DamagedError
 from shardwriter.format.index import Index
 from shardwriter.format.sample import Sample
 from shardwriter.storage import Store
@@ -31,4 +32,7 @@ class Copy:
     notes: Counter[str]
 
     def draft(self) -> Draft:
-        return Draft(self.twin.read(), self.origin, self.notes)
+        try:
+            return Draft(self.twin.read(), self.origin, self.notes)
+        except DamagedError as error:
+            raise DamagedError(f"{error}; delete that shard, and --update makes it again from the source") from None

@@ -6,7 +6,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from shardwriter.building import refusals
+import numpy as np
+
+from shardwriter.building import losses, refusals
 from shardwriter.building.comparison import Comparison
 from shardwriter.building.destination import Destination
 from shardwriter.building.engine import Engine
@@ -26,6 +28,7 @@ from shardwriter.errors import BuildError, OptionError
 from shardwriter.format import names
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, rejects_file
+from shardwriter.format.sample import string_code
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.progress import Progress, say
 from shardwriter.storage import Location
@@ -61,7 +64,9 @@ class Build:
                 holdings = self._holdings(request.destination, encoders)
                 comparison = Comparison(request.listing, holdings, options)
                 pipeline, jobs = self._pipeline(holdings, encoders, comparison.jobs())
-                return forecast(pipeline, jobs, comparison, holdings, request.source_kinds())
+                result = forecast(pipeline, jobs, comparison, holdings, request.source_kinds())
+                foreseen = len(holdings) and request.listing.repeatable
+                return replace(result, removed=len(self._foreseen_losses(holdings))) if foreseen else result
             if old and not options.update and not options.append:
                 return self._confirm_unchanged(self._holdings(request.destination, encoders))
             with self._store.lock():
@@ -79,14 +84,23 @@ class Build:
         return Cluster()
 
     def _holdings(self, destination: Destination, encoders: Sequence[Encoder]) -> Holdings:
-        recipe = recipe_of(self._options, encoders)
-        return Holdings(self._store, destination.ledgers(), destination.published_below, recipe)
+        ledgers, below = destination.ledgers(), destination.published_below
+        recipe = recipe_of(self._options, encoders, self._request.metadata_types())
+        if self._options.append and self._old:
+            # The published shards fix the columns. An interrupted update of other sources is not this run's to finish.
+            recipe["columns"] = next(
+                (one.recipe["columns"] for n, one in ledgers.items() if n < below and one.recipe), ""
+            )
+            given = np.array([string_code(source.name) for source in self._request.sources], np.uint64)
+            ledgers = {n: one for n, one in ledgers.items() if n < below or np.isin(one.rows["source"], given).all()}
+        return Holdings(self._store, ledgers, below, recipe)
 
     def _leave_as_is(self) -> Manifest:
         assert self._old
-        if self._request.destination.needs_clearing():  # a build was killed just after it published
+        # A build was killed just after it published, or an update was given up.
+        if self._request.destination.needs_clearing(unpublished=self._options.update):
             with self._store.lock():
-                Destination(self._store).clear_away()
+                Destination(self._store).clear_away(unpublished=self._options.update)
         say(f"{self._store} is up to date", self._options.quiet)
         return self._old
 
@@ -95,10 +109,8 @@ class Build:
         comparison = Comparison(request.listing, holdings, self._options)
         for _ in comparison.jobs({reject.key for reject in request.destination.rejects()}):
             pass
-        if not request.same_sources() or list(request.listing.classes.names.values()) != getattr(
-            self._old, "class_names", []
-        ):
-            raise refusals.changed_source(self._store, comparison, request.destination.lost_shards())
+        if not request.same_sources():
+            raise refusals.changed_source(self._store, comparison, request.destination.lost_files())
         return self._leave_as_is()
 
     def _look_ahead(self, holdings: Holdings) -> int | None:
@@ -109,23 +121,23 @@ class Build:
         comparison = Comparison(listing, holdings, self._options)
         total = sum(1 for _ in comparison.jobs())
         refusals.append_only_adds(self._store, comparison, self._options)
-        if comparison.missing() and not self._options.prune:
-            # A renamed file is not a loss, and only its content can tell.
-            made = list(
-                map_on_threads(Job.identify, Comparison(listing, holdings, self._options).jobs(), self._readers)
-            )
-            refusals.nothing_lost(
-                self._store, comparison.lost([key for key, _ in made], [digest for _, digest in made])
-            )
+        if holdings.published.any() and not self._options.prune and (comparison.missing() or not self._options.ray):
+            losses.refuse_losses(self._store, holdings, self._foreseen_losses(holdings))
         return total + comparison.survivor_count()
+
+    def _foreseen_losses(self, holdings: Holdings) -> np.ndarray:
+        comparison = Comparison(self._request.listing, holdings, self._options)
+        jobs = list(comparison.jobs())
+        # New files matter only as the new names of missing ones.
+        relevant = jobs if comparison.missing() else (job for job in jobs if holdings.find(job.key) is not None)
+        return comparison.lost(losses.foresee(relevant, holdings, self._request.geometry, self._readers))
 
     def _pipeline(
         self, holdings: Holdings, encoders: Sequence[Encoder], jobs: Iterator[Job]
     ) -> tuple[Pipeline, Iterator[Job]]:
         options, layout = self._options, holdings.layout
         if layout is None:
-            declared = {key: kind for one in self._request.sources for key, kind in one.metadata_types.items()}
-            layout, jobs = probe(jobs, options, encoders, declared, self._readers)
+            layout, jobs = probe(jobs, options, encoders, self._request.metadata_types(), self._readers)
         if layout.image_member is None and not layout.encoded_members and not layout.own_members:
             raise OptionError("--image-format none leaves nothing to train on: add --vae or --clip")
         if (options.update and len(holdings)) or not holdings.current.all():
@@ -152,11 +164,9 @@ class Build:
         ledgers = sorted(comparison.standing() + made, key=lambda ledger: ledger.number)
         rejects = self._accept_rejects(committed, sum(one.samples for one in ledgers) - comparison.left_alone)
         refusals.append_only_adds(self._store, comparison, options)
-        if options.update and not options.prune:
-            keys, digests = (
-                [value for ledger in made for value in ledger.rows[name].tolist()] for name in ("key", "digest")
-            )
-            refusals.nothing_lost(self._store, comparison.lost(keys, digests))
+        if self._old and not options.prune:
+            lost = comparison.lost([pair for ledger in made for pair in ledger.rows[["key", "digest"]].tolist()])
+            losses.refuse_losses(self._store, holdings, lost, after_work=True)
         return self._publish(destination, ledgers, rejects, encoders, [*holdings.ledgers.values(), *made])
 
     def _accept_rejects(self, committed: Sequence[Committed], samples: int) -> list[Reject]:
@@ -185,5 +195,5 @@ class Build:
         for name, data in files.items():
             self._store.write(name, data)
         self._store.clear_unfinished()
-        Destination(self._store).clear_away()
+        Destination(self._store).clear_away(unpublished=True)
         return manifest

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwriter.errors import Rejected
+from shardwriter.format.names import sample_key
 from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import Sample
 from shardwriter.sources import Content, Record
@@ -23,6 +24,10 @@ class Job:
     stamp: int
     loaded: Content | Rejected | None = None
     twin: "Twin | None" = None
+
+    def set_apart(self) -> None:
+        """A new key, for a sample of one of our datasets whose own key is taken by another."""
+        self.key = sample_key(self.source, self.key)
 
     def preload(self) -> "Job":
         if self.loaded is None:

@@ -1,7 +1,7 @@
 """Writes a dataset in another tool's layout. Every name is made here, so no stored name can steer a write."""
 
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from typing import IO, Protocol
 
@@ -56,13 +56,23 @@ def export(dataset: StoredDataset, dest: Store, to: str) -> None:
             folder, _, name = dest.root.rpartition("/")
             dest.above(folder).write_with(name, lambda file: _write_zip(file, made, layout))
         else:
-            for _ in made:
-                pass
-            name, parts = layout.last_file()
-            dest.write_with(name, lambda file: file.writelines(parts))
+            _write_folder(dest, made, layout)
 
 
-def _counted(made: Iterable[Files], progress: Progress) -> Iterator[Files]:
+def _write_folder(dest: Store, made: Generator[Files], layout: Layout) -> None:
+    try:
+        for _ in made:
+            pass
+        name, parts = layout.last_file()
+        dest.write_with(name, lambda file: file.writelines(parts))
+    except BaseException:  # it was empty, and must be so again for the next try
+        made.close()
+        for file in list(dest.walk(is_litter)):
+            dest.delete(file.name)
+        raise
+
+
+def _counted(made: Iterable[Files], progress: Progress) -> Generator[Files]:
     for files in made:
         progress.advance()
         yield files

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
@@ -38,6 +39,9 @@ def index_folder(
         raise OptionError(f"--workers takes a whole number from 1 up, not {workers}")
     if is_pattern(shards):
         shards, files = matching(shards)
+    elif single := shards.stat(""):
+        folder, _, name = shards.root.rpartition("/")
+        shards, files = shards.above(folder), [single._replace(name=name)]
     else:
         if indexes is None and (ours := _our_own(shards)):
             _repair(ours)
@@ -56,7 +60,9 @@ def index_folder(
         indexes.write(names.MARKER, names.MARKER_TEXT)
         notes = {file: note for file, note in zip(files, map_on_threads(partial(_note, indexes), files, 16)) if note}
         if old and not update and (len(notes) < len(files) or len(files) != old.settings["files"]):
-            raise BuildError(f"the shards in {shards} have changed since they were indexed: pass --update")
+            raise BuildError(
+                f"the shards in {shards} are not those indexed: pass --update, or --index for a second set"
+            )
         todo = sorted(set(files) - notes.keys())
         with closing(Progress(len(todo), quiet=False, unit="shards")) as progress:
             for file, note in zip(todo, _indexed(shards, indexes, todo, workers or usable_cores())):
@@ -147,7 +153,12 @@ def _edition(shards: Store, notes: Sequence[dict[str, Any]]) -> tuple[Manifest, 
         example = f", such as {rejects[0].path}: {rejects[0].detail}" if rejects else ""
         raise BuildError(f"the shards in {shards} hold no usable sample{example}")
     members = sorted({member for note in notes for member in note["members"]})
-    metadata = {key: kind for note in reversed(notes) for key, kind in note["metadata"].items()}
+    types = {pair for note in notes for pair in note["metadata"].items()}
+    kinds = Counter(key for key, _ in types)
+    metadata = {key: kind for key, kind in sorted(types) if kinds[key] == 1}  # a key of two types cannot be filtered by
+    for note in notes:
+        if "jpg" in members and note["members"] and "jpg" not in note["members"]:
+            raise BuildError(f"{note['entry'][0]} has no images and other shards do: index those by a glob or a range")
     labelled = sum(note["unlabelled"] for note in notes) < samples
     return edition(
         table,

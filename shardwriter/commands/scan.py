@@ -84,14 +84,18 @@ def scan(store: Store, shard: str) -> Scanned:
     """Keys may repeat from shard to shard, so a sample's key starts with its shard's name. Whatever its
     format, the image is indexed as the member jpg, and the caption as txt."""
     found: dict[str, tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]] = {}
-    rejects = []
+    rejects, met = [], set[str]()
     with store.open(shard, 8 << 20 if store.remote else 1 << 18) as stored:
         file = _Hashing(stored)
         for own_key, members in _samples(file, store.describe(shard)):
             key = f"{shard.removesuffix('.tar')}/{own_key}".encode(errors="backslashreplace").decode()
+            if key in met:
+                raise OptionError(
+                    f"the members of {own_key} in {store.describe(shard)} are not side by side, so it is no "
+                    "WebDataset shard: `shardwriter build` takes any tar"
+                )
+            met.add(key)
             try:
-                if key in found:
-                    raise Rejected("duplicate id", f"{own_key} comes twice in the shard, and not side by side")
                 found[key] = _describe(members)
             except Rejected as rejected:
                 rejects.append(Reject("", f"{shard}/{own_key}", rejected.reason, rejected.detail, key))
@@ -126,8 +130,8 @@ def _describe(members: dict[str, Member]) -> tuple[Facts, dict[str, Any], dict[s
         for suffix, member in members.items():
             if suffix.rpartition(".")[2] in foreign.CAPTION_MEMBERS:
                 member.data.decode()
-        metadata = foreign.parse_metadata(members["json"].data.decode()) if "json" in members else {}
-        number = int(label.data) if label else NO_LABEL
+        metadata = foreign.parse_metadata(members["json"].data.decode("utf-8-sig")) if "json" in members else {}
+        number = int(label.data) if label else own if type(own := metadata.get("label")) is int else NO_LABEL
     except ValueError as error:
         raise Rejected(
             "bad record", f"its caption is not UTF-8, its json not JSON or its cls no number: {error}"

@@ -133,9 +133,15 @@ def _decoded(dataset: StoredDataset, model: str, places: Sequence[Place]) -> lis
     import torch
 
     from shardwriter.encoders import autoencoders
+    from shardwriter.encoders.runtime import weights_hash
     from shardwriter.encoders.vae_files import read_vae
 
+    if not model and "/" not in identity["model"]:
+        raise OptionError(f"the dataset's VAE, {identity['model']}, was a local one: pass its path after --latents")
     vae = read_vae(model or identity["model"], dataset.manifest.settings.get("vae_family"), decoder=True)
+    encoding = [pair for pair in vae.state_dict().items() if not pair[0].startswith(("decoder.", "post_quant_conv."))]
+    if weights_hash(encoding) != identity["weights"]:
+        raise OptionError(f"--latents {model}: this is not the VAE that the dataset was built with")
     pairs = []
     for place in places:
         sample = Opened.read(dataset, *place, (*IMAGE_MEMBERS, "json", "latent.npy"))

@@ -27,6 +27,8 @@ class StoredDataset:
 
     @classmethod
     def at(cls, shards: Store, indexes: Store | None = None) -> "StoredDataset":
+        if shards.root.endswith(".tar"):
+            raise DatasetError(f"{shards} names shards: pass their folder, once `shardwriter index` has indexed them")
         indexes, manifest = find_manifest(shards, indexes)
         return cls(shards, indexes, manifest, Table.read(indexes, manifest))
 
@@ -39,6 +41,8 @@ class StoredDataset:
             updated = Manifest.read(self.indexes).table != self.manifest.table
         except ShardwriterError:
             updated = False
+        if not updated and ".index: " in str(error):
+            return NotFoundError(f"{error}; `shardwriter index` rebuilds it")
         return (
             DatasetError(f"{self.shards} was updated while it was being read: open it again ({error})")
             if updated

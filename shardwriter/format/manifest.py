@@ -54,7 +54,7 @@ class Manifest:
             content = json.loads(store.read(MANIFEST))
         except NotFoundError:
             if store.stat(MARKER):
-                raise DatasetError(f"{store} is not finished: run its build command again") from None
+                raise DatasetError(f"{store} is not finished: run the command that began it again") from None
             raise DatasetError(f"no dataset at {store}: {MANIFEST} is not there") from None
         except ValueError as error:
             raise DamagedError(f"{where} is damaged: {error}") from error
@@ -87,4 +87,5 @@ def find_manifest(shards: Store, indexes: Store | None = None) -> tuple[Store, M
 
 def meaning_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """The part of an encoder's identity that must agree for its outputs to be used together."""
-    return {key: value for key, value in identity.items() if key not in ("model", "precision", "fields", "reads")}
+    ignored = ("precision", "fields", "reads", *["model"] * ("weights" in identity))
+    return {key: value for key, value in identity.items() if key not in ignored}

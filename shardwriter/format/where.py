@@ -96,6 +96,8 @@ def _column(name: str, manifest: Manifest) -> tuple[str, Callable[[Any], Any]]:
         def encode(value: Any) -> Any:
             if not isinstance(value, wanted):
                 raise OptionError(f"{name} holds {what}, which cannot be compared with {value!r}")
+            if isinstance(value, int) and abs(value) > 2**53:
+                raise OptionError(f"an index holds numbers to 53 bits, too few for {value}: store such ids as text")
             return convert(value)
 
         return encode

@@ -2,21 +2,24 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from shardwriter.errors import OptionError
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.sources import recognise
-from shardwriter.sources.arrow import HuggingFaceSource
+from shardwriter.sources.arrow import ArrowSource, HuggingFaceSource
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.iterable import IterableSource
 from shardwriter.sources.own import OwnSource
 from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.sources.source import Content, Record, Source
+from shardwriter.sources.webdataset import WebDatasetSource
 from shardwriter.storage import File, Store, open_store
 
-__all__ = ["Content", "Record", "Source", "open_sources"]
+__all__ = ["Content", "Record", "Source", "check_tables", "open_sources"]
 
 
 def open_sources(given: Any, options: BuildOptions, destination: Store) -> list[Source]:
@@ -52,6 +55,15 @@ def _open(given: Sequence[Any], options: BuildOptions, destination: Store) -> It
             kind = kinds[extension] = kinds.get(extension) or recognise.kind_of_file(store, file, options)
             alone = file.name if kind in ("zip", "lmdb") else ""
             gathered.setdefault((store.root, kind, alone), (store, []))[1].append(file)
+    images = [gathered.pop(key) for key in list(gathered) if key[1] == "image" and not gathered[key][0].remote]
+    if images:  # from photos/*/*.jpg, whose folders may be classes
+        above = images[0][0].above(os.path.commonpath([store.root for store, _ in images]))
+        files = [
+            file._replace(name=os.path.relpath(f"{store.root}/{file.name}", above.root))
+            for store, some in images
+            for file in some
+        ]
+        gathered[above.root, "image", ""] = above, files
     for (_, kind, _), (store, files) in gathered.items():
         yield recognise.from_files(store, sorted(set(files)), options, kind)
 
@@ -83,11 +95,26 @@ def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | N
 
 def _check_use(sources: Sequence[Source], options: BuildOptions) -> None:
     """An option that no source can follow must not pass unnoticed."""
-    needs = {
+    needs: dict[str, tuple[Any, Any, str]] = {
         "captions": (options.captions, FilesSource, "folders, zips and plain tars"),
         "labels": (options.labels not in ("auto", "none"), FilesSource, "folders, zips and plain tars"),
+        "image_column": (options.image_column, (ArrowSource, HuggingFaceSource, WebDatasetSource), "rows and shards"),
+        "file_column": (options.file_column, FilesSource, "tables"),
         "where": (options.where, OwnSource, "a source that shardwriter built"),
     }
     for name, (given, kind, described) in needs.items():
         if given and not any(isinstance(source, kind) for source in sources):
-            raise OptionError(f"{flag_of(name)} goes with {described}, and the source is a {sources[0].kind}")
+            raise OptionError(
+                f"{flag_of(name)} goes with {described}, and the source is a {sources[0].kind}"
+                + "; --source-type can overrule that"
+            )
+
+
+def check_tables(sources: Sequence[Source], may_miss: Collection[str]) -> None:
+    """Once the sources are listed: a table must match an image of at least one of them."""
+    uses = [source.table_uses for source in sources if isinstance(source, FilesSource)]
+    for table in {table for some in uses for table in some} - set(may_miss):
+        own = [some[table] for some in uses if table in some]
+        if not (matched := np.logical_or.reduce([use.matched for use in own])).any():
+            raise OptionError(own[0].complaint)
+        sources[0].notes["table rows without an image"] += int((~matched).sum())

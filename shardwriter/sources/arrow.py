@@ -9,7 +9,7 @@ from shardwriter.errors import BuildError, OptionError, import_extra, one_line
 from shardwriter.options import BuildOptions
 from shardwriter.sources import cells
 from shardwriter.sources.iterable import IterableSource
-from shardwriter.sources.source import Record
+from shardwriter.sources.source import Record, in_order
 from shardwriter.sources.splits import choose_split, files_of_split
 from shardwriter.sources.tables import columns
 from shardwriter.storage import Store
@@ -41,7 +41,7 @@ class _RowsSource(IterableSource):
 
     def _item(self, row: dict[str, Any], path: str) -> dict[str, Any]:
         item = {"id": path, "image": row.pop(self._image), "caption": row.pop(self._caption or "", None)}
-        if self._label and cells.is_label(row[self._label]):
+        if self._label and self._label in row and cells.is_label(row[self._label]):
             label = cells.label(row.pop(self._label))
             item["label"] = self._ids[label] if isinstance(label, int) and label < len(self._ids) else label
         return item | {"metadata": row}
@@ -50,8 +50,9 @@ class _RowsSource(IterableSource):
 class ArrowSource(_RowsSource):
     def __init__(self, name: str, store: Store, files: Sequence[str], options: BuildOptions) -> None:
         super().__init__(name, self._rows(), options)
-        self._store = store
+        self._store, self._every_file = store, sorted(files)
         self._files, self.split = files_of_split(sorted(files), options.split, name)
+        self.notes[f"files outside the split {self.split}"] = len(files) - len(self._files)
         self.kind = "Arrow" if files[0].endswith(".arrow") else "Parquet"
         if self.split and len(configurations := sorted({file.rpartition("/")[0] for file in self._files})) > 1:
             raise OptionError(f"{name} has several configurations: pass one of its folders {', '.join(configurations)}")
@@ -64,7 +65,18 @@ class ArrowSource(_RowsSource):
             images = [one.name for one in schema if "binary" in str(one.type) and not str(one.type).startswith("list")]
             self._settle(schema.names, images, {name: one["names"] for name, one in features.items() if "names" in one})
             self.total = rows if len(self._files) == 1 else None
+            text_labels = self._label and "string" in str(schema.field(self._label).type)
+        if text_labels:  # of every split, so that all number their classes alike
+            self.classes = {name: name for name in in_order(self._class_names())}
         return super().records()
+
+    def _class_names(self) -> Iterator[str]:
+        for file in self._every_file:
+            with self._open(file, [self._label or ""]) as (schema, batches, _):
+                for batch in batches if self._label in schema.names else ():
+                    yield from filter(
+                        None, (str(cells.label(one) or "") for one in batch[self._label].unique().to_pylist())
+                    )
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for file in self._files:
@@ -77,7 +89,7 @@ class ArrowSource(_RowsSource):
                     yield self._item(row, f"{file}/{number}")
 
     @contextmanager
-    def _open(self, name: str) -> Iterator[tuple[Any, Iterable[Any], int | None]]:
+    def _open(self, name: str, only: list[str] | None = None) -> Iterator[tuple[Any, Iterable[Any], int | None]]:
         arrow, parquet = (import_extra(module, "parquet", "Parquet") for module in ("pyarrow", "pyarrow.parquet"))
         try:
             with self._store.open(name) as file:
@@ -87,7 +99,8 @@ class ArrowSource(_RowsSource):
                     # Without a buffer size, a whole row group is read at once.
                     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
                     groups = (
-                        table.iter_batches(_BATCH_ROWS, [n], use_threads=False) for n in range(table.num_row_groups)
+                        table.iter_batches(1 << 16 if only else _BATCH_ROWS, [n], only, use_threads=False)
+                        for n in range(table.num_row_groups)
                     )
                     yield table.schema_arrow, (batch for group in groups for batch in group), table.metadata.num_rows
                 elif magic == b"ARRO":
@@ -124,3 +137,5 @@ class HuggingFaceSource(_RowsSource):
         self._settle(
             list(features), images, {name: one.names for name, one in features.items() if hasattr(one, "names")}
         )
+        if self._label and getattr(features[self._label], "dtype", "") == "string" and hasattr(dataset, "unique"):
+            self.classes = {name: name for name in in_order(filter(None, dataset.unique(self._label)))}

@@ -14,12 +14,13 @@ from shardwriter.sources.source import Content, LazyRecords, Record, Source
 from shardwriter.sources.splits import choose_split
 from shardwriter.sources.trees.tree import Read
 
-_FILES = {"train": r"data_batch_\d|train", "test": "test_batch|test", "names": r"(batches\.)?meta"}
+_FILES = re.compile(r"(?P<train>data_batch_\d|train)|(?P<test>test_batch|test)|(?P<names>(?:batches\.)?meta)")
 _IMAGE_BYTES = 3 * 32 * 32
 
 
 def role_of(path: str) -> str | None:
-    return next((role for role, name in _FILES.items() if re.fullmatch(name, path.rpartition("/")[2])), None)
+    match = _FILES.fullmatch(path.rpartition("/")[2])
+    return match and match.lastgroup
 
 
 def is_cifar(paths: Iterable[str]) -> bool:

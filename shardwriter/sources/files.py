@@ -16,8 +16,8 @@ from shardwriter.options import BuildOptions, flag_of
 from shardwriter.sources import folders
 from shardwriter.sources.captions import SIDECAR_EXTENSIONS, read_sidecar
 from shardwriter.sources.sidecars import ByName, stem_of
-from shardwriter.sources.source import Content, LazyRecords, Record, Source
-from shardwriter.sources.tables.join import Joined, is_own_table
+from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
+from shardwriter.sources.tables.join import Joined, TableUse, is_own_table
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import Read, Tree, clean_path
 from shardwriter.storage import open_store
@@ -32,6 +32,8 @@ class FilesSource(Source):
         super().__init__(name)
         self.kind, self.remote, self.paths_may_repeat = tree.kind, tree.remote, tree.sequential
         self._tree, self._options, self._own_name = tree, options, name
+        self.table_uses: dict[str, TableUse] = {}
+        self.root = tree.store.root if isinstance(tree, FolderTree) else ""
         self._imagenet = options.source_type == "imagenet"
 
     def records(self) -> Sequence[Record] | Iterator[Record]:
@@ -39,8 +41,8 @@ class FilesSource(Source):
         images, sidecars, tables = self._sort_files()
         if not len(images):
             return []
-        self._joined = Joined(tree, images, tables, options, self.notes)
-        self.metadata_types = self._joined.types
+        self._joined = Joined(tree, images, tables, self._own_name, options, self.notes)
+        self.metadata_types, self.table_uses = self._joined.types, self._joined.uses
 
         # a.jpg.txt comes before a.txt, so that a.jpg and a.png can differ.
         names, stems = (_codes(tree, images, form) for form in (str, stem_of))
@@ -74,7 +76,7 @@ class FilesSource(Source):
                 longest = max(longest, len(_sortable(path)))
             elif (extension := path[len(stem) + 1 :].lower()) in sidecars:
                 sidecars[extension].add(stem, file)
-            elif is_own_table(path) and not options.captions:
+            elif is_own_table(path) and "none" not in (options.captions or ()):
                 tables.append(file)
             else:
                 self.notes[
@@ -146,7 +148,7 @@ class FilesSource(Source):
                     synsets.add(_synset(self._folders[folder].label or name))
         self._by_synset = bool(synsets) and None not in synsets and not joined.has_labels
         ids = synsets if self._by_synset else {one.label for one in self._folders.values()} | joined.class_ids
-        self.classes = {name: name for name in sorted(filter(None, ids))}
+        self.classes = {name: name for name in in_order(filter(None, ids))}
         self._describe(split, [some[-1] for some in parts.values() if some])
         return np.frombuffer(taken, np.int32)
 

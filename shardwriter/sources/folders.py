@@ -50,8 +50,9 @@ def class_folders(parts: dict[str, list[str]], insist: bool) -> dict[str, Folder
 def kohya_folders(parts: dict[str, list[str]], source: str) -> dict[str, Folder]:
     """`10_red fox` repeats its images 10 times, and captions those that have no caption."""
     folders = {}
+    own = [] if any(KOHYA_FOLDER.fullmatch(part) for some in parts.values() for part in some) else [source]
     for folder, some in parts.items():
-        match = next(filter(None, map(KOHYA_FOLDER.fullmatch, [*some, source])), None)
+        match = next(filter(None, map(KOHYA_FOLDER.fullmatch, [*reversed(some), *own])), None)
         folders[folder] = Folder(None, int(match[1]), match[2].strip()) if match else Folder()
     if set(folders.values()) == {Folder()}:
         raise OptionError(f"{source} has no folder named like 10_name, so it is not --source-type kohya")

@@ -17,17 +17,18 @@ from shardwriter.sources.arrow import ArrowSource
 from shardwriter.sources.captions import SIDECAR_EXTENSIONS
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.own import OwnSource
+from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.source import Source
 from shardwriter.sources.tables.join import is_own_table
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
-from shardwriter.sources.trees.tree import Tree
+from shardwriter.sources.trees.tree import Tree, clean_path
 from shardwriter.sources.trees.zip import ZipTree
 from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden
 
 # Shards outweigh the odd preview image beside them, and a folder of photos outweighs its one backup.
-_OUTWEIGHS = 10
+_OUTWEIGHS, _ODD_IMAGES = 10, 5
 _TREE_TYPES = ("folder", "kohya", "imagenet")
 _ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
@@ -38,11 +39,11 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
         return OwnSource(name, StoredDataset.at(store), options)
     inside = os.path.relpath(destination.root, store.root)  # the destination may lie in the source
     tree = FolderTree(store, store.walk(lambda path: is_hidden(path) or path == inside))
-    image_bytes, others = 0, []
+    images, image_bytes, others = 0, 0, []
     for file in range(len(tree)):
         path = tree.stored_name(file)
         if is_image_name(path):
-            image_bytes += tree.sizes[file]
+            images, image_bytes = images + 1, image_bytes + tree.sizes[file]
         elif not path.endswith(SIDECAR_EXTENSIONS) and _kind_by_name(path):
             others.append(tree.file(file))
     kinds: dict[str | None, list[File]] = {}
@@ -54,8 +55,10 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
         files = kinds.get(kind, [])
         asked = wanted == kind or (wanted, kind) == ("webdataset", "tar")
         outweighs = wanted in ("auto", "imagenet") and sum(file.size for file in files) > _OUTWEIGHS * image_bytes
-        if files and (asked or (outweighs and (kind != "zip" or not image_bytes))):
-            return from_files(store, files, options, kind)
+        if files and (asked or (outweighs and images <= (0 if kind == "zip" else _ODD_IMAGES))):
+            source = from_files(store, files, options, kind)
+            source.notes["loose images skipped, which --source-type folder would take instead"] = images
+            return source
     if wanted not in ("auto", *_TREE_TYPES):
         raise OptionError(f"{store} holds nothing of --source-type {wanted}")
     return FilesSource(name, tree, options)
@@ -68,13 +71,7 @@ def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind:
     if kind in ("zip", "lmdb") and len(files) > 1:
         raise OptionError(f"{store} holds {len(files)} {kind} files: pass each as a source of its own")
     if kind == "image":
-        beside = (
-            store.stat(f"{one}.{extension}")
-            for file in files
-            for one in {file.name, os.path.splitext(file.name)[0]}
-            for extension in SIDECAR_EXTENSIONS
-        )
-        return FilesSource(name, FolderTree(store, {*files, *filter(None, beside)}), options)
+        return FilesSource(name, FolderTree(store, _with_their_captions(store, files)), options)
     if kind == "lmdb":
         return lmdb.LmdbSource(name if stem == "data" else stem.removesuffix("/data"), store, files[0])
     if kind == "mnist":
@@ -84,17 +81,10 @@ def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind:
     if kind == "tar" and _is_webdataset(store, files, options):
         return webdataset.WebDatasetSource(name, store, files, options)
     tree: Tree = (
-        ZipTree(store, files[0].name)
-        if kind == "zip"
-        else TarTree(store, files)
-        if kind == "tar"
-        else FolderTree(store, files)
+        ZipTree(store, files[0].name) if kind == "zip" else (TarTree if kind == "tar" else FolderTree)(store, files)
     )
     name = stem if len(files) == 1 else name
-    batches = [
-        file for file in range(len(tree)) if "." not in tree.path(file)[-5:] or tree.path(file).endswith(".meta")
-    ]
-    batches = [file for file in batches if cifar.role_of(tree.path(file))]
+    batches = [file for file in range(len(tree)) if cifar.role_of(tree.path(file))]
     if options.source_type == "cifar" or (options.source_type == "auto" and cifar.is_cifar(map(tree.path, batches))):
         reads = ((tree.path(file), read) for file, read in tree.stream(batches.__contains__))
         return cifar.CifarSource(name, reads, " ".join(str(tree.stamps[file]) for file in batches), options)
@@ -129,6 +119,18 @@ def folder_name(store: Store) -> str:
     return store.root.rstrip("/").rpartition("/")[2]
 
 
+def _with_their_captions(store: Store, images: Sequence[File]) -> list[File]:
+    names = {name for image in images for name in (clean_path(image.name), stem_of(clean_path(image.name)))}
+    folders = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
+
+    def unrelated(name: str) -> bool:
+        path = clean_path(name)
+        sidecar = path.rpartition(".")[2].lower() in SIDECAR_EXTENSIONS and stem_of(path) in names
+        return not (sidecar or path in folders or is_own_table(path))
+
+    return [*images, *store.walk(unrelated)]
+
+
 def _kind_by_name(path: str) -> str | None:
     if TAR_SUFFIX.search(path):
         return "tar"
@@ -157,8 +159,12 @@ def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -
         return options.source_type == "webdataset"
     if re.search(r"n\d{8}\.tar$", files[0].name):
         return False
-    samples = webdataset.sniff(store, files[0].name)
-    with_image = [suffixes for suffixes in samples if foreign.image_member(suffixes)]
-    if len(files) > 1:
-        return len(with_image) >= 0.8 * len(samples)
-    return 2 * sum(len(suffixes - set(SIDECAR_EXTENSIONS)) > 1 for suffixes in with_image) > len(samples)
+    samples = webdataset.sniff(store, files)
+    with_image = [suffixes for suffixes in samples.values() if foreign.image_member(suffixes)]
+    if len(files) == 1:
+        return 2 * sum(len(suffixes - set(SIDECAR_EXTENSIONS)) > 1 for suffixes in with_image) > len(samples)
+    if 2 * sum(len(suffixes) > 1 for suffixes in with_image) > len(samples):
+        return True
+    # Images alone: numbered tars without folders are shards, and others are folders, which may be classes.
+    numbered = all(re.search(r"\d$", TAR_SUFFIX.sub("", file.name)) for file in files)
+    return numbered and len(with_image) == len(samples) and not any("/" in key for key in samples)

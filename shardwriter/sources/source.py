@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, overload
@@ -95,6 +95,7 @@ class Source(ABC):
     kind = "custom source"  # what the summary says it was taken for
     remote = False  # whether loading waits on a network, so that many loads should be in flight
     paths_may_repeat = True  # False saves a stream the memory of every path that it has given
+    root = ""  # the folder that its paths start from, if there is one
     captions_are_classes = False  # whether a class's name is the caption of an image without one
 
     def __init__(self, name: str) -> None:
@@ -113,6 +114,12 @@ class Source(ABC):
     def records(self) -> Sequence[Record] | Iterator[Record]:
         """Called once. A sequence, sorted by path, is shuffled as a whole. A stream is read in its
         own order and shuffled within each shard."""
+
+
+def in_order(class_ids: Iterable[str]) -> list[str]:
+    """Sorted, and by value if all are numbers, so that the folder 10 is not class 2."""
+    ids = sorted(set(class_ids))
+    return sorted(ids, key=int) if all(map(str.isdecimal, ids)) else ids
 
 
 def _given(content: Content) -> Content:

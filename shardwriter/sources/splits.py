@@ -6,8 +6,11 @@ from collections.abc import Collection, Iterable
 from shardwriter.errors import OptionError
 
 _WORDS = "train|training|val|valid|validation|dev|eval|test|testing"
-# "train", "val2017" and "seg_test", but not "steam_train" unless its siblings are splits too.
-_FOLDER = re.compile(rf"(?:(?P<before>.+)[_ -])?(?P<word>{_WORDS})(?:[_ -]?(?:set|data|images|\d+))?", re.IGNORECASE)
+# "train", "val2017", "seg_test" and "DIV2K_valid_HR", but not "steam_train" unless a sibling is "steam_test".
+_FOLDER = re.compile(
+    rf"(?:(?P<before>.+)[_ -])?(?P<word>{_WORDS})(?:[_ -]?(?:set|data|images|\d+))?(?P<after>[_ -].+|(?-i:[AB]))?",
+    re.IGNORECASE,
+)
 _IN_FILE_NAME = re.compile(rf"(?:^|[/_. -])({_WORDS})(?=[/_. \d-])", re.IGNORECASE)
 _SAME = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
@@ -38,11 +41,12 @@ def word_of(folder: str) -> str | None:
 def split_folders(names: Collection[str]) -> set[str]:
     """Those of these sibling folders that are splits. One `train` among other names is a class."""
     matches = [match for name in names if (match := _FOLDER.fullmatch(name))]
-    for before in {match["before"] for match in matches}:
-        alike = [match for match in matches if match["before"] == before]
-        if len({canonical(match["word"]) for match in alike}) > 1 or (len(alike) == len(names) and not before):
-            return {match.string for match in alike}
-    return set()
+    splits = set()
+    for form in {match.group("before", "after") for match in matches}:
+        alike = [match for match in matches if match.group("before", "after") == form]
+        if len({canonical(match["word"]) for match in alike}) > 1 or (len(alike) == len(names) and not any(form)):
+            splits |= {match.string for match in alike}
+    return splits
 
 
 def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tuple[list[str], str | None]:
@@ -56,5 +60,8 @@ def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tupl
         by_split.setdefault(name, []).append(path)
     if by_split.keys() == {""} and asked is None:
         return by_split[""], None
+    if "" in by_split and len(by_split) > 1:  # beside test.tar, shards without such a name are for training
+        train = next((name for name in by_split if canonical(name) == "train"), "train")
+        by_split[train] = sorted([*by_split.get(train, ()), *by_split.pop("")])
     split = choose_split(by_split.keys() - {""}, asked, source)
     return by_split[split], split

@@ -1,6 +1,7 @@
 """Other people's WebDataset shards, such as img2dataset's."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -32,6 +33,7 @@ class WebDatasetSource(Source):
         names, self.split = files_of_split(sorted(by_name), options.split, name)
         self._shards = [by_name[one] for one in names]
         self.kind = f"WebDataset of {len(names):,} shard{'s' * (len(names) > 1)}"
+        self.notes[f"shards outside the split {self.split}"] = len(shards) - len(names)
         self.paths_may_repeat = False
         # A cluster replaces this, to list shards side by side and leave the images to its workers.
         self.map_shards: Callable[[Callable[[File], Any], Sequence[File]], Iterable[Iterable[Record]]] | None = None
@@ -41,12 +43,17 @@ class WebDatasetSource(Source):
         return chain.from_iterable((self.map_shards or map)(scan, self._shards))
 
 
-def sniff(store: Store, shard: str) -> list[set[str]]:
-    """The suffixes of each of a tar's first samples."""
-    with store.open(shard) as file:
-        names = [member.name for member in islice(TarReader(file, store.describe(shard)), _SNIFFED_MEMBERS)]
-    groups = [set(members) for _, members in foreign.grouped((name, None) for name in names)]
-    return groups[:-1] if len(names) == _SNIFFED_MEMBERS and len(groups) > 1 else groups
+def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
+    """The suffixes of each of the first samples, by key."""
+    names: list[str] = []
+    for shard in shards:
+        with store.open(shard.name) as file, suppress(DamagedError):  # that is reported when it is read
+            for member in islice(TarReader(file, shard.name), _SNIFFED_MEMBERS):
+                names.append(member.name)
+        if len(names) > 2:
+            break
+    groups = [(key, set(members)) for key, members in foreign.grouped((name, None) for name in names)]
+    return dict(groups[:-1] if len(names) >= _SNIFFED_MEMBERS and len(groups) > 1 else groups)
 
 
 def _records(store: Store, options: BuildOptions, by_range: bool, shard: File) -> Iterator[Record]:

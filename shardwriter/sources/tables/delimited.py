@@ -122,6 +122,12 @@ def _parse(
     line = 1
     try:
         for cells in reader:
+            if (
+                strict
+                and reader.line_num > line
+                and any(map(is_image_name, re.findall(rf"\n([^\n]*?)[{delimiter}]", "".join(cells))))
+            ):
+                raise csv.Error("it runs on into another image's row")
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:

@@ -2,14 +2,18 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError, Rejected, import_extra
+from shardwriter.imaging.formats import EXTENSIONS
 from shardwriter.options import BuildOptions
 from shardwriter.sources import cells
 from shardwriter.sources.captions import decode_text, lines_of
 from shardwriter.sources.tables import columns, delimited
+
+_IMAGE_AND_CLASS = re.compile(rf"(.+?\.(?:{'|'.join(EXTENSIONS)})|[^\s,;]+(?= n?\d+$))[\s,;]+([^,;\t]+)", re.IGNORECASE)
 
 
 class Entry(NamedTuple):
@@ -52,18 +56,19 @@ def read_table(data: bytes, name: str, options: BuildOptions, named_by_user: boo
 
 def read_labels(data: bytes, name: str, options: BuildOptions) -> list[Entry]:
     """Lines of a file and its class, as in ImageNet's validation list, or any table with a label column."""
-    lines = (
-        [line.rsplit(maxsplit=1) for line in lines_of(text_of(data, name, options)) if line]
-        if data[:4] != b"PAR1"
-        else []
-    )
-    if lines and all(len(line) == 2 for line in lines) and not set(",;{") & set("".join(lines[0])):
-        lines = lines[columns.plain(lines[0][0]) in columns.FILE :]
-        return [Entry(file, label=int(label) if label.isdecimal() else label) for file, label in lines]
+    lines = [line for line in lines_of(text_of(data, name, options)) if line] if data[:4] != b"PAR1" else []
+    pairs = [_IMAGE_AND_CLASS.fullmatch(line) for line in lines]
+    if pairs and all(pairs):
+        return [Entry(pair[1], label=int(pair[2]) if pair[2].isdecimal() else pair[2]) for pair in pairs if pair]
     entries = [Entry(entry.file, label=entry.label) for entry in read_table(data, name, options, False)]
     if all(entry.label is None for entry in entries):
         raise OptionError(f"--labels {name} has no labels: write lines of 'file class', or name --label-column")
     return entries
+
+
+def is_stylegans(data: bytes) -> bool:
+    """Other tools write a dataset.json too."""
+    return bool(re.search(rb'"labels"\s*:\s*(null|\[\s*\[\s*")', data))
 
 
 def _json_values(text: str, name: str) -> list[Any]:
@@ -93,7 +98,9 @@ def _json_entries(values: list[Any], name: str, options: BuildOptions, named_by_
             rows = (one if isinstance(one, dict) else {"caption": one} for one in whole.values())
             whole = [{**row, "image_path": file} for file, row in zip(whole, rows)]
         return list(_entries([whole] if isinstance(whole, dict) else whole, name, options, named_by_user))
-    except (AttributeError, KeyError, TypeError) as error:
+    except OptionError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OptionError(
             f"{name} is not laid out as rows, or as COCO's, kohya's or StyleGAN's JSON ({error!r})"
         ) from None

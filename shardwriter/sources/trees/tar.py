@@ -51,9 +51,12 @@ class TarTree(Tree):
         self._linked: dict[int, list[int]] = {}
         self._broken = {link for some in links.values() for link in some}
         for file in range(len(self) if links else 0):
-            for link in links.pop(self.path(file), ()) if file not in self._broken else ():
-                self.sizes[link], self._offsets[link] = self.sizes[file], self._offsets[file]
-                self._linked.setdefault(file, []).append(link)
+            names = [self.path(file)] if file not in self._broken else []
+            while names:
+                for link in links.pop(names.pop(), ()):
+                    self.sizes[link], self._offsets[link] = self.sizes[file], self._offsets[file]
+                    self._linked.setdefault(file, []).append(link)
+                    names.append(self.path(link))
         self._broken -= {link for some in self._linked.values() for link in some}
 
     def reader(self, file: int) -> Read:

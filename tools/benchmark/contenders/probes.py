@@ -101,7 +101,7 @@ def trainer(dataset, fields, step_s):
     return {
         "lines": [
             f"waiting for data over an epoch, with a step of {step_s * 1000:.0f} ms that frees the GIL: {waiting:.2%}",
-            f"a {alone * 1000:.0f} ms step of pure Python takes {beside / alone:.2f}× as long, and waits {starved:.0%} of the time",
+            f"a {alone * 1000:.0f} ms pure-Python step: {beside / alone:.2f}× as long, {starved:.0%} waiting",
             f"resident memory after epochs 2, 10 and 20: {memory[1]:.0f}, {memory[9]:.0f} and {memory[19]:.0f} MB",
         ]
     }

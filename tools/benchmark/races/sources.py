@@ -95,8 +95,9 @@ def growth(bench: Bench) -> None:
         few, many = (
             bench.run(ours_building(kind, folder / kind, "out", "--shard-samples", 2000)) for folder in folders
         )
+        times = many["seconds"] / few["seconds"]
         more = 1e6 * (many["peak_mb"] - few["peak_mb"]) / (counts[1] - counts[0])
         print(
-            f"  {kind:10}{many['seconds'] / few['seconds']:5.1f}× the time ({many['seconds']:.1f} s), {more:4.0f} bytes more per sample",
+            f"  {kind:10}{times:5.1f}× the time ({many['seconds']:.1f} s), {more:4.0f} bytes more per sample",
             flush=True,
         )
