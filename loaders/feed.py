@@ -36,6 +36,7 @@ class Feed:
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: Location | None = None,
         cache_size: int | str = "50GB",
+        read_through: int | str = "48KiB",  # about what a 1 Gbit/s link carries in the time that a request costs
         **choosing: Any,
     ) -> None:
         known = [*inspect.signature(Feed).parameters, *inspect.signature(Selection.parse).parameters]
@@ -49,6 +50,7 @@ class Feed:
             raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
         self.datasets = [StoredDataset.open(location, storage_options, index) for location in locations]
         self.remote = any(dataset.shards.remote or dataset.indexes.remote for dataset in self.datasets)
+        self.read_through: int = parsed("read_through", read_through, values.byte_count)
         self.cache = None
         if cache_dir is not None:
             tables = [dataset.table.shards for dataset in self.datasets]

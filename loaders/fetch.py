@@ -15,7 +15,6 @@ from shardwriter.loaders.cache import Cache
 from shardwriter.loaders.ranges import merge
 from shardwriter.storage import LocalStore, Store
 
-WIDEST_GAP = 48 << 10  # about what a link carries in the time that a request costs
 OVERDRAFT = 1.1  # a rank downloads at most this many times the stored size of its samples
 
 
@@ -80,12 +79,13 @@ class RangeFetch:
         files: Sequence[ShardFile],
         spans: Spans,
         stored_bytes: float,
+        widest_gap: int,
         pool: Executor,
         cache: Cache | None,
     ) -> None:
         self._files, self._spans, self._cache = files, spans, cache
         waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
-        ranges = self._ranges = merge(spans.files, spans.offsets, spans.sizes, WIDEST_GAP, waste)
+        ranges = self._ranges = merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
         self._within = spans.offsets - ranges.offsets[ranges.of_member]
         self._by_range = np.argsort(ranges.of_member, kind="stable")
         self._bounds = np.searchsorted(ranges.of_member[self._by_range], np.arange(len(ranges.sizes) + 1))

@@ -26,8 +26,8 @@ class Loader:
     every rank takes `len(loader)` steps. Each pass that reaches its last batch is one epoch.
 
     It also takes every keyword of `Dataset`: `fields`, `transforms`, `seed`, `where`, `keys`, `split`,
-    `val_share`, `size`, `fit`, `buckets`, `bucket_step`, `index`, `storage_options`, `cache_dir` and
-    `cache_size`. docs/loading.md describes them all.
+    `val_share`, `size`, `fit`, `buckets`, `bucket_step`, `index`, `storage_options`, `cache_dir`,
+    `cache_size` and `read_through`. docs/loading.md describes them all.
     """
 
     def __init__(

@@ -63,6 +63,7 @@ class OpenStretch:
                 self._files,
                 self._with_other_flips(files) if feed.cache else self._spans,
                 stored_bytes,
+                feed.read_through,
                 reader.requests,
                 feed.cache,
             )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from shardwriter.errors import OptionError
@@ -9,6 +10,9 @@ from shardwriter.loaders.batch import PICTURE_FIELDS, Batch
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.transforms.transform import Transform
+
+_UNSIGNED = np.arange(256, dtype=np.float32) / 255
+_SIGNED = np.arange(256, dtype=np.float32) / 127.5 - 1
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,7 @@ class ToFloat(Transform):
         for name in batch.fields.keys() & PICTURE_FIELDS:
             if name in batch.helpers:
                 continue
-            pictures, signed = batch.fields[name], name in ("image", "low_res")
+            pictures, table = batch.fields[name], _SIGNED if name in ("image", "low_res") else _UNSIGNED
             floats = batch.fields[name] = batch.allocate([picture.shape for picture in pictures], np.float32)
-            # A picture at a time, so that the second pass finds it in the cache.
             for picture, out in zip(pictures, floats):
-                np.divide(picture, np.float32(127.5 if signed else 255), out=out, dtype=np.float32)
-                if signed:
-                    out -= 1
+                cv2.LUT(picture, table, dst=out)

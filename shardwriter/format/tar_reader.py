@@ -1,19 +1,20 @@
 """Reads any tar in one forward pass. Unlike tarfile alone, it never takes a cut-off file for a whole one."""
 
 import bz2
-import gzip
 import lzma
 import posixpath
 import tarfile
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
+from isal import igzip, isal_zlib
+
 from shardwriter.errors import DamagedError
 
+DECOMPRESSION_ERRORS = (EOFError, OSError, isal_zlib.error, lzma.LZMAError)
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
-    b"\x1f\x8b\x08": lambda file: gzip.GzipFile(fileobj=file),
+    b"\x1f\x8b\x08": lambda file: igzip.IGzipFile(fileobj=file),
     b"BZh": bz2.BZ2File,
     b"\xfd7zXZ\0": lzma.LZMAFile,
 }
@@ -86,5 +87,5 @@ class TarReader:
     def _checked(self) -> Generator[None]:
         try:
             yield
-        except (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        except (tarfile.TarError, *DECOMPRESSION_ERRORS) as error:
             raise DamagedError(f"{self._name} is cut short, damaged or not a tar: {error}") from error

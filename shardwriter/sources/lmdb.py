@@ -52,7 +52,7 @@ def _database(path: str, stamp: str) -> Any:
         if path not in _open:
             lmdb = import_extra("lmdb", "lmdb", "an LMDB")
             try:
-                _open[path] = stamp, lmdb.open(path, subdir=False, readonly=True, lock=False, readahead=False)
+                _open[path] = stamp, lmdb.open(path, subdir=False, readonly=True, lock=False)
             except lmdb.Error as error:
                 raise BuildError(f"cannot open the LMDB: {error}") from error
         return _open[path][1]

@@ -113,6 +113,8 @@ def _load(reads: Mapping[str, Read], image: str, path: str, encoding: str, capti
             if captions
             else cells.captions(metadata.pop(caption_key or "caption", None))
         )
+    if "txt" in members:  # another member is the caption
+        members["other_caption.txt"] = members.pop("txt")
     size = foreign.original_size(metadata)
     from_img2dataset = "status" in metadata and "key" in metadata
     kept = {key: value for key, value in metadata.items() if key not in (_DROPPED if from_img2dataset else ("exif",))}

@@ -85,11 +85,12 @@ class LocalStore(Store):
         return self._retry("read", name, lambda: open(self._path(name), "rb", buffering=buffer))
 
     def stage(self, name: str) -> IO[bytes]:
-        path = Path(self._path(f"{name}.{os.urandom(4).hex()}{STAGED_SUFFIX}"))
+        path = self._path(f"{name}.{os.urandom(4).hex()}{STAGED_SUFFIX}")
 
         def create() -> IO[bytes]:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return open(path, "x+b", buffering=1 << 20)
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
+            return open(path, "x+b", buffering=1 << 18)
 
         return self._retry("write", name, create)
 
@@ -104,7 +105,8 @@ class LocalStore(Store):
 
     def discard(self, staged: IO[bytes]) -> None:
         super().discard(staged)
-        Path(staged.name).unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            os.unlink(staged.name)
 
     def delete(self, name: str) -> None:
         self._retry("delete", name, lambda: Path(self._path(name)).unlink(missing_ok=True))

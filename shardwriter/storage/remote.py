@@ -7,15 +7,18 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import IO, Any
+from urllib.request import getproxies
 
 import fsspec
 
 from shardwriter.errors import NotFoundError, StorageError, install_line, one_line
 from shardwriter.storage.lease import Lease
+from shardwriter.storage.signed import SignedRanges
 from shardwriter.storage.store import LEASE, File, Store
 from shardwriter.storage.whole_files import WholeFiles
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+_PLAIN_S3_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url"}
 # What back ends call the thing that changes with a file's content, best first.
 _VERSION_KEYS = (
     "ETag",
@@ -55,11 +58,14 @@ class RemoteStore(Store):
         except (ValueError, TypeError) as error:
             raise StorageError(f"cannot open {self}: {one_line(error)}") from error
         self._whole_files = WholeFiles() if self._http else None
+        # Options that may route or secure requests in their own way, and proxies, are for s3fs to honour.
+        plain = self._options.keys() <= _PLAIN_S3_OPTIONS and not getproxies()
+        self._signed = SignedRanges(self._fs.url) if hasattr(self._fs, "call_s3") and plain else None
         self._pid = os.getpid()
         return str(root)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fs": None, "_pid": None, "_lease": None, "_whole_files": None}
+        return {**vars(self), "_fs": None, "_pid": None, "_lease": None, "_whole_files": None, "_signed": None}
 
     @property
     def fs(self) -> Any:
@@ -103,8 +109,10 @@ class RemoteStore(Store):
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         if size == 0:  # a Range header cannot say that
             return b""
+        if self.fs and self._signed and (data := self._signed.read(self._path(name), offset, size, PATIENCE_S)):
+            return data
         get = partial(self._get, name, size, start=offset, end=offset + size)
-        return self._whole_files.read(self._path(name), offset, size, get) if self.fs and self._whole_files else get()
+        return self._whole_files.read(self._path(name), offset, size, get) if self._whole_files else get()
 
     def forget(self, name: str) -> None:
         if self._whole_files:

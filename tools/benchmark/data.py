@@ -57,6 +57,18 @@ def latents(bench: Bench, with_images: bool = False) -> Path:
     return bench.once(name, lambda folder: shardwriter.build(samples(), folder, quiet=True, **options))
 
 
+def tripled(bench: Bench, dataset: Path) -> Path:
+    """Long enough that a cold epoch is more than its start."""
+
+    def make(folder: Path) -> None:
+        for copy in "abc":
+            shardwriter.build(
+                dataset, folder, append=True, source_name=copy, shard_samples=bench.scaled(1000), quiet=True
+            )
+
+    return bench.once(f"{dataset.name}-tripled", make)
+
+
 def for_litdata(bench: Bench, dataset: Path, fields: list[str]) -> Path:
     def make(folder: Path) -> None:
         arguments = {"dataset": dataset, "fields": fields, "out": folder}

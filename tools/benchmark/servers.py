@@ -35,7 +35,7 @@ def slow_s3(folder: Path, delay_s: float):
         socket.create_server(("127.0.0.1", 0), backlog=512) as relay,
     ):
         threading.Thread(target=_accept, args=(relay, port, delay_s), daemon=True).start()
-        endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.getsockname()[1]}", "AWS_ALLOW_HTTP": "true"}
+        endpoint = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{relay.getsockname()[1]}"}
         try:
             with patch.dict(os.environ, KEYS | endpoint | {"AWS_EC2_METADATA_DISABLED": "true"}):
                 time.sleep(2)

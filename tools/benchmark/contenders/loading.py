@@ -20,6 +20,8 @@ def _timed(make_loader, size_of, cold):
 
 
 def ours(dataset, kind, cold=False, batch_size=BATCH, **keywords):
+    import s3fs  # noqa: F401  (no contender's imports are timed)
+
     from shardwriter.loaders import Loader
 
     return _timed(lambda: Loader(dataset, batch_size, fields=FIELDS[kind], **keywords), lambda b: len(b["key"]), cold)
@@ -81,6 +83,8 @@ def litdata(dataset, kind, workers, cold=False):
 
     import litdata as ld
     import torchvision  # noqa: F401
+
+    ld.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for a server without TLS
 
     def make():
         source = ld.streaming.dataset.Dir(path=os.path.abspath("cache"), url=dataset) if "://" in dataset else dataset

@@ -10,13 +10,12 @@ from servers import slow_s3
 
 import shardwriter
 from races.core import CORES
-from shardwriter.cli import main
 
 
 def s3(bench: Bench) -> None:
     jobs = [
-        ("256×256 JPEG and caption", "images", data.images(bench), ["jpg"]),
-        ("latents alone", "latents", data.latents(bench), ["latent", "clip_text"]),
+        ("256×256 JPEG and caption", "images", data.tripled(bench, data.images(bench)), ["jpg"]),
+        ("latents alone", "latents", data.tripled(bench, data.latents(bench)), ["latent", "clip_text"]),
         (
             "latents, from shards that also hold images and flips",
             "latents",
@@ -42,6 +41,9 @@ def s3(bench: Bench) -> None:
                     f"webdataset, {CORES} workers", "loading:webdataset", {"urls": urls, "workers": CORES} | shared
                 )
             )
+            if "latent_flip" in fields:
+                arguments = contenders[0].arguments | {"read_through": "1MiB"}
+                contenders.insert(1, Contender('shardwriter Loader, read_through="1MiB"', "loading:ours", arguments))
             for workers in (0, CORES):
                 arguments = {"dataset": f"s3://bench/{theirs.name}", "workers": workers} | shared
                 contenders.append(Contender(f"litdata, {workers} workers", "loading:litdata", arguments, "loaders"))
@@ -78,7 +80,7 @@ def shuffle(bench: Bench) -> None:
                         info = tarfile.TarInfo(f"{n}.{suffix}")
                         info.size = len(content)
                         tar.addfile(info, io.BytesIO(content))
-        main(["index", str(folder)])
+        bench.run(Contender("index", "building:command_line", {"arguments": ["index", folder]}))
 
     sorted_folder = bench.once("classes", make_folder)
     ours = bench.once(

@@ -27,11 +27,11 @@ def _made(bench: Bench, name: str, count: int, size: tuple[int, int] | None, suf
 
 
 def wide_builds(bench: Bench) -> None:
-    some, huge = bench.scaled(500), (5472, 3648)
+    some, huge = bench.scaled(300), (5472, 3648)
     photos = _made(bench, "wide-photos", some, None, ".jpg", quality=90)
     cases = {
         "10 photos": (_made(bench, "wide-ten", 10, None, ".jpg"), {"size": 256}),
-        "32-pixel PNGs": (_made(bench, "wide-png", 40 * some, (32, 32), ".png"), {"size": None, "format": "png"}),
+        "32-pixel PNGs": (_made(bench, "wide-png", 20 * some, (32, 32), ".png"), {"size": None, "format": "png"}),
         "20-megapixel JPEGs": (_made(bench, "wide-20mp", 24, huge, ".jpg", quality=90), {"size": 512}),
         "20-megapixel progressive JPEGs": (
             _made(bench, "wide-prog", 8, huge, ".jpg", quality=90, progressive=True),
