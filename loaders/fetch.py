@@ -15,6 +15,7 @@ from shardwriter.loaders.cache import Cache
 from shardwriter.loaders.ranges import merge
 from shardwriter.storage import LocalStore, Store
 
+_CACHE_PROBES = 16
 OVERDRAFT = 1.1  # a rank downloads at most this many times the stored size of its samples
 
 
@@ -55,6 +56,28 @@ class LocalFetch:
         self._held = [self._descriptor(file) for file in files]
         self._descriptors = np.array([held.number for held in self._held], int)[spans.files].tolist()
         self._offsets, self._sizes = spans.offsets.tolist(), spans.sizes.tolist()
+
+    def read_ahead(self, spans: Spans, stored_bytes: float, widest_gap: int) -> None:
+        """Unless the members are in the page cache, have the kernel fetch them in large reads. One at a
+        time, a disk gives a tenth of its speed."""
+        if len(spans.files) < _CACHE_PROBES**2 or not hasattr(os, "RWF_NOWAIT"):
+            return
+        with suppress(OSError):  # it is only a hint, and not every file system takes it
+            if self._cached():
+                return
+            waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
+            ranges = merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
+            for file, offset, size in zip(*(column.tolist() for column in ranges[:3])):
+                os.posix_fadvise(self._held[file].number, offset, size, os.POSIX_FADV_WILLNEED)
+
+    def _cached(self) -> bool:
+        step = len(self._offsets) // _CACHE_PROBES
+        try:
+            for descriptor, offset in zip(self._descriptors[::step], self._offsets[::step]):
+                os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+        except OSError:
+            return False
+        return True
 
     def read(self, members: slice) -> list[bytes]:
         try:

@@ -57,18 +57,13 @@ class OpenStretch:
         offsets, sizes, checksums = (np.array(some).T.ravel() for some in columns)
         self._spans = Spans(np.repeat(files, len(self._fields)), offsets, sizes.astype(np.int64), checksums)
         self._fetch: Fetch
+        stored_bytes = float(feed.view.sample_bytes[self._datasets].sum())
         if feed.remote and self._fields:
-            stored_bytes = float(feed.view.sample_bytes[self._datasets].sum())
-            self._fetch = RangeFetch(
-                self._files,
-                self._with_other_flips(files) if feed.cache else self._spans,
-                stored_bytes,
-                feed.read_through,
-                reader.requests,
-                feed.cache,
-            )
+            wanted = self._with_other_flips(files) if feed.cache else self._spans
+            self._fetch = RangeFetch(self._files, wanted, stored_bytes, feed.read_through, reader.requests, feed.cache)
         else:
-            self._fetch = LocalFetch(self._files if self._fields else [], self._spans)
+            self._fetch = local = LocalFetch(self._files if self._fields else [], self._spans)
+            local.read_ahead(self._spans, stored_bytes, feed.read_through)
 
     def batch(self, step: int, assemble: Assemble) -> dict[str, Any]:
         try:

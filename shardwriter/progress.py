@@ -2,8 +2,7 @@
 
 import sys
 import time
-
-from tqdm import tqdm
+from datetime import timedelta
 
 LINE_EVERY_S = 10
 
@@ -14,7 +13,11 @@ class Progress:
         self._total, self._quiet, self._done = total, quiet, 0
         self._started = self._printed = time.monotonic()
         on_terminal = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._bar = tqdm(total=total, unit=f" {unit}", smoothing=0.05) if on_terminal and not quiet else None
+        self._bar = None
+        if on_terminal and not quiet:
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=total, unit=f" {unit}", smoothing=0.05)
 
     def advance(self) -> None:
         self._done += 1
@@ -35,7 +38,7 @@ class Progress:
         rate = self._done / elapsed
         line = f"{self._done:,} {self._unit}, {rate:,.1f}/s"
         if self._total and self._total >= self._done:
-            left = tqdm.format_interval((self._total - self._done) / rate)
+            left = timedelta(seconds=round((self._total - self._done) / rate))
             line = f"{self._done:,}/{self._total:,} {self._unit}, {rate:,.1f}/s, {left} left"
         say(line, self._quiet)
 

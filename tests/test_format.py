@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from shardwriter.format import tar
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.names import brace_pattern, sample_key, shard_name
 from shardwriter.format.npy import from_npy, to_npy
-from shardwriter.loaders import Loader
+from shardwriter.loaders import Dataset, DropCaption, Loader, RandomFlip
 
 ARRAYS = ("latent", "latent_flip", "clip_image", "clip_text")
 
@@ -97,3 +98,23 @@ def test_a_newer_version_is_refused(full, out):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(DatasetError, match=r"version 99.*upgrade"):
         Loader(out)
+
+
+def test_a_dataset_of_version_1_opens_whole(cli):
+    """The fixture was written by the first release. Never regenerate it."""
+    fixture = Path(__file__).with_name("data") / "format-1"
+    assert cli("verify", fixture).status == 0
+    fields = ["image", "caption", "captions", "label_name", "depth", "score", "latent", "clip_text", "source"]
+    samples = sorted(Dataset(fixture, fields=fields), key=lambda sample: sample["source"])
+    assert [tuple(sample["image"].shape) for sample in samples] == [(3, 16, 16), (3, 8, 32), (3, 16, 16)]
+    assert [sample["image"][:, 0, 0].tolist() for sample in samples] == [[50 * n, 100, 200] for n in range(3)]
+    assert [sample["captions"] for sample in samples] == [[f"colour {n}", "second"] for n in range(3)]
+    assert [(one["label_name"], one["score"], one["depth"].tolist()) for one in samples] == [
+        ("ab"[n % 2], n / 2, [n, n]) for n in range(3)
+    ]
+    assert [(*sample["latent"].shape, *sample["clip_text"].shape) for sample in samples[:2]] == [
+        (4, 2, 2, 16),
+        (4, 1, 4, 16),
+    ]
+    loader = Loader(fixture, 2, where="score > 0", transforms=[RandomFlip(), DropCaption()])
+    assert sorted(source for batch in loader for source in batch["source"]) == ["1", "2"]

@@ -192,3 +192,10 @@ def test_every_real_format_builds(corpus, out):
 def test_a_lower_quality_is_applied_even_where_nothing_else_changes(built, out):
     built({"a.jpg": encoded(real_photo("chelsea.png"))}, image_format="auto", quality=30)
     assert len(stored(out)["a.jpg"]["raw"]["jpg"]) < len(encoded(real_photo("chelsea.png"), quality=35))
+
+
+def test_an_unchanged_png_keeps_its_data_and_loses_its_text(built, out):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Author", "SECRET")
+    built({"a.png": encoded(picture(0), "PNG", pnginfo=info, dpi=(300, 300))})
+    assert stored(out)["a.png"]["raw"]["png"] == encoded(picture(0), "PNG")

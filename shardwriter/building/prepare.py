@@ -113,7 +113,7 @@ class Preparer:
         if image and image not in members and placement == Placement.whole(picture.size) and not lowered:
             if content.finished and isinstance(source, bytes) and formats.member_suffix(source) == image:
                 members[image] = source
-            elif image == "jpg" and (untouched := picture.untouched_jpeg()):
+            elif untouched := picture.untouched(image):
                 members[image] = untouched
         # With no image stored and no encoder it is still decoded, so that a damaged file is rejected.
         unchecked = not image and not self.encoders and not content.finished

@@ -3,6 +3,7 @@
 import bz2
 import lzma
 import posixpath
+import struct
 import tarfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,15 @@ from isal import igzip, isal_zlib
 
 from shardwriter.errors import DamagedError
 
-DECOMPRESSION_ERRORS = (EOFError, OSError, isal_zlib.error, lzma.LZMAError)
+READ_ERRORS: tuple[Any, ...] = (
+    EOFError,
+    OSError,
+    ValueError,
+    struct.error,
+    tarfile.TarError,
+    isal_zlib.IsalError,
+    lzma.LZMAError,
+)
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b\x08": lambda file: igzip.IGzipFile(fileobj=file),
     b"BZh": bz2.BZ2File,
@@ -87,5 +96,5 @@ class TarReader:
     def _checked(self) -> Generator[None]:
         try:
             yield
-        except (tarfile.TarError, *DECOMPRESSION_ERRORS) as error:
+        except READ_ERRORS as error:
             raise DamagedError(f"{self._name} is cut short, damaged or not a tar: {error}") from error

@@ -25,14 +25,6 @@ def encode(pixels: np.ndarray, image_format: str, quality: int) -> bytes:
     return cv2.imencode(f".{image_format}", ordered, settings)[1].tobytes()
 
 
-def is_plain_jpeg(data: bytes) -> bool:
-    """Whether a file's header holds no orientation or profile, so that `decode_into` is right for it."""
-    header = data[: data.find(b"\xff\xda")]
-    return data.startswith(jpeg.SIGNATURE) and not any(
-        mark in header for mark in (b"Exif", b"ICC_PROFILE", b"Adobe", b"http")
-    )
-
-
 def decode_into(data: bytes, out: np.ndarray) -> None:
     """Decode a member that needs no turning or colour conversion into `out`, which has its size."""
     grey = out.shape[2] == 1

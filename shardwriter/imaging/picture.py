@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from shardwriter.errors import Rejected, one_line
-from shardwriter.imaging import colour, formats, jpeg
+from shardwriter.imaging import colour, formats, jpeg, plain
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.budget import decoding
 from shardwriter.imaging.geometry import Geometry, Placement
@@ -41,7 +41,8 @@ class Picture:
         self.broken_profile = False
         if isinstance(source, np.ndarray):
             plain_size = source.shape[1], source.shape[0]
-        self.size: Size = plain_size or self._read_header()
+        self._plain = plain.header_of(source) if isinstance(source, bytes) and not plain_size else None
+        self.size: Size = plain_size or (self._plain.size if self._plain else self._read_header())
         formats.check_size(*self.size)
 
     def text(self, key: str) -> str:
@@ -63,10 +64,14 @@ class Picture:
         alpha._turn = self._turn
         return alpha
 
-    def untouched_jpeg(self) -> bytes | None:
-        """The file without its metadata, if it is a sound JPEG that is upright sRGB already."""
+    def untouched(self, image_format: str) -> bytes | None:
+        """The file without its metadata, if it is sound, of that format, and upright sRGB already."""
         data = self._jpeg
-        if not data or self._transform or self._turn != _UPRIGHT:
+        if image_format == "png" and self._plain and not data and isinstance(self._source, bytes):
+            stripped = plain.strip_png(self._source)
+            with decoding(self._cost(1)):
+                return None if plain.decode_png(stripped, self._plain.grey) is None else stripped
+        if image_format != "jpg" or not data or self._transform or self._turn != _UPRIGHT:
             return None
         stripped = jpeg.strip(data) if b"\xff\xd9" in data else data
         with decoding(self._cost(8)):  # The smallest scale still decodes every compressed bit.
@@ -105,7 +110,9 @@ class Picture:
         data = self._source
         return (
             data
-            if isinstance(data, bytes) and data.startswith(jpeg.SIGNATURE) and self._image.mode in ("RGB", "L")
+            if isinstance(data, bytes)
+            and data.startswith(jpeg.SIGNATURE)
+            and (self._plain or self._image.mode in ("RGB", "L"))
             else None
         )
 
@@ -136,9 +143,13 @@ class Picture:
         if isinstance(self._source, np.ndarray):
             return self._source, 1, None
         if data := self._jpeg:
-            pixels = jpeg.decode(data, self._image.size, self._image.mode == "L", shrink)
+            pixels = jpeg.decode(data, *(self._plain or (self._image.size, self._image.mode == "L")), shrink)
             if pixels is not None:
                 return pixels, shrink, self._transform
+        elif self._plain and isinstance(self._source, bytes) and not self._cost(shrink):
+            pixels = plain.decode_png(self._source, self._plain.grey)
+            if pixels is not None:
+                return pixels, 1, None
         shrink = shrink if self.size[0] * self.size[1] > _SHRINK_ABOVE_PIXELS else 1
         with _rejecting():
             image = colour.to_srgb(self._image, self._transform, geometry.background)

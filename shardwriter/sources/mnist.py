@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardwriter.errors import BuildError
-from shardwriter.format.tar_reader import DECOMPRESSION_ERRORS, decompressed
+from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import MAX_FILE_BYTES
 from shardwriter.options import BuildOptions
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
@@ -56,5 +56,5 @@ class MnistSource(Source):
                 if magic != 0x800 + dimensions or math.prod(shape) > MAX_FILE_BYTES:
                     raise ValueError(f"its header gives the type {magic:#x} and the shape {shape}")
                 return np.frombuffer(file.read(math.prod(shape) + 1), np.uint8).reshape(shape)
-        except (ValueError, struct.error, *DECOMPRESSION_ERRORS) as error:
+        except READ_ERRORS as error:
             raise BuildError(f"{self._store.describe(name)} is cut short or is not an idx file: {error}") from error

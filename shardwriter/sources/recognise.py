@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from shardwriter.errors import DatasetError, OptionError
 from shardwriter.format import foreign, names
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.tar_reader import DECOMPRESSION_ERRORS, decompressed
+from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions
 from shardwriter.sources import cifar, lmdb, mnist, webdataset
@@ -95,7 +95,7 @@ def kind_of_file(store: Store, file: File, options: BuildOptions) -> str:
     try:
         with store.open(file.name, buffer=4096) as stored:
             head = decompressed(stored).read(512)
-    except DECOMPRESSION_ERRORS as error:
+    except READ_ERRORS as error:
         raise OptionError(f"{store.describe(file.name)} is cut short or damaged: {error}") from error
     tests: dict[str, Callable[[], bool]] = {
         "tar": lambda: head[257:262] == b"ustar",
