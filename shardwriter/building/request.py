@@ -1,30 +1,20 @@
 """A build's arguments, checked and set against what the destination already is. Nothing is written."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from shardwriter import values
 from shardwriter.building import references, refusals
+from shardwriter.building.carry_over import after_append, carried_over
 from shardwriter.building.destination import Destination
 from shardwriter.building.inherit import with_stored_sizes
 from shardwriter.building.listing import Listing
 from shardwriter.building.recipe import geometry_of
 from shardwriter.config import read_config
-from shardwriter.encoders.locate import public_name
 from shardwriter.errors import OptionError
-from shardwriter.format.sample import COMPANIONS
-from shardwriter.options import CAPTIONS, CLASSES, INPUTS, BuildOptions, layered
+from shardwriter.options import CLASSES, BuildOptions, layered
 from shardwriter.sources import check_tables, open_sources
 from shardwriter.storage import Location, open_store
-
-_FIELDS_OF = {
-    "vae": ["latent"],
-    "flip": ["latent_flip"],
-    "clip": ["clip_image", "clip_text"],
-    "text_encoder": ["text_hidden"],
-}
 
 
 class Request:
@@ -41,7 +31,7 @@ class Request:
         stored: dict[str, Any] = {}
         if old and inherits:
             stored = references.inherited_settings(old.settings, self._old_inputs.get("paths", {}), given, self.store)
-            stored, given = _carried_over(
+            stored, given = carried_over(
                 stored, given, self._old_inputs.get("source_name") if len(old.sources) == 1 else None
             )
         options = self.options = BuildOptions.parse(given, stored)
@@ -49,15 +39,9 @@ class Request:
         self.settings = references.public_settings(options)
         self.may_change = old is None or (options.update and not options.append)
         if old and not self.may_change:
-            if options.append:  # how a source is read is its own affair, and the dataset keeps its first source's way
-                own = options.settings(INPUTS, CAPTIONS).keys() - {"captions"} | {"label_column"}
-                self.settings |= {name: old.settings[name] for name in own if name in old.settings}
-            free = ("captions", "labels", "conditioning", "mask") if options.append else ()
-            compared = {
-                name: value
-                for name, value in self.settings.items()
-                if name not in free or (name in COMPANIONS and bool(value) != bool(old.settings.get(name)))
-            }
+            compared = self.settings
+            if options.append:
+                self.settings, compared = after_append(self.settings, old.settings, options)
             refusals.same_settings(self.store, old.settings, compared, options.append)
 
         self.sources = open_sources(source, options, self.store)
@@ -108,23 +92,3 @@ class Request:
         if not old or old.settings != self.settings or (self.options.update and old.rejects) or not self.same_sources():
             return False
         return bool(self.inputs()["models"] == self._old_inputs["models"])
-
-
-def _carried_over(
-    stored: dict[str, Any], given: Mapping[str, Any], source_name: str | None
-) -> tuple[dict[str, Any], Mapping[str, Any]]:
-    """The stored settings that still make sense beside the given ones, and the given ones."""
-    stored = {name: value for name, value in stored.items() if value is not None}
-    if given.get("vae") and public_name(str(given["vae"])) != public_name(stored.get("vae", "")):
-        stored = {name: value for name, value in stored.items() if not name.startswith("vae_")}
-    back = {encoder.name for encoder in given.get("encoders") or ()}  # asking for an encoder undoes dropping it
-    back.update(field for name, fields in _FIELDS_OF.items() if given.get(name) for field in fields)
-    stored["drop"] = [name for name in stored.get("drop", ()) if name not in back]
-    if not given.get("append"):
-        return stored | {"source_name": source_name}, given
-    if not given.get("update"):
-        stored = {name: value for name, value in stored.items() if name not in ("limit", "positions")}
-    if given.get("captions"):  # a later update of every source needs every table
-        tables = [os.path.abspath(one) if os.path.exists(one) else one for one in values.texts(given["captions"]) or ()]
-        given = {**given, "captions": list(dict.fromkeys([*stored.get("captions", ()), *tables]))}
-    return stored, given

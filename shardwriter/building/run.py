@@ -19,8 +19,9 @@ from shardwriter.building.ledger import Ledger
 from shardwriter.building.open_shard import Committed
 from shardwriter.building.pipeline import REMOTE_READS, Pipeline
 from shardwriter.building.prepare import SKIPPED, Preparer
+from shardwriter.building.probe import probe
 from shardwriter.building.publish import edition_of
-from shardwriter.building.recipe import probe, recipe_of
+from shardwriter.building.recipe import recipe_of
 from shardwriter.building.request import Request
 from shardwriter.building.work import Job
 from shardwriter.encoders import MODEL_OPTIONS, Encoder

@@ -1,6 +1,5 @@
 """Image files in a folder, a zip or a tar, with captions and labels from what lies around them."""
 
-import os
 import re
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,14 +14,14 @@ from shardwriter.imaging.formats import is_image, is_image_name
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.sources import folders
 from shardwriter.sources.captions import SIDECAR_EXTENSIONS, read_sidecar
+from shardwriter.sources.companions import CompanionFolder
 from shardwriter.sources.sidecars import ByName, stem_of
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
 from shardwriter.sources.tables.join import Joined, TableUse, is_own_table
 from shardwriter.sources.trees.folder import FolderTree
-from shardwriter.sources.trees.tree import Read, Tree, clean_path
-from shardwriter.storage import open_store
-from shardwriter.storage.litter import is_hidden
+from shardwriter.sources.trees.tree import Read, Tree
 
+_ARCHIVES = ("zip", "tar", "tgz", "gz", "7z", "rar")
 _SYNSET = re.compile(r"n\d{8}(?=$|_)")
 _LEFT_OUT_OF_IMAGENET = "n06596364_9591.JPEG"  # as latent-diffusion does
 
@@ -34,7 +33,8 @@ class FilesSource(Source):
         self._tree, self._options, self._own_name = tree, options, name
         self.table_uses: dict[str, TableUse] = {}
         self.root = tree.store.root if isinstance(tree, FolderTree) else ""
-        self._imagenet = options.source_type == "imagenet"
+        named = {name: getattr(options, name) for name in COMPANIONS if getattr(options, name) not in (None, "alpha")}
+        self._companions = {name: CompanionFolder(location, tree, options) for name, location in named.items()}
 
     def records(self) -> Sequence[Record] | Iterator[Record]:
         tree, options = self._tree, self._options
@@ -64,8 +64,7 @@ class FilesSource(Source):
         tree, options = self._tree, self._options
         found, tables, longest = array("q"), [], 1
         sidecars = {extension: ByName() for extension in SIDECAR_EXTENSIONS}
-        self._companions = {name: self._companion_folder(name) for name in COMPANIONS}
-        apart = tuple(folder for _, folder in self._companions.values() if folder)
+        apart = tuple(folder.inside for folder in self._companions.values() if folder and folder.inside)
         for file in range(len(tree)):
             path = tree.path(file)
             stem = stem_of(path)
@@ -79,46 +78,15 @@ class FilesSource(Source):
             elif is_own_table(path) and "none" not in (options.captions or ()):
                 tables.append(file)
             else:
-                self.notes[
-                    "archives skipped" if extension in ("zip", "tar", "7z", "rar") else "other files skipped"
-                ] += 1
+                self.notes["archives skipped" if extension in _ARCHIVES else "other files skipped"] += 1
         paths = np.fromiter((_sortable(tree.path(file)) for file in found), f"S{longest}", len(found))
         return np.array(found, np.int32)[np.argsort(paths, kind="stable")], list(sidecars.values()), tables
-
-    def _companion_folder(self, name: str) -> tuple[Callable[[str], tuple[Tree, int] | None] | None, str]:
-        """Looks up an image's conditioning image or mask by its path. Also the folder, if it is in the source."""
-        location, tree = getattr(self._options, name), self._tree
-        if location in (None, "alpha"):
-            return None, ""
-        store = open_store(location, self._options.source_access)
-        inside = clean_path(location) + "/"
-        if isinstance(tree, FolderTree) and store.root.startswith(tree.store.root.rstrip("/") + "/"):
-            inside = clean_path(os.path.relpath(store.root, tree.store.root)) + "/"
-        elif not any(tree.path(file).startswith(inside) for file in range(len(tree))):
-            tree, inside = FolderTree(store, store.walk(is_hidden)), ""
-        paths = ((tree.path(file), file) for file in range(len(tree)))
-        files = {
-            stem_of(path[len(inside) :]): file
-            for path, file in paths
-            if path.startswith(inside) and is_image_name(path)
-        }
-        if not files:
-            return None, ""  # it may be a column of a table
-
-        def find(path: str) -> tuple[Tree, int] | None:
-            # images/a.jpg goes with conditioning/a.png as well as with conditioning/images/a.png.
-            stem = stem_of(path)
-            file = files.get(stem, files.get(stem.partition("/")[2]) if inside else None)
-            return None if file is None else (tree, file)
-
-        return find, inside
 
     def _choose(self, images: np.ndarray) -> np.ndarray:
         """Settle the split and what each folder means, and give the positions of the images to take."""
         tree, options, joined = self._tree, self._options, self._joined
-        for name in COMPANIONS:
-            value = getattr(options, name)
-            if value not in (None, "alpha") and not self._companions[name][0] and value not in joined.companion_columns:
+        for name, companions in self._companions.items():
+            if not companions and (value := getattr(options, name)) not in joined.companion_columns:
                 raise OptionError(f"{flag_of(name)} {value} is neither a folder of images nor a column of a table")
         listed = (
             [at for at in range(len(images)) if int(images[at]) not in joined.companion_files]
@@ -140,8 +108,10 @@ class FilesSource(Source):
             folder, _, name = tree.path(images[at]).rpartition("/")
             if folder not in self._folders:
                 self.notes[f"images outside the split {split}"] += 1
-            elif name == _LEFT_OUT_OF_IMAGENET or not self._folders[folder].repeats:
-                self.notes["images left out" + (" by 0 repeats" if name != _LEFT_OUT_OF_IMAGENET else f": {name}")] += 1
+            elif name == _LEFT_OUT_OF_IMAGENET:
+                self.notes[f"images left out: {name}"] += 1
+            elif not self._folders[folder].repeats:
+                self.notes["images left out by 0 repeats"] += 1
             else:
                 taken.append(at)
                 if not plain:
@@ -153,7 +123,8 @@ class FilesSource(Source):
         return np.frombuffer(taken, np.int32)
 
     def _describe(self, split: str | None, last_parts: list[str]) -> None:
-        self.captions_are_classes = self._imagenet or (bool(self.classes) and all(map(_synset, self.classes)))
+        by_synset = bool(self.classes) and all(map(_synset, self.classes))
+        self.captions_are_classes = self._options.source_type == "imagenet" or by_synset
         if self._options.source_type == "kohya":
             self.kind += " with kohya's repeats"
         elif self.captions_are_classes:
@@ -182,8 +153,8 @@ class FilesSource(Source):
         folder, row = self._folders[folder_name], self._joined.row(at)
         sidecars = [(tree, one) for one in self._sidecars[at].tolist() if one >= 0]
         companions = {name: (tree, one) for name, one in row.companions.items()}
-        for companion, (find, _) in self._companions.items():
-            if find and (found := find(path)):
+        for companion, beside in self._companions.items():
+            if found := beside.find(path):
                 companions[companion] = found
         stamps = [some.stamps[one] for some, one in [(tree, file), *sidecars, *companions.values()]]
         load = partial(
