@@ -5,8 +5,11 @@ import lzma
 import struct
 import zipfile
 import zlib
+from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import IO
 
 from shardwriter.errors import BuildError, Rejected, one_line
 from shardwriter.sources.trees.tree import Read, Tree, check_file_size, clean_path
@@ -24,22 +27,47 @@ class ZipTree(Tree):
     def __init__(self, store: Store, name: str) -> None:
         super().__init__()
         self._store, self._name, self.remote = store, name, store.remote
+        self._offsets, self._packed_sizes, self._methods = array("q"), array("q"), array("H")
         try:
-            with store.open(name) as file, zipfile.ZipFile(file) as archive:
-                members = archive.infolist()
+            with store.open(name) as file:
+                _Listing(file, self._take).close()
         except (zipfile.BadZipFile, NotImplementedError) as error:
             raise BuildError(f"{store.describe(name)} is cut short or is not a zip: {error}") from error
-        self._members = []
-        for member in members:
-            path = _name_of(member)
-            if not path.endswith(("/", "\\")) and not is_hidden_path(clean_path(path)):
-                if member.flag_bits & _ENCRYPTED:
-                    raise BuildError(f"{store.describe(name)} has a password: unpack it first")
-                self.add(path, member.file_size, member.CRC << 32 | member.file_size & 0xFFFFFFFF)
-                self._members.append(member)
+
+    def _take(self, member: zipfile.ZipInfo) -> None:
+        path = _name_of(member)
+        if path.endswith(("/", "\\")) or is_hidden_path(clean_path(path)):
+            return
+        if member.flag_bits & _ENCRYPTED:
+            raise BuildError(f"{self._store.describe(self._name)} has a password: unpack it first")
+        self.add(path, member.file_size, member.CRC << 32 | member.file_size & 0xFFFFFFFF)
+        self._offsets.append(member.header_offset)
+        self._packed_sizes.append(member.compress_size)
+        self._methods.append(member.compress_type)
 
     def reader(self, file: int) -> Read:
-        return partial(_read, self._store, self._name, self._members[file])
+        member = zipfile.ZipInfo(self.stored_name(file))
+        member.header_offset, member.compress_type = self._offsets[file], self._methods[file]
+        member.file_size, member.compress_size = self.sizes[file], self._packed_sizes[file]
+        member.CRC = self.stamps[file] >> 32
+        return partial(_read, self._store, self._name, member)
+
+
+class _Listing(zipfile.ZipFile):
+    """Hands each member over as it is parsed. zipfile would keep them all, at 600 bytes each."""
+
+    def __init__(self, file: IO[bytes], take: Callable[[zipfile.ZipInfo], None]) -> None:
+        self._take = take
+        super().__init__(file)
+
+    def _RealGetContents(self) -> None:
+        class Handing(list[zipfile.ZipInfo]):
+            def append(_, member: zipfile.ZipInfo) -> None:
+                self._take(member)
+                self.NameToInfo.clear()
+
+        self.filelist = Handing()
+        super()._RealGetContents()  # type: ignore[misc]
 
 
 def _name_of(member: zipfile.ZipInfo) -> str:

@@ -157,14 +157,15 @@ def webshart(dataset):
 
     import webshart as library
 
-    Path("data").mkdir()
+    folder = os.path.abspath("data")  # it takes a relative path for a name on the hub
+    os.mkdir(folder)
     for tar in Path(dataset).glob("*.tar"):
-        os.link(tar, Path("data", tar.name))
-    library.MetadataExtractor().extract_metadata(source="data", destination="data", max_workers=2)
+        os.link(tar, Path(folder, tar.name))
+    library.MetadataExtractor().extract_metadata(source=folder, destination=folder, max_workers=2)
 
     class Epoch:
         def __iter__(self):
-            entries = iter(library.TarDataLoader(library.discover_dataset("data"), buffer_size=1000))
+            entries = iter(library.TarDataLoader(library.discover_dataset(folder), buffer_size=1000))
             jpegs = (entry for entry in entries if entry.path.endswith(".jpg"))
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 while batch := list(islice(jpegs, BATCH)):
