@@ -220,6 +220,13 @@ def test_single_files_globs_and_files_without_an_extension(photos, tmp_path, out
     assert (manifest.samples, manifest.rejects) == (1, {})
 
 
+def test_a_glob_never_passes_over_a_folder_that_it_matches(tmp_path, out):
+    source = write(tmp_path / "in", {"a.jpg": jpeg(0), "cats/b.jpg": jpeg(1)})
+    with pytest.raises(OptionError, match="matches the folder cats"):
+        build(f"{source}/*", out)
+    assert build(f"{source}/*.jpg", out).samples == 1
+
+
 def test_lists_take_paths_as_the_shell_gives_them_and_count_idle_entries(photos, out, monkeypatch):
     monkeypatch.chdir(photos.parent)
     manifest = build("photos", out, exclude=["photos/000.jpg", photos / "001.jpg", "./photos/01*", "catz"])

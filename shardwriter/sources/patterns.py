@@ -40,8 +40,16 @@ def matching(store: Store) -> tuple[Store, list[File]]:
             raise OptionError(f"{folder.describe(patterns[files.index(None)])} does not exist")
         return folder, list(filter(None, files))
     depth = pattern.count("/") if "**" not in pattern else 1 << 30
-    files_below = folder.walk(lambda name: is_hidden(name) or name.count("/") > depth)
-    if found := [file for file in files_below if any(_matches(file.name, one) for one in patterns)]:
+
+    def skipped(name: str) -> bool:
+        if is_hidden(name):
+            return True
+        parent = "/".join(name.split("/")[: depth + 1])
+        if parent != name and any(_matches(parent, one) for one in patterns):
+            raise OptionError(f"{store} matches the folder {parent}: pass folders by name, or the one above them")
+        return parent != name
+
+    if found := [file for file in folder.walk(skipped) if any(_matches(file.name, one) for one in patterns)]:
         return folder, found
     raise OptionError(f"nothing matches {store}")
 
