@@ -12,7 +12,7 @@ import numpy as np
 from shardwriter.errors import StorageError
 from shardwriter.format.checksum import checksum
 from shardwriter.loaders.cache import Cache
-from shardwriter.loaders.ranges import merge
+from shardwriter.loaders.ranges import Ranges, merge
 from shardwriter.storage import LocalStore, Store
 
 _CACHE_PROBES = 16
@@ -32,6 +32,11 @@ class Spans(NamedTuple):
     offsets: np.ndarray
     sizes: np.ndarray
     checksums: np.ndarray
+
+
+def _merged(spans: Spans, stored_bytes: float, widest_gap: int) -> Ranges:
+    waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
+    return merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
 
 
 class Fetch(Protocol):
@@ -65,8 +70,7 @@ class LocalFetch:
         with suppress(OSError):  # it is only a hint, and not every file system takes it
             if self._cached():
                 return
-            waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
-            ranges = merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
+            ranges = _merged(spans, stored_bytes, widest_gap)
             for file, offset, size in zip(*(column.tolist() for column in ranges[:3])):
                 os.posix_fadvise(self._held[file].number, offset, size, os.POSIX_FADV_WILLNEED)
 
@@ -107,8 +111,7 @@ class RangeFetch:
         cache: Cache | None,
     ) -> None:
         self._files, self._spans, self._cache = files, spans, cache
-        waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
-        ranges = self._ranges = merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
+        ranges = self._ranges = _merged(spans, stored_bytes, widest_gap)
         self._within = spans.offsets - ranges.offsets[ranges.of_member]
         self._by_range = np.argsort(ranges.of_member, kind="stable")
         self._bounds = np.searchsorted(ranges.of_member[self._by_range], np.arange(len(ranges.sizes) + 1))

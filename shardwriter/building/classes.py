@@ -10,7 +10,7 @@ from shardwriter.format.sample import NO_LABEL
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
 from shardwriter.sources.captions import lines_of
-from shardwriter.sources.source import in_order
+from shardwriter.sources.source import classes_named, in_order
 from shardwriter.sources.tables.read import text_of
 from shardwriter.storage import open_store, read_location
 
@@ -104,8 +104,8 @@ def _read_list(location: str, options: BuildOptions) -> tuple[dict[str, str], bo
     pairs = [(match[1], match[2] or match[1]) for line in lines if (match := _ID_AND_NAME.fullmatch(line))]
     if len(pairs) == len(lines):
         pairs.sort(key=lambda pair: (len(pair[0]) * pair[0].isdecimal(), pair[0]))
-    else:  # a name to a line, in label order; one that comes again gets its number in its id
-        pairs = [(line if lines.index(line) == at else f"{line} ({at})", line) for at, line in enumerate(lines)]
+    else:  # a name to a line, in label order
+        pairs = classes_named(lines)
     if not pairs:
         raise OptionError(f"--class-names {store} is empty")
     return dict(pairs), False

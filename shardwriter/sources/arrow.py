@@ -9,7 +9,7 @@ from shardwriter.errors import BuildError, OptionError, import_extra, one_line
 from shardwriter.options import BuildOptions
 from shardwriter.sources import cells
 from shardwriter.sources.iterable import IterableSource
-from shardwriter.sources.source import Record, in_order
+from shardwriter.sources.source import Record, classes_named, in_order
 from shardwriter.sources.splits import choose_split, files_of_split
 from shardwriter.sources.tables import columns
 from shardwriter.storage import Store
@@ -34,10 +34,8 @@ class _RowsSource(IterableSource):
         self._image = image or images[0]
         self._caption = columns.pick(names, columns.CAPTION, options.caption_column, "--caption-column", self.name)
         self._label = columns.pick(names, columns.LABEL, options.label_column, "--label-column", self.name)
-        # ImageNet's names are not unique, so a name that comes again gets its number as its id.
-        named = list(class_names.get(self._label or "", ()))
-        self._ids = [name if named.index(name) == at else f"{name} ({at})" for at, name in enumerate(named)]
-        self.classes = dict(zip(self._ids, named))
+        named = classes_named(class_names.get(self._label or "", ()))
+        self._ids, self.classes = [class_id for class_id, _ in named], dict(named)
 
     def _item(self, row: dict[str, Any], path: str) -> dict[str, Any]:
         item = {"id": path, "image": row.pop(self._image), "caption": row.pop(self._caption or "", None)}

@@ -116,6 +116,12 @@ class Source(ABC):
         own order and shuffled within each shard."""
 
 
+def classes_named(names: Iterable[str]) -> list[tuple[str, str]]:
+    """Ids and names. ImageNet's names are not unique, so a name that comes again gets its number in its id."""
+    first: dict[str, int] = {}
+    return [(name if first.setdefault(name, at) == at else f"{name} ({at})", name) for at, name in enumerate(names)]
+
+
 def in_order(class_ids: Iterable[str]) -> list[str]:
     """Sorted, and by value if all are numbers, so that the folder 10 is not class 2."""
     ids = sorted(set(class_ids))

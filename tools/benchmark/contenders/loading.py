@@ -55,10 +55,6 @@ def webdataset(urls, kind, workers, cold=False):
     return _timed(make, lambda batch: len(batch[0]), cold)
 
 
-def _litdata_item(item):
-    return item
-
-
 def write_litdata(dataset, fields, out):
     """The same samples in litdata's own format, with JPEGs as they are."""
     import litdata

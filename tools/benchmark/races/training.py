@@ -18,20 +18,12 @@ def recipes(bench: Bench) -> None:
 
 
 def trainer(bench: Bench) -> None:
-    bench.report(
-        "A training loop on images, batch 64",
-        "probes:trainer",
-        dataset=data.images(bench),
-        fields=["image", "caption"],
-        step_s=0.05,
-    )
-    bench.report(
-        "A training loop on latents, batch 64",
-        "probes:trainer",
-        dataset=data.latents(bench),
-        fields=["latent", "clip_text"],
-        step_s=0.05,
-    )
+    for kind, make, fields in (
+        ("images", data.images, ["image", "caption"]),
+        ("latents", data.latents, ["latent", "clip_text"]),
+    ):
+        title = f"A training loop on {kind}, batch 64"
+        bench.report(title, "probes:trainer", dataset=make(bench), fields=fields, step_s=0.05)
 
 
 def accuracy(bench: Bench) -> None:
