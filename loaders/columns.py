@@ -10,7 +10,7 @@ import numpy as np
 from shardwriter.errors import Rejected
 from shardwriter.format.npy import from_npy, read_header
 from shardwriter.format.sample import COMPANIONS
-from shardwriter.imaging import codec, plain
+from shardwriter.imaging import codec, jpeg
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 from shardwriter.loaders.batch import Batch
@@ -34,7 +34,7 @@ def load_pictures(
         pixels = batch.allocate(shapes, np.uint8)
         for at, (member, placement) in enumerate(zip(members, placements)):
             try:
-                if placement == Placement.whole(stored[at]) and (not foreign[at] or plain.is_plain_jpeg(member)):
+                if placement == Placement.whole(stored[at]) and (not foreign[at] or jpeg.is_plain(member)):
                     codec.decode_into(member, pixels[at])
                 else:
                     codec.copy_into(Picture(member).render(placement, geometry or _AS_STORED), pixels[at])

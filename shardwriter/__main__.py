@@ -1,5 +1,3 @@
-import sys
+from shardwriter.cli import run
 
-from shardwriter.cli import main
-
-sys.exit(main())
+run()

@@ -1,6 +1,5 @@
 """Options from a TOML file, local or remote."""
 
-import tomllib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,8 @@ from shardwriter.storage import Location, read_location, redact
 
 def read_config(location: Location, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Keys may be spelled as flags are, with hyphens."""
+    import tomllib
+
     try:
         content = tomllib.loads(read_location(location, storage_options).decode("utf-8-sig"))
     except ValueError as error:

@@ -5,11 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 from helpers import build, encoded, photo_folder, picture, rejects, stored, tree, write
 
+from shardwriter.building.pacing import paced_map
 from shardwriter.errors import BuildError, OptionError
+from shardwriter.parallel import threads
 
 
 def test_summary_and_info_tell_the_same(cli, photos, out):
@@ -233,3 +237,15 @@ assert main(["build", "{photos}", "{out}", "--size", "32"]) == main(["info", "{o
 assert not {{"torch", "open_clip", "diffusers"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("slow_on_threads", [False, True])
+def test_results_keep_their_order_whichever_way_is_faster(slow_on_threads):
+    def work(task):
+        if (threading.current_thread() is not threading.main_thread()) == slow_on_threads:
+            time.sleep(0.001)
+        return [-number for number in task]
+
+    with threads(2) as pool:
+        results = list(paced_map(work, ([n, n + 1] for n in range(0, 1000, 2)), pool, 4))
+    assert results == [-number for number in range(1000)]

@@ -148,6 +148,37 @@ def test_a_jpeg_with_stray_bytes_between_its_segments_is_read(built):
     assert distance(images["stray.jpg"], picture(0)) < 3
 
 
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def test_an_unchanged_png_keeps_its_data_and_loses_the_rest(built, out):
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Author", "SECRET")
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    built({"a.png": encoded(picture(0), "PNG", pnginfo=info, icc_profile=srgb) + b"SECRET"})
+    assert stored(out)["a.png"]["raw"]["png"] == encoded(picture(0), "PNG")
+
+
+def test_a_png_with_right_checksums_and_wrong_content_is_never_stored_as_it_is(built, out):
+    row = b"\0" + bytes(range(120))
+    streams = {
+        "sound": zlib.compress(row * 20),
+        "a row short": zlib.compress(row * 19 + row[:50]),
+        "a row more": zlib.compress(row * 21),
+        "no such filter": zlib.compress(row * 19 + b"\5" + row[1:]),
+        "cut stream": zlib.compress(row * 20)[:-30],
+        "wrong adler": zlib.compress(row * 20)[:-4] + bytes(4),
+        "small window": b"\x08\x1d" + zlib.compress(row * 20)[2:],
+    }
+    start = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 40, 20, 8, 2, 0, 0, 0))
+    files = {f"{name}.png": start + chunk(b"IDAT", data) + chunk(b"IEND", b"") for name, data in streams.items()}
+    files["wrong crc.png"] = files["sound.png"][:-16] + bytes(4) + files["sound.png"][-12:]
+    built(files)
+    assert [name for name, one in stored(out).items() if one["raw"]["png"] == files[name]] == ["sound.png"]
+    assert {"no such filter.png", "cut stream.png"} <= rejects(out).keys()
+
+
 def test_a_large_text_chunk_is_read(built):
     info = PngImagePlugin.PngInfo()
     info.add_text("workflow", "x" * 5_000_000, zip=True)

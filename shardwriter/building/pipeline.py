@@ -11,6 +11,7 @@ from itertools import chain, islice
 
 from shardwriter.building.encode import encode_stage
 from shardwriter.building.open_shard import Committed, OpenShard
+from shardwriter.building.pacing import paced_map
 from shardwriter.building.prepare import Preparer
 from shardwriter.building.reuse import Copy
 from shardwriter.building.work import Draft, Job, Outcome
@@ -74,7 +75,7 @@ class Pipeline:
         with reusing_memory(), threads(REMOTE_READS) as readers, threads(workers) as pool:
             if self.remote:
                 work = ordered_map(_preload, work, readers, 2 * REMOTE_READS)
-            yield chain.from_iterable(ordered_map(self.preparer, _tasks(work), pool, 4 * workers))
+            yield paced_map(self.preparer, _tasks(work), pool, 4 * workers)
 
     def _encode(self, outcomes: Iterator[Outcome], counted: int = 0) -> Iterator[Outcome]:
         encoders = self.preparer.encoders

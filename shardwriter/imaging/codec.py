@@ -4,11 +4,11 @@ import numpy as np
 import simplejpeg
 
 from shardwriter.errors import Rejected
-from shardwriter.imaging import jpeg
+from shardwriter.imaging import jpeg, png
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 
-_LONGEST_SIDE = {"jpg": 65500, "webp": 16383, "png": 1_000_000}
+_LONGEST_SIDE = {"jpg": 65500, "webp": 16383, "png": png.LONGEST_SIDE}
 
 
 def encode(pixels: np.ndarray, image_format: str, quality: int) -> bytes:
@@ -35,10 +35,9 @@ def decode_into(data: bytes, out: np.ndarray) -> None:
             picture = Picture(data)
             copy_into(picture.render(Placement.whole(picture.size), Geometry()), out)
     else:
-        import cv2
-
-        mode = cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR_RGB
-        out[...] = np.reshape(cv2.imdecode(np.frombuffer(data, np.uint8), mode), out.shape)  # type: ignore[arg-type]
+        pixels = png.decode(data, grey)  # OpenCV reads WebP the same way
+        assert pixels is not None
+        out[...] = pixels
 
 
 def copy_into(pixels: np.ndarray, out: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import io
 import warnings
 from functools import cache
+from typing import NamedTuple
 
 from PIL import Image, PngImagePlugin, UnidentifiedImageError
 
@@ -27,6 +28,14 @@ if Image.MAX_IMAGE_PIXELS is not None:
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PNG_CHUNK_BYTES)
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` rejects these
 warnings.filterwarnings("ignore", message="(Possibly c|C)orrupt EXIF data|Truncated File Read", module="PIL")
+
+
+class Header(NamedTuple):
+    """Of a file that needs no turning or compositing. Pillow's parsing costs more than decoding a small image."""
+
+    size: tuple[int, int]
+    grey: bool
+    profile: bytes | None = None
 
 
 def is_image_name(name: str) -> bool:

@@ -7,14 +7,29 @@ import simplejpeg
 
 from shardwriter.errors import Rejected
 from shardwriter.imaging.buckets import Size
+from shardwriter.imaging.formats import Header
 
 SIGNATURE = b"\xff\xd8\xff"
 
 _NEXT_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _PLAIN_JFIF = b"\xff\xe0\x00\x10JFIF\x00\x01\x01\x00\x00\x01\x00\x01\x00\x00"
+_NOT_PLAIN = re.compile(rb"\xff[\xe1\xe2\xee]")  # EXIF or XMP, a profile, and Adobe's colour transform
 _END, _JFIF, _ADOBE, _COMMENT = 0xD9, 0xE0, 0xEE, 0xFE
 # libjpeg only warns of these and fills in grey, and Pillow lets some of them by.
 _LOST_DATA = re.compile("premature end|bad huffman code|bad arithmetic code|instead of RST", re.IGNORECASE)
+
+
+def is_plain(data: bytes) -> bool:
+    return data.startswith(SIGNATURE) and not _NOT_PLAIN.search(data, 0, data.find(b"\xff\xda"))
+
+
+def header(data: bytes) -> Header | None:
+    """None for any other file, which Pillow may read."""
+    try:
+        height, width, space, _ = simplejpeg.decode_jpeg_header(data) if is_plain(data) else (0, 0, "", "")
+    except (ValueError, KeyError):
+        return None
+    return Header((width, height), space == "Gray") if space in ("Gray", "YCbCr") else None
 
 
 def decode(data: bytes, size: Size, grey: bool, shrink: int) -> np.ndarray | None:

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from shardwriter.errors import Rejected, one_line
-from shardwriter.imaging import colour, formats, jpeg, plain
+from shardwriter.imaging import colour, formats, jpeg, png
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.budget import decoding
 from shardwriter.imaging.geometry import Geometry, Placement
@@ -41,16 +41,20 @@ class Picture:
         self.broken_profile = False
         if isinstance(source, np.ndarray):
             plain_size = source.shape[1], source.shape[0]
-        self._plain = plain.header_of(source) if isinstance(source, bytes) and not plain_size else None
+        self._plain = (
+            (jpeg.header(source) or png.header(source)) if isinstance(source, bytes) and not plain_size else None
+        )
         self.size: Size = plain_size or (self._plain.size if self._plain else self._read_header())
         formats.check_size(*self.size)
+        if self._plain and self._plain.profile:
+            self._use_profile(self._plain.profile, "L" if self._plain.grey else "RGB")
 
     def text(self, key: str) -> str:
         """A PNG's text chunk."""
         source = self._source
         if isinstance(source, Image.Image):
             return value.strip() if isinstance(value := source.info.get(key), str) else ""
-        if not isinstance(source, bytes) or not source.startswith(b"\x89PNG") or b"Xt" + key.encode() not in source:
+        if not isinstance(source, bytes) or not source.startswith(png.SIGNATURE) or b"Xt" + key.encode() not in source:
             return ""
         with _rejecting():
             return str(self._image.info.get(key) or getattr(self._image, "text", {}).get(key, "")).strip()
@@ -67,11 +71,12 @@ class Picture:
     def untouched(self, image_format: str) -> bytes | None:
         """The file without its metadata, if it is sound, of that format, and upright sRGB already."""
         data = self._jpeg
+        if self._transform or self._turn != _UPRIGHT:
+            return None
         if image_format == "png" and self._plain and not data and isinstance(self._source, bytes):
-            stripped = plain.strip_png(self._source)
             with decoding(self._cost(1)):
-                return None if plain.decode_png(stripped, self._plain.grey) is None else stripped
-        if image_format != "jpg" or not data or self._transform or self._turn != _UPRIGHT:
+                return stripped if png.is_sound(stripped := png.strip(self._source), self._plain) else None
+        if image_format != "jpg" or not data:
             return None
         stripped = jpeg.strip(data) if b"\xff\xd9" in data else data
         with decoding(self._cost(8)):  # The smallest scale still decodes every compressed bit.
@@ -79,7 +84,7 @@ class Picture:
         return None if sound is None else stripped
 
     def render(self, placement: Placement, geometry: Geometry) -> np.ndarray:
-        # Turning and a JPEG's colour conversion come after the resize, where there are fewer pixels.
+        # Turning and, on the fast paths, colour conversion come after the resize, where there are fewer pixels.
         formats.check_size(*placement.size)
         mirror, flip, transpose = self._turn
         reduction = min(self.size[0] / placement.resized[0], self.size[1] / placement.resized[1])
@@ -121,11 +126,14 @@ class Picture:
         formats.check_size(*image.size)
         self._turn = _TURNS.get(self._orientation(), _UPRIGHT)
         if profile := image.info.get("icc_profile"):
-            try:
-                self._transform = colour.transform_for(profile, colour.colour_space(image))
-            except (colour.BrokenProfile, TypeError):
-                self.broken_profile = True
+            self._use_profile(profile, colour.colour_space(image))
         return (image.height, image.width) if self._turn[2] else image.size
+
+    def _use_profile(self, profile: bytes, space: str) -> None:
+        try:
+            self._transform = colour.transform_for(profile, space)
+        except (colour.BrokenProfile, TypeError):
+            self.broken_profile = True
 
     def _orientation(self) -> int:
         image, source = self._image, self._source
@@ -143,13 +151,14 @@ class Picture:
         if isinstance(self._source, np.ndarray):
             return self._source, 1, None
         if data := self._jpeg:
-            pixels = jpeg.decode(data, *(self._plain or (self._image.size, self._image.mode == "L")), shrink)
+            found = self._plain or formats.Header(self._image.size, self._image.mode == "L")
+            pixels = jpeg.decode(data, found.size, found.grey, shrink)
             if pixels is not None:
                 return pixels, shrink, self._transform
         elif self._plain and isinstance(self._source, bytes) and not self._cost(shrink):
-            pixels = plain.decode_png(self._source, self._plain.grey)
+            pixels = png.decode(png.strip(self._source), self._plain.grey)
             if pixels is not None:
-                return pixels, 1, None
+                return pixels, 1, self._transform
         shrink = shrink if self.size[0] * self.size[1] > _SHRINK_ABOVE_PIXELS else 1
         with _rejecting():
             image = colour.to_srgb(self._image, self._transform, geometry.background)

@@ -48,9 +48,10 @@ class FilesSource(Source):
         names, stems = (_codes(tree, images, form) for form in (str, stem_of))
         own = [some.find(names) for some in sidecars]
         self._sidecars = np.where(np.max(own, axis=0) >= 0, own, [some.find(stems) for some in sidecars]).T
-        unclaimed = sum(map(len, sidecars)) - len(np.unique(self._sidecars[self._sidecars >= 0]))
-        self.notes["caption files without an image"] += unclaimed
-        del names, stems, own, sidecars
+        claimed = np.zeros(len(tree), bool)
+        claimed[self._sidecars[self._sidecars >= 0]] = True
+        self.notes["caption files without an image"] += sum(map(len, sidecars)) - int(claimed.sum())
+        del names, stems, own, sidecars, claimed
 
         self._images = images
         taken = self._choose(images)

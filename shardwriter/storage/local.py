@@ -75,11 +75,14 @@ class LocalStore(Store):
         return self._retry("read", name, lambda: os.open(self._path(name), os.O_RDONLY))
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
-        descriptor = self.open_descriptor(name)
-        try:
-            return self._retry("read", name, lambda: os.pread(descriptor, size, offset))
-        finally:
-            os.close(descriptor)
+        def part() -> bytes:
+            descriptor = os.open(self._path(name), os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, offset)
+            finally:
+                os.close(descriptor)
+
+        return self._retry("read", name, part)
 
     def open(self, name: str, buffer: int = 1 << 14) -> IO[bytes]:
         return self._retry("read", name, lambda: open(self._path(name), "rb", buffering=buffer))

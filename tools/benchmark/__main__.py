@@ -1,6 +1,7 @@
 """Runs us and the peers in turn on the same data. Only ratios within one run mean anything."""
 
 import argparse
+import compileall
 import os
 from importlib.resources import files
 from pathlib import Path
@@ -33,6 +34,8 @@ photos = sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".
 if not photos:
     parser.error(f"{folder} has no JPEGs")
 print(f"{len(photos)} photos from {folder.name}, {os.cpu_count()} cores, medians of {arguments.repeats} runs")
+for source in ("shardwriter", "loaders", "encoders", "tools/benchmark"):  # as pip has done for the peers
+    compileall.compile_dir(Path(__file__).parents[2] / source, quiet=1)
 bench = Bench(arguments.work.resolve(), photos, arguments.repeats, arguments.quick)
 for name in arguments.races or RACES:
     RACES[name](bench)

@@ -33,7 +33,9 @@ def read_file(store: Store, name: str, size: int, broken_link: bool = False) -> 
         raise Rejected("unreadable", f"{shown} is a broken link")
     check_file_size(shown, size)
     try:
-        return store.read(name)
+        # Knowing the size halves the system calls. The byte more shows whether the file has grown since.
+        known = b"" if store.remote else store.read_range(name, 0, size + 1)
+        return known if known and len(known) == size else store.read(name)
     except AccessError:
         if store.remote:
             raise

@@ -35,12 +35,14 @@ class Tree(ABC):
     def __init__(self) -> None:
         self._names, self._ends = bytearray(), array("q", [0])
         self.sizes, self.stamps = array("q"), array("Q")
+        self._all_clean = True
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def add(self, name: str, size: int, stamp: int) -> None:
         self._names += name.encode(errors="surrogatepass")
+        self._all_clean &= clean_path(name) == name
         self._ends.append(len(self._names))
         self.sizes.append(size)
         self.stamps.append(stamp)
@@ -49,7 +51,7 @@ class Tree(ABC):
         return self._names[self._ends[file] : self._ends[file + 1]].decode(errors="surrogatepass")
 
     def path(self, file: int) -> str:
-        return clean_path(self.stored_name(file))
+        return self.stored_name(file) if self._all_clean else clean_path(self.stored_name(file))
 
     @abstractmethod
     def reader(self, file: int) -> Read:

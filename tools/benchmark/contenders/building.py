@@ -1,15 +1,18 @@
 """Contenders that write shards."""
 
 import os
-from contextlib import suppress
+import sys
 from pathlib import Path
 
 
 def command_line(arguments):
-    from shardwriter.cli import main
+    from shardwriter.cli import run
 
-    with suppress(SystemExit):  # --help
-        assert main([str(one) for one in arguments]) == 0
+    sys.argv[1:] = map(str, arguments)
+    try:
+        run()
+    except SystemExit as ended:
+        assert not ended.code
 
 
 def img2dataset(photos, size):
@@ -101,3 +104,27 @@ def read_through(folder):
         with open(path, "rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
+
+
+def bare_loop(photos, size):
+    """The floor of a build: read, decode, resize, encode and write, with no format, colour management or checks."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    import simplejpeg
+
+    from shardwriter.imaging.resize import resize
+    from shardwriter.memory import reusing_memory
+
+    def work(paths):
+        with open(f"{paths[0].stem}.bin", "wb") as out:
+            for path in paths:
+                pixels = simplejpeg.decode_jpeg(path.read_bytes())
+                height, width = pixels.shape[:2]
+                side = min(width, height)
+                box = (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+                out.write(simplejpeg.encode_jpeg(resize(pixels, (size, size), "lanczos", box), 95, "RGB", "420", False))
+                out.write(path.with_suffix(".txt").read_bytes())
+
+    paths, cores = sorted(Path(photos).glob("*.jpg")), os.cpu_count()
+    with reusing_memory(), ThreadPoolExecutor(cores) as pool:
+        list(pool.map(work, [paths[start::cores] for start in range(cores)]))

@@ -13,8 +13,8 @@ from races.core import ours_building
 def _made(bench: Bench, name: str, count: int, size: tuple[int, int] | None, suffix: str, **saving) -> Path:
     def make(folder: Path) -> None:
         for n in range(count):
-            if n >= min(len(bench.photos), 4 if size and size[0] > 1000 else 200):
-                (folder / f"{n:06d}{suffix}").hardlink_to(folder / f"{n % 4:06d}{suffix}")
+            if n >= (distinct := min(len(bench.photos), 4 if size and size[0] > 1000 else 200)):
+                (folder / f"{n:06d}{suffix}").hardlink_to(folder / f"{n % distinct:06d}{suffix}")
                 continue
             image = Image.open(bench.photos[n]).convert("RGB")
             if size and size[0] > 1000:  # tiled, so that it has as much detail as a real photo of that size
