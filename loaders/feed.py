@@ -13,6 +13,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.assemble import Assembler
 from shardwriter.loaders.cache import Cache
+from shardwriter.loaders.link import Link
 from shardwriter.loaders.rows import Rows, read_index
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.selection import Selection
@@ -36,7 +37,7 @@ class Feed:
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: Location | None = None,
         cache_size: int | str = "50GB",
-        read_through: int | str = "48KiB",  # about what a 1 Gbit/s link carries in the time that a request costs
+        read_through: int | str | None = None,
         **choosing: Any,
     ) -> None:
         known = [*inspect.signature(Feed).parameters, *inspect.signature(Selection.parse).parameters]
@@ -50,7 +51,7 @@ class Feed:
             raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
         self.datasets = [StoredDataset.open(location, storage_options, index) for location in locations]
         self.remote = any(dataset.shards.remote or dataset.indexes.remote for dataset in self.datasets)
-        self.read_through: int = parsed("read_through", read_through, values.byte_count)
+        self.link = Link(None if read_through is None else parsed("read_through", read_through, values.byte_count))
         self.cache = None
         if cache_dir is not None:
             tables = [dataset.table.shards for dataset in self.datasets]

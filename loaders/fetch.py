@@ -12,6 +12,7 @@ import numpy as np
 from shardwriter.errors import StorageError
 from shardwriter.format.checksum import checksum
 from shardwriter.loaders.cache import Cache
+from shardwriter.loaders.link import Link
 from shardwriter.loaders.ranges import Ranges, merge
 from shardwriter.storage import LocalStore, Store
 
@@ -34,7 +35,7 @@ class Spans(NamedTuple):
     checksums: np.ndarray
 
 
-def _merged(spans: Spans, stored_bytes: float, widest_gap: int) -> Ranges:
+def _merged(spans: Spans | Ranges, stored_bytes: float, widest_gap: int) -> Ranges:
     waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
     return merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
 
@@ -101,40 +102,50 @@ class LocalFetch:
 
 
 class RangeFetch:
+    """Members merge into ranges, which are kept. Ranges merge into runs, which the link may read in one go."""
+
     def __init__(
         self,
         files: Sequence[ShardFile],
         spans: Spans,
         stored_bytes: float,
-        widest_gap: int,
+        link: Link,
         pool: Executor,
         cache: Cache | None,
     ) -> None:
-        self._files, self._spans, self._cache = files, spans, cache
-        ranges = self._ranges = _merged(spans, stored_bytes, widest_gap)
+        self._files, self._spans, self._link, self._cache = files, spans, link, cache
+        ranges = self._ranges = _merged(spans, stored_bytes, link.always)
         self._within = spans.offsets - ranges.offsets[ranges.of_member]
         self._by_range = np.argsort(ranges.of_member, kind="stable")
         self._bounds = np.searchsorted(ranges.of_member[self._by_range], np.arange(len(ranges.sizes) + 1))
-        first_needed = np.argsort(self._by_range[self._bounds[:-1]])
-        self._downloads: dict[int, Future[bytes]] = {n: pool.submit(self._download, n) for n in first_needed.tolist()}
+        run_of_range = _merged(ranges, stored_bytes, link.at_most).of_member
+        self._run_of = run_of_range[ranges.of_member]
+        runs, first_needed = np.unique(self._run_of, return_index=True)
+        starts = np.searchsorted(run_of_range, np.arange(len(runs) + 1)).tolist()
+        self._downloads: dict[int, Future[dict[int, bytes]]] = {
+            run: pool.submit(self._download, range(*starts[run : run + 2])) for run in np.argsort(first_needed).tolist()
+        }
 
     def read(self, members: slice) -> list[bytes]:
+        held: dict[int, bytes] = {}
+        for download in map(self._downloads.__getitem__, dict.fromkeys(self._run_of[members].tolist())):
+            if not download.done():
+                self._link.note_wait()
+            held |= download.result()
         spans = (array[members].tolist() for array in (self._ranges.of_member, self._within, self._spans.sizes))
-        return [self._downloads[number].result()[start : start + size] for number, start, size in zip(*spans)]
+        return [held[number][start : start + size] for number, start, size in zip(*spans)]
 
-    def _download(self, number: int) -> bytes:
-        file = self._files[self._ranges.files[number]]
-        offset, size = int(self._ranges.offsets[number]), int(self._ranges.sizes[number])
+    def _download(self, numbers: range) -> dict[int, bytes]:
+        file = self._files[self._ranges.files[numbers[0]]]
+        parts = {number: (int(self._ranges.offsets[number]), int(self._ranges.sizes[number])) for number in numbers}
         cache = self._cache if file.store.remote else None
-        if cache and self._sound(number, data := cache.get(file.checksum, offset, size)):
-            return data
-        for _ in range(3):  # one request again is cheaper than one for each member of a range cut short
-            data = file.store.read_range(file.name, offset, size)
-            if len(data) == size:
-                break
-        if cache and self._sound(number, data):
-            cache.put(file.checksum, offset, data)
-        return data
+        found = {n: data for n in numbers if cache and self._sound(n, data := cache.get(file.checksum, *parts[n]))}
+        missing = [number for number in numbers if number not in found]
+        for number, data in zip(missing, self._link.read(file.store, file.name, [parts[n] for n in missing])):
+            found[number] = data
+            if cache and self._sound(number, data):
+                cache.put(file.checksum, parts[number][0], data)
+        return found
 
     def _sound(self, number: int, data: bytes) -> bool:
         members = self._by_range[self._bounds[number] : self._bounds[number + 1]]

@@ -60,10 +60,10 @@ class OpenStretch:
         stored_bytes = float(feed.view.sample_bytes[self._datasets].sum())
         if feed.remote and self._fields:
             wanted = self._with_other_flips(files) if feed.cache else self._spans
-            self._fetch = RangeFetch(self._files, wanted, stored_bytes, feed.read_through, reader.requests, feed.cache)
+            self._fetch = RangeFetch(self._files, wanted, stored_bytes, feed.link, reader.requests, feed.cache)
         else:
             self._fetch = local = LocalFetch(self._files if self._fields else [], self._spans)
-            local.read_ahead(self._spans, stored_bytes, feed.read_through)
+            local.read_ahead(self._spans, stored_bytes, feed.link.always)
 
     def batch(self, step: int, assemble: Assemble) -> dict[str, Any]:
         try:

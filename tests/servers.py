@@ -23,6 +23,7 @@ class Server(ThreadingHTTPServer):
         self.folder, self.upstream, self.ranges = folder, upstream, ranges
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.fault = lambda method, path: None  # one of FAULTS, or a status
+        self.delay = lambda size: 0  # in seconds
         self.sent, self.requests, self.injected = Counter(), Counter(), Counter()  # the first two by extension
         self.counting = threading.Lock()
 
@@ -64,6 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "corrupt" and status < 300 and path.endswith((".tar", ".index")):
             data = bytes(byte ^ 1 for byte in data[:2000]) + data[2000:]
         data = data[: len(data) // 2] if fault == "short" and status == 206 else data
+        time.sleep(server.delay(len(data)))
         self.send_response(status)
         length = headers.pop("content-length", len(data)) if self.command == "HEAD" else len(data)
         for name, value in (headers | {"content-length": length}).items():

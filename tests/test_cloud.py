@@ -6,13 +6,13 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import build, encoded, free_port, keys_of, plain, wait_for
+from helpers import build, encoded, free_port, keys_of, members, plain, wait_for
 from PIL import Image
 from servers import Server
 
 from shardwriter.errors import AccessError, NotFoundError
 from shardwriter.loaders import Dataset, Loader, RandomFlip
-from shardwriter.storage import remote, retry
+from shardwriter.storage import blocks, remote, retry
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +75,36 @@ def test_all_ranks_together_download_little_more_than_the_dataset(data, http, wo
     assert http.sent[".tar"] <= 1.15 * stored_bytes(data)
 
 
-def test_a_field_that_is_not_asked_for_is_not_downloaded(data, http):
-    assert len(keys_of(Loader(f"{http.url}/data", 16, fields=["code"]))) == 300
-    assert http.sent[".tar"] < 0.15 * stored_bytes(data)
+@pytest.mark.parametrize(("read_through", "second_per_byte", "share"), [("48KiB", 0, 0.15), (None, 1e-6, 0.3)])
+def test_a_field_that_is_not_asked_for_is_skipped_where_bytes_are_dear(
+    data, http, read_through, second_per_byte, share
+):
+    http.delay = lambda size: size * second_per_byte
+    assert len(keys_of(Loader(f"{http.url}/data", 16, fields=["code"], read_through=read_through))) == 300
+    assert http.sent[".tar"] < share * stored_bytes(data)
+
+
+def test_it_is_read_through_where_requests_are_dear(data, http):
+    http.delay = lambda size: 0.15
+    assert plain(Loader(f"{http.url}/data", 16, fields=["code"])) == plain(Loader(data, 16, fields=["code"]))
+    assert http.requests[".tar"] < 200
+    assert http.sent[".tar"] < 1.15 * stored_bytes(data)
+
+
+@pytest.mark.parametrize("faults", [0, 0.1])
+def test_a_copy_of_a_remote_dataset_takes_few_requests(data, http, tmp_path, monkeypatch, faults):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 20)
+    http.misbehave(faults, ("503", "short", "corrupt"))
+    build(f"{http.url}/data", tmp_path / "remote", workers=2)
+    build(data, tmp_path / "local")
+    assert members(tmp_path / "remote") == members(tmp_path / "local")
+    assert faults or http.requests[".tar"] < 300  # of 900 members
+    assert faults or http.sent[".tar"] < 1.5 * stored_bytes(data)
+
+
+def test_a_few_samples_of_a_remote_dataset_take_few_bytes(data, http, tmp_path):
+    assert build(f"{http.url}/data", tmp_path / "out", positions="0,100,200").samples == 3
+    assert http.sent[".tar"] < 0.03 * stored_bytes(data)
 
 
 def test_a_resume_does_not_download_what_was_delivered(data, http):
@@ -99,8 +126,9 @@ def test_an_epoch_through_faults_is_identical_to_a_clean_one(data, http, request
         url, options = request.getfixturevalue("on_s3"), {"endpoint_url": http.url}
         http.upstream = request.getfixturevalue("s3").port
     http.misbehave(0.1)
-    for fields in (["code"], None):
-        assert plain(Loader(url, 16, fields=fields, storage_options=options)) == plain(Loader(data, 16, fields=fields))
+    for fields, gap in ((["code"], "48KiB"), (["code"], None), (None, None)):
+        loader = Loader(url, 16, fields=fields, storage_options=options, read_through=gap)
+        assert plain(loader) == plain(Loader(data, 16, fields=fields))
     assert len(http.injected) == 6
 
 

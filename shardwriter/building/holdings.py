@@ -20,7 +20,7 @@ class Holdings:
     once: as made by the present recipe if it was, and otherwise as the later one."""
 
     def __init__(self, store: Store, ledgers: Mapping[int, Ledger], published_below: int, recipe: Recipe) -> None:
-        self._store, self.ledgers, self.recipe = store, ledgers, recipe
+        self._store, self.ledgers, self.recipe = store.for_scanning(), ledgers, recipe
         self._published_below = published_below
         self._index = lru_cache(maxsize=64)(self._read_index)
 

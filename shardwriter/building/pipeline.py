@@ -20,7 +20,7 @@ from shardwriter.memory import reusing_memory
 from shardwriter.parallel import ordered_map, threads, usable_cores
 from shardwriter.storage import Store
 
-REMOTE_READS = 32
+REMOTE_READS = 64
 # A thread takes several small inputs at a time, since handing one over costs as much as a small image.
 TASK_BYTES = 1 << 20
 TASK_INPUTS = 64

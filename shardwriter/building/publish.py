@@ -21,7 +21,7 @@ _MOST_NAMED_SHARDS = 1000
 def edition_of(
     request: Request, ledgers: Sequence[Ledger], rejects: Sequence[Reject], encoders: Sequence[Encoder], next_shard: int
 ) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest, and the files to write in order. The manifest goes last."""
+    """The manifest, and the files to write."""
     bucketed, layout, classes = request.geometry.bucketed, ledgers[0].layout, request.listing.classes.names
     table = Table.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
     samples, notes = sum(ledger.samples for ledger in ledgers), request.source_notes()

@@ -27,6 +27,7 @@ from shardwriter.building.work import Job
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format import names
+from shardwriter.format.edition import write_edition
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.sample import string_code
@@ -193,8 +194,7 @@ class Build:
         # A number that only rejects took never named a shard, so it stays free.
         next_shard = max(destination.published_below, *(ledger.number + 1 for ledger in every if ledger.entry))
         manifest, files = edition_of(self._request, ledgers, rejects, encoders, next_shard)
-        for name, data in files.items():
-            self._store.write(name, data)
+        write_edition(self._store, files)
         self._store.clear_unfinished()
         Destination(self._store).clear_away(unpublished=True)
         return manifest

@@ -36,6 +36,7 @@ LAYOUTS: dict[str, Callable[[StoredDataset], Layout]] = {"stylegan": StyleGan, "
 def export(dataset: StoredDataset, dest: Store, to: str) -> None:
     if "image" not in dataset.manifest.fields:
         raise OptionError(f"{dataset.shards} holds no images, which {to} needs")
+    dataset = dataset.for_scanning()
     layout, as_zip = LAYOUTS[to](dataset), dest.root.lower().endswith(".zip")
     if as_zip and to != "stylegan":
         raise OptionError(f"{to} reads a folder, not a zip")

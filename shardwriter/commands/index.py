@@ -14,7 +14,7 @@ from shardwriter.errors import BuildError, DamagedError, DatasetError, NotFoundE
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.edition import edition
+from shardwriter.format.edition import edition, write_edition
 from shardwriter.format.fields import fields_of
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.packing import pack, unpack
@@ -69,8 +69,7 @@ def index_folder(
                 notes[file] = note
                 progress.advance()
         manifest, published = _edition(shards, [notes[file] for file in sorted(files)])
-        for name, data in published.items():
-            indexes.write(name, data)
+        write_edition(indexes, published)
         if old and old.table != manifest.table:
             indexes.delete(old.table)
     return shards, indexes, manifest

@@ -1,7 +1,7 @@
 """A finished dataset, opened for reading."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwriter.errors import DatasetError, NotFoundError, ShardwriterError
@@ -31,6 +31,9 @@ class StoredDataset:
             raise DatasetError(f"{shards} names shards: pass their folder, once `shardwriter index` has indexed them")
         indexes, manifest = find_manifest(shards, indexes)
         return cls(shards, indexes, manifest, Table.read(indexes, manifest))
+
+    def for_scanning(self) -> "StoredDataset":
+        return replace(self, shards=self.shards.for_scanning())
 
     def index(self, shard: int) -> Index:
         return Index.read(self.indexes, self.table.name(shard), self.table.index_checksum(shard))

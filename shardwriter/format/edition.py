@@ -10,12 +10,14 @@ from shardwriter.format.checksum import checksum
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.table import ANY_SIZE, Table
+from shardwriter.parallel import map_on_threads
+from shardwriter.storage import Store
 
 
 def edition(
     table: Table, rejects: Sequence[Reject], more_files: Mapping[str, bytes], **about: Any
 ) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest, and the files to write in order. `about` is what the table does not tell."""
+    """The manifest, and the files to write. `about` is what the table does not tell."""
     packed = table.to_bytes()
     sizes = {table.name(shard): count for shard, count in enumerate(table.counts.sum(axis=1).tolist())}
     files = {
@@ -36,3 +38,10 @@ def edition(
         **about,
     )
     return manifest, files | {names.MANIFEST: manifest.to_text().encode()}
+
+
+def write_edition(store: Store, files: Mapping[str, bytes]) -> None:
+    """The manifest goes last, because it says that the rest is there."""
+    others = [name for name in files if name != names.MANIFEST]
+    list(map_on_threads(lambda name: store.write(name, files[name]), others, len(others) if store.remote else 1))
+    store.write(names.MANIFEST, files[names.MANIFEST])

@@ -26,7 +26,7 @@ class OwnSource(Source):
     def __init__(self, name: str, dataset: StoredDataset, options: BuildOptions) -> None:
         super().__init__(name)
         manifest = dataset.manifest
-        self.dataset, self.remote, self._options = dataset, dataset.shards.remote, options
+        self.dataset, self.remote, self._options = dataset.for_scanning(), dataset.shards.remote, options
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))
         self.metadata_types = manifest.metadata
         self.total = None if options.where else manifest.samples

@@ -1,19 +1,22 @@
 """A folder on any fsspec store."""
 
+import copy
 import io
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, Self
 from urllib.request import getproxies
 
 import fsspec
 
 from shardwriter.errors import NotFoundError, StorageError, install_line, one_line
+from shardwriter.storage.blocks import Blocks
+from shardwriter.storage.by_ranges import ByRanges
 from shardwriter.storage.lease import Lease
-from shardwriter.storage.signed import SignedRanges
+from shardwriter.storage.signed import SignedReads
 from shardwriter.storage.store import LEASE, File, Store
 from shardwriter.storage.whole_files import WholeFiles
 
@@ -43,6 +46,7 @@ class RemoteStore(Store):
         super().__init__(url)
         self._url, self._options = url, dict(options)
         self._lease: Lease | None = None
+        self._blocks: Blocks | None = None
         self._http = url.startswith(("http://", "https://"))
         root = self._connect()
         # A signed URL's query goes after every name.
@@ -60,12 +64,17 @@ class RemoteStore(Store):
         self._whole_files = WholeFiles() if self._http else None
         # Options that may route or secure requests in their own way, and proxies, are for s3fs to honour.
         plain = self._options.keys() <= _PLAIN_S3_OPTIONS and not getproxies()
-        self._signed = SignedRanges(self._fs.url) if hasattr(self._fs, "call_s3") and plain else None
+        self._signed = SignedReads(self._fs.url) if hasattr(self._fs, "call_s3") and plain else None
         self._pid = os.getpid()
         return str(root)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fs": None, "_pid": None, "_lease": None, "_whole_files": None, "_signed": None}
+        return vars(self) | dict.fromkeys(("_fs", "_pid", "_lease", "_whole_files", "_signed"))
+
+    def for_scanning(self) -> Self:
+        scanning = copy.copy(self)
+        scanning._blocks = Blocks(self)
+        return scanning
 
     @property
     def fs(self) -> Any:
@@ -104,19 +113,27 @@ class RemoteStore(Store):
                 yield (info["size"] is None and self.stat(name)) or _file(name, info)  # a web page lists no sizes
 
     def read(self, name: str) -> bytes:
-        return self._get(name, 1 << 20)
+        data = self._read_signed(name)
+        return self._get(name, 1 << 20) if data is None else data
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         if size == 0:  # a Range header cannot say that
             return b""
-        if self.fs and self._signed and (data := self._signed.read(self._path(name), offset, size, PATIENCE_S)):
+        if self._blocks and self._blocks.store.root == self.root:
+            return self._blocks.read(name, offset, size)
+        if data := self._read_signed(name, range(offset, offset + size)):
             return data
         get = partial(self._get, name, size, start=offset, end=offset + size)
         return self._whole_files.read(self._path(name), offset, size, get) if self._whole_files else get()
 
     def forget(self, name: str) -> None:
+        if self._blocks:
+            self._blocks.forget(name)
         if self._whole_files:
             self._whole_files.forget(self._path(name))
+
+    def _read_signed(self, name: str, span: range | None = None) -> bytes | None:
+        return self._signed.read(self._path(name), PATIENCE_S, span) if self.fs and self._signed else None
 
     def _get(self, name: str, size: int, **span: int) -> bytes:
         patience = PATIENCE_S + size / SLOW_BYTES_PER_S
@@ -134,10 +151,9 @@ class RemoteStore(Store):
         return self._retry("read", name, get)
 
     def open(self, name: str, buffer: int = 8 << 20) -> IO[bytes]:
-        file = self.stat(name)
-        if file is None:
+        if (file := self.stat(name)) is None:
             raise NotFoundError(f"cannot read {self.describe(name)}: not found")
-        return io.BufferedReader(_ByRanges(self, file), buffer)
+        return io.BufferedReader(ByRanges(self, name, file.size), buffer)
 
     def stage(self, name: str) -> IO[bytes]:
         return tempfile.TemporaryFile(buffering=1 << 20)  # it has no name, so a kill leaves nothing
@@ -184,31 +200,6 @@ class RemoteStore(Store):
                 yield
             finally:
                 self._lease = None
-
-
-class _ByRanges(io.RawIOBase):
-    """Each read is a request of its own, so a broken connection costs one retry and not the whole file."""
-
-    def __init__(self, store: Store, file: File) -> None:
-        self._store, self._file, self._position = store, file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._store.read_range(
-            self._file.name, self._position, max(0, min(len(buffer), self._file.size - self._position))
-        )
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def _file(name: str, info: Mapping[str, Any]) -> File:

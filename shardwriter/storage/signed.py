@@ -1,8 +1,8 @@
-"""Ranges from S3 by plain HTTP on a signed URL.
+"""Reads from S3 by plain HTTP on a signed URL.
 
 s3fs signs, routes and parses every request on one event loop, which costs ten times what the request
-itself does. Here it signs once for each shard. Anything but the expected answer is left to s3fs,
-which knows about errors, redirects and retries.
+itself does, and it asks for the size of a file before it reads it whole. Here it only signs, once for
+each file. Anything but the expected answer is left to s3fs, which knows about errors, redirects and retries.
 """
 
 import http.client
@@ -18,7 +18,7 @@ MOST_FAILURES = 200  # in a row: more than the idle connections that a server ma
 MOST_URLS = 4096
 
 
-class SignedRanges:
+class SignedReads:
     def __init__(self, sign: Callable[[str, int], str]) -> None:
         self._sign, self._signing = sign, threading.Lock()
         self._urls: dict[str, tuple[SplitResult, float]] = {}
@@ -29,18 +29,17 @@ class SignedRanges:
         for connection in self._idle:
             connection.close()
 
-    def read(self, path: str, offset: int, size: int, timeout_s: float) -> bytes | None:
+    def read(self, path: str, timeout_s: float, span: range | None = None) -> bytes | None:
         if self._failures >= MOST_FAILURES:
             return None
         connection = None
         try:
             url = self._url(path)
             connection = self._connection(url, timeout_s)
-            connection.request(
-                "GET", f"{url.path}?{url.query}", headers={"Range": f"bytes={offset}-{offset + size - 1}"}
-            )
+            headers = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+            connection.request("GET", f"{url.path}?{url.query}", headers=headers)
             response = connection.getresponse()
-            if response.status == 206:
+            if response.status == (206 if span else 200):
                 data = response.read()
                 self._idle.append(connection)
                 self._failures = 0

@@ -64,6 +64,10 @@ class Store(ABC):
         outer.url = self.url.removesuffix(rest) if self.url.endswith(rest) else "." if self.url == rest[1:] else root
         return outer
 
+    def for_scanning(self) -> Self:
+        """The same folder, for reading much of its shards in small ranges, roughly in order."""
+        return self
+
     @abstractmethod
     def stat(self, name: str) -> File | None:
         """The file of that name, or None if there is none or it is a folder."""

@@ -1,5 +1,6 @@
 """The process in which one contender runs: `contend.py MODULE:FUNCTION JSON`."""
 
+import gc
 import importlib
 import json
 import resource
@@ -20,6 +21,7 @@ def epochs(loader, size_of, seconds: float = 2.0) -> dict:
 
 def cold_epoch(make_loader, size_of) -> dict:
     """One epoch, from making the loader on."""
+    gc.collect()  # which importing torch makes due, and which takes a tenth of a second
     started = time.perf_counter()
     batches = iter(make_loader())
     samples = size_of(next(batches))

@@ -95,36 +95,3 @@ def _with_pillow(size, fit, format, path):
         image = fits[fit](image, (size, size), Image.Resampling.LANCZOS)
     image.save(file := io.BytesIO(), format.replace("jpg", "jpeg"), quality=95, compress_level=1)
     return file.getvalue()
-
-
-def read_through(folder):
-    """The floor of verify and index: read every byte, and do nothing with it."""
-    buffer = bytearray(1 << 19)
-    for path in Path(folder).glob("*.tar"):
-        with open(path, "rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
-
-
-def bare_loop(photos, size):
-    """The floor of a build: read, decode, resize, encode and write, with no format, colour management or checks."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    import simplejpeg
-
-    from shardwriter.imaging.resize import resize
-    from shardwriter.memory import reusing_memory
-
-    def work(paths):
-        with open(f"{paths[0].stem}.bin", "wb") as out:
-            for path in paths:
-                pixels = simplejpeg.decode_jpeg(path.read_bytes())
-                height, width = pixels.shape[:2]
-                side = min(width, height)
-                box = (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
-                out.write(simplejpeg.encode_jpeg(resize(pixels, (size, size), "lanczos", box), 95, "RGB", "420", False))
-                out.write(path.with_suffix(".txt").read_bytes())
-
-    paths, cores = sorted(Path(photos).glob("*.jpg")), os.cpu_count()
-    with reusing_memory(), ThreadPoolExecutor(cores) as pool:
-        list(pool.map(work, [paths[start::cores] for start in range(cores)]))

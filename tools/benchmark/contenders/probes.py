@@ -117,7 +117,7 @@ def cold_disk(dataset, fields):
     result = cold_epoch(lambda: Loader(dataset, 64, fields=fields or []), lambda batch: len(batch["key"]))
     _evict(dataset)
     started = time.perf_counter()
-    from contenders.building import read_through
+    from contenders.floors import read_through
 
     read_through(dataset)
     floor = result["samples"] / (time.perf_counter() - started)

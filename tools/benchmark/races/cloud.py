@@ -1,6 +1,7 @@
 """Loading from a bucket, at the scale of a cluster, and how well it shuffles."""
 
 import io
+import json
 import tarfile
 from pathlib import Path
 
@@ -41,12 +42,12 @@ def s3(bench: Bench) -> None:
                     f"webdataset, {CORES} workers", "loading:webdataset", {"urls": urls, "workers": CORES} | shared
                 )
             )
-            if "latent_flip" in fields:
-                arguments = contenders[0].arguments | {"read_through": "1MiB"}
-                contenders.insert(1, Contender('shardwriter Loader, read_through="1MiB"', "loading:ours", arguments))
             for workers in (0, CORES):
                 arguments = {"dataset": f"s3://bench/{theirs.name}", "workers": workers} | shared
                 contenders.append(Contender(f"litdata, {workers} workers", "loading:litdata", arguments, "loaders"))
+            arguments = {"urls": urls, "sizes": [tar.stat().st_size for tar in sorted(dataset.glob("*.tar"))]}
+            arguments["samples"] = sum(json.loads((dataset / "sizes.json").read_text()).values())
+            contenders.append(Contender("the floor: downloading, and nothing else", "floors:download", arguments))
             bench.race(f"One cold epoch from S3 with 30 ms per request: {title}", contenders)
 
 

@@ -18,7 +18,7 @@ def build(bench: Bench) -> None:
     contenders = [
         ours_building("shardwriter build", photos, "out", "--size", 256),
         Contender("img2dataset", "building:img2dataset", {"photos": photos, "size": 256}, "img2dataset"),
-        Contender("the floor: a bare loop", "building:bare_loop", {"photos": photos, "size": 256}),
+        Contender("the floor: a bare loop", "floors:build", {"photos": photos, "size": 256}),
     ]
     bench.race(f"Build {count:,} JPEGs to 256×256 at quality 95, whole process", contenders, items=count)
 

@@ -92,7 +92,7 @@ def commands(bench: Bench) -> None:
         "export --to stylegan": ["export", dataset, "out.zip", "--to", "stylegan"],
     }
     contenders = [Contender(name, "building:command_line", {"arguments": line}) for name, line in lines.items()]
-    contenders.append(Contender("reading the shards, and nothing else", "building:read_through", {"folder": dataset}))
+    contenders.append(Contender("reading the shards, and nothing else", "floors:read_through", {"folder": dataset}))
     print(f"\nCommands on {count:,} samples of 256×256, whole process")
     for one in contenders:
         seconds = sorted(bench.run(one)["seconds"] for _ in range(bench.repeats))[bench.repeats // 2]
