@@ -14,6 +14,7 @@ from shardwriter.format.sample import user_metadata
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders import columns
 from shardwriter.loaders.batch import Batch
+from shardwriter.loaders.buffers import Buffers
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.transforms.transform import Choices, Transform
@@ -42,6 +43,7 @@ class Assembler:
         manifests: Sequence[Manifest],
     ) -> None:
         self.transforms, self._geometry = transforms, geometry
+        self.buffers = Buffers()
         self._loaded, self._helpers = schema.loaded, schema.helpers
         self._suffixes = {field: member.rpartition(".")[2] for field, member in schema.members[0].items()}
         self._empty_caption, self._picks_caption = schema.empty_caption, schema.picks_caption
@@ -67,7 +69,8 @@ class Assembler:
 
     def __call__(self, raw: Raw) -> dict[str, Any]:
         keys = [key.decode() for key in raw.rows["key"].tolist()]
-        batch = Batch({"key": keys, "padding": raw.padding}, raw.rows, self._sizes, self._helpers, self._empty_caption)
+        fields = {"key": keys, "padding": raw.padding}
+        batch = Batch(fields, raw.rows, self._sizes, self._helpers, self._empty_caption, self.buffers)
         described = self._described(raw, keys) if "json" in raw.members else []
         pictures = [name for name in self._loaded if name in columns.PICTURES]
         if pictures or self._geometry:

@@ -10,6 +10,7 @@ import torch
 from shardwriter.errors import OptionError
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging.geometry import Placement
+from shardwriter.loaders.buffers import Buffers
 
 PICTURE_FIELDS = ("image", "hint", "low_res", *COMPANIONS)
 
@@ -28,8 +29,9 @@ class Batch:
         sizes: Sequence[str],
         helpers: Sequence[str],
         empty_caption: Mapping[str, np.ndarray],
+        buffers: Buffers,
     ) -> None:
-        self.fields, self._rows = fields, rows
+        self.fields, self._rows, self._buffers = fields, rows, buffers
         self.sizes = sizes  # those of original_size, crop_top_left and target_size that are asked for
         self.helpers = helpers  # fields that are here for a transform, and are not handed over
         self.empty_caption = empty_caption
@@ -53,11 +55,10 @@ class Batch:
     def conditioning(self, name: str) -> np.ndarray:
         return np.asarray(self._frame[name].clip(0))
 
-    @staticmethod
-    def allocate(shapes: Sequence[tuple[int, ...]], dtype: type) -> Any:
+    def allocate(self, shapes: Sequence[tuple[int, ...]], dtype: type) -> Any:
         """Room for a field: one array if the shapes agree, and a list of arrays if not."""
         if len(set(shapes)) == 1:
-            return np.empty((len(shapes), *shapes[0]), dtype)
+            return self._buffers.empty((len(shapes), *shapes[0]), dtype)
         return [np.empty(shape, dtype) for shape in shapes]
 
     @cached_property

@@ -48,6 +48,7 @@ class Delivery:
         ahead = max(2, min(2 * workers + 1, AHEAD_BYTES // batch_bytes))
 
         with ExitStack() as stack:
+            stack.callback(feed.assembler.buffers.clear)
             # Processes start first, because a fork must not happen while our threads hold locks.
             assemble: Assemble = stack.enter_context(self._in_processes()) if self.processes else feed.assembler
             decoders, planner = stack.enter_context(threads(workers)), stack.enter_context(threads(1))
@@ -69,9 +70,10 @@ class Delivery:
                 yield batch
 
     def _sample_bytes(self, decodes: bool) -> int:
-        view = self.feed.view
+        view, schema = self.feed.view, self.feed.schema
         pixels = max(width * height for width, height in view.buckets) or 512 * 512
-        return 3 * pixels * (4 if self.feed.schema.floats else 1) if decodes else int(view.sample_bytes.max())
+        pictures = 3 * pixels * max(1, len(schema.pictures)) * (4 if schema.floats else 1)
+        return pictures if decodes else int(view.sample_bytes.max())
 
     def _pinned(self, batch: dict[str, Any]) -> dict[str, Any]:
         if not self.pin:

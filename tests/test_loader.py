@@ -14,7 +14,7 @@ import torch
 from helpers import build, damage, keys_of, members, plain, stored
 
 from shardwriter.errors import DamagedError, NotFoundError, OptionError
-from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip
+from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip, buffers
 
 CHANCY = {"fields": ["image", "latent", "caption"], "transforms": [RandomFlip(), RandomCaption(), DropCaption(0.3)]}
 
@@ -283,3 +283,21 @@ def test_persistent_workers_see_a_datasets_epoch(full):
     first = next(iter(batches))["caption"]
     dataset.set_epoch(1)
     assert next(iter(batches))["caption"] != first
+
+
+def test_memory_is_used_again_only_when_no_view_of_a_batch_is_left(photos, out, monkeypatch):
+    build(photos, out, size=32)
+    expected = [batch["image"][0, :, 3].clone() for batch in Loader(out, 1)]
+    monkeypatch.setattr(buffers, "LEAST_BYTES", 0)
+    loader = Loader(out, 1)
+    kept = [batch["image"][0, :, 3].numpy() for batch in loader]
+    assert sum(1 for _ in loader) == len(kept)
+    assert all((torch.from_numpy(one) == same).all() for one, same in zip(kept, expected, strict=True))
+
+    pool = buffers.Buffers()
+    first = pool.empty((100, 4), np.uint8)
+    address, view = first.ctypes.data, torch.from_numpy(first[5:].T)
+    del first
+    assert pool.empty((100, 4), np.uint8).ctypes.data != address
+    del view
+    assert address in [one.ctypes.data for one in [pool.empty((90,), np.float32) for _ in range(2)]]
