@@ -12,9 +12,10 @@ from races import cloud, core, sources, training, wide
 RACES = {
     race.__name__.replace("_", "-"): race
     for race in (
-        *(core.build, core.images, core.latents, core.vae, core.clip, training.accuracy),
-        *(sources.sources, sources.small, sources.growth, cloud.s3, cloud.billion, cloud.shuffle),
-        *(training.recipes, training.trainer, wide.wide_builds, wide.wide_loads, wide.commands),
+        *(core.build, core.images, core.latents, core.vae, core.clip, core.scaling, training.accuracy),
+        *(sources.sources, sources.small, sources.growth, cloud.s3, cloud.s3_commands, cloud.billion, cloud.shuffle),
+        *(training.recipes, training.transforms, training.trainer),
+        *(wide.wide_builds, wide.wide_models, wide.wide_loads, wide.commands),
     )
 }
 

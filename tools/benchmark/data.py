@@ -35,6 +35,14 @@ def photos(bench: Bench) -> Path:
     return bench.once("photos", make)
 
 
+def some_photos(bench: Bench, count: int) -> Path:
+    def make(folder: Path) -> None:
+        for path in sorted(photos(bench).iterdir())[: 2 * bench.scaled(count)]:
+            (folder / path.name).hardlink_to(path)
+
+    return bench.once(f"photos-{count}", make)
+
+
 def images(bench: Bench) -> Path:
     options = {"size": 256, "shard_samples": bench.scaled(1000), "quiet": True}
     return bench.once("images", lambda folder: shardwriter.build(photos(bench), folder, **options))

@@ -7,12 +7,14 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
 import venv
 from dataclasses import dataclass, field
 from pathlib import Path
 
 HERE = Path(__file__).parent
+CORES = sorted(os.sched_getaffinity(0))
 
 # img2dataset pins an old webdataset, so it stands alone. The loaders see our environment, for its torch.
 PEERS = {
@@ -26,8 +28,10 @@ QUIET = {"NO_ALBUMENTATIONS_UPDATE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", 
 class Contender:
     name: str
     call: str  # "module:function" among the contenders
-    arguments: dict = field(default_factory=dict)
+    arguments: dict = field(default_factory=dict)  # "{run}" in any of them differs from run to run
     env: str | None = None  # one of PEERS, or ours
+    cores: int | None = None  # the most that it may use
+    cold: Path | None = None  # a folder that is dropped from the page cache first
 
 
 @dataclass
@@ -61,6 +65,15 @@ class Bench:
             print(row + (f"   first batch {statistics.median(first):.2f} s" if first else ""), flush=True)
         return rates
 
+    def seconds(self, title: str, pairs: dict[str, tuple[Contender, Contender | None]]) -> None:
+        """Whole processes: ours, and the obvious script where there is one."""
+        print(f"\n{title}\n{'':40}{'seconds':>8}{'peak MB':>9}{'script':>8}{'ratio':>8}")
+        for name, pair in pairs.items():
+            runs = [[self.run(one) for one in pair if one] for _ in range(self.repeats)]
+            ours, *theirs = (statistics.median(run["seconds"] for run in some) for some in zip(*runs))
+            row = f"  {name:38}{ours:8.2f}{max(some[0]['peak_mb'] for some in runs):9,.0f}"
+            print(row + "".join(f"{one:8.2f}{one / ours:7.2f}×  {pair[1].name}" for one in theirs), flush=True)
+
     def report(self, title: str, call: str, **arguments) -> None:
         lines = self.run(Contender(title, call, arguments))["lines"]
         print(f"\n{title}", *lines, sep="\n  ", flush=True)
@@ -68,13 +81,20 @@ class Bench:
     def run(self, contender: Contender) -> dict:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
-        arguments = json.dumps(contender.arguments, default=str)
+        arguments = json.dumps(contender.arguments, default=str).replace("{run}", str(time.time_ns()))
         command = [self._python(contender.env), HERE / "contend.py", contender.call, arguments]
+        if contender.cores:
+            command[:0] = "taskset", "--cpu-list", ",".join(map(str, CORES[: contender.cores]))
+        if contender.cold:
+            _evict(contender.cold)
         with open(self.work / "last.log", "w+") as log:
             started = time.perf_counter()
-            status = subprocess.run(
-                command, stdout=log, stderr=log, env=os.environ | QUIET, cwd=self.scratch, timeout=900
-            ).returncode
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | QUIET, cwd=self.scratch)
+            (watchdog := threading.Timer(900, process.kill)).start()  # wait's own timeout polls, in steps of 50 ms
+            try:
+                status = process.wait()
+            finally:
+                watchdog.cancel()
             seconds = time.perf_counter() - started
             log.seek(0)
             output = log.read()
@@ -106,3 +126,10 @@ class Bench:
             subprocess.run([folder / "bin/pip", "install", "--quiet", *PEERS[env]], check=True, capture_output=True)
             (folder / "installed").touch()
         return folder / "bin/python"
+
+
+def _evict(folder: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

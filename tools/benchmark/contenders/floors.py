@@ -58,3 +58,10 @@ def download(urls, sizes, samples):
     with ThreadPoolExecutor(64) as pool:
         list(pool.map(work, [ranges[start::64] for start in range(64)]))
     return {"rate": samples / (time.perf_counter() - started)}
+
+
+def imports():
+    """What a build of any size waits for first."""
+    import numpy  # noqa: F401
+    import PIL.Image  # noqa: F401
+    import simplejpeg  # noqa: F401

@@ -107,35 +107,6 @@ def trainer(dataset, fields, step_s):
     }
 
 
-def cold_disk(dataset, fields):
-
-    from contend import cold_epoch
-
-    from shardwriter.loaders import Loader
-
-    _evict(dataset)
-    result = cold_epoch(lambda: Loader(dataset, 64, fields=fields or []), lambda batch: len(batch["key"]))
-    _evict(dataset)
-    started = time.perf_counter()
-    from contenders.floors import read_through
-
-    read_through(dataset)
-    floor = result["samples"] / (time.perf_counter() - started)
-    return {
-        "lines": [
-            f"{', '.join(fields)}: {result['rate']:,.0f} samples/s; reading the shards straight through, {floor:,.0f}"
-        ]
-    }
-
-
-def _evict(dataset):
-    import os
-
-    for path in Path(dataset).glob("*.tar"):
-        with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def accuracy(photos, count):
     """The default precision against float32, which the tests hold to the libraries' own results."""
     import shardwriter
@@ -149,7 +120,8 @@ def accuracy(photos, count):
         float((ours["latent"].float() - exact["latent"]).norm() / exact["latent"].float().norm())
         for ours, exact in pairs
     ]
-    lines = [f"latents: {np.mean(errors):.2%} off on average, and {max(errors):.2%} at worst"]
+    worst = ", ".join(f"{error:.2%}" for error in sorted(errors)[:-4:-1])
+    lines = [f"latents: {np.mean(errors):.2%} off on average, and at worst {worst}"]
     for name in ("clip_image", "clip_text"):
         cosines = [float(np.dot(*(one[name].float() / one[name].float().norm() for one in pair))) for pair in pairs]
         lines.append(f"{name}: cosine {min(cosines):.5f} at worst")

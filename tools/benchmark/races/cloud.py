@@ -6,11 +6,11 @@ import tarfile
 from pathlib import Path
 
 import data
-from harness import Bench, Contender
+from harness import CORES, Bench, Contender
 from servers import slow_s3
 
 import shardwriter
-from races.core import CORES
+from races.core import command, ours_building
 
 
 def s3(bench: Bench) -> None:
@@ -25,12 +25,10 @@ def s3(bench: Bench) -> None:
         ),
     ]
     with slow_s3(bench.work / "minio", 0.03) as direct:
-        direct.mkdirs("bench", exist_ok=True)
         for title, kind, dataset, fields in jobs:
             theirs = data.for_litdata(bench, dataset, fields)
             for folder in (dataset, theirs):
-                if not direct.exists(f"bench/{folder.name}"):
-                    direct.put(str(folder), f"bench/{folder.name}", recursive=True)
+                _uploaded(direct, folder)
             shared = {"kind": kind, "cold": True}
             # webdataset streams signed URLs through curl, which is faster than its `pipe:aws s3 cp`.
             urls = [_relayed().sign(f"bench/{dataset.name}/{tar.name}", 3600) for tar in sorted(dataset.glob("*.tar"))]
@@ -39,16 +37,52 @@ def s3(bench: Bench) -> None:
             ]
             contenders.append(
                 Contender(
-                    f"webdataset, {CORES} workers", "loading:webdataset", {"urls": urls, "workers": CORES} | shared
+                    f"webdataset, {len(CORES)} workers",
+                    "loading:webdataset",
+                    {"urls": urls, "workers": len(CORES)} | shared,
                 )
             )
-            for workers in (0, CORES):
+            for workers in (0, len(CORES)):
                 arguments = {"dataset": f"s3://bench/{theirs.name}", "workers": workers} | shared
                 contenders.append(Contender(f"litdata, {workers} workers", "loading:litdata", arguments, "loaders"))
             arguments = {"urls": urls, "sizes": [tar.stat().st_size for tar in sorted(dataset.glob("*.tar"))]}
             arguments["samples"] = sum(json.loads((dataset / "sizes.json").read_text()).values())
             contenders.append(Contender("the floor: downloading, and nothing else", "floors:download", arguments))
             bench.race(f"One cold epoch from S3 with 30 ms per request: {title}", contenders)
+
+
+def s3_commands(bench: Bench) -> None:
+    photos, dataset = data.some_photos(bench, 1000), data.images(bench)
+    with slow_s3(bench.work / "minio", 0.03) as direct:
+        source, shards = _uploaded(direct, photos), _uploaded(direct, dataset)
+        out = "s3://bench/out/{run}"
+        pairs = {
+            "1,000 photos from S3": (
+                ours_building("", source, "out", "--size", 256),
+                Contender("download, then Pillow", "scripts:from_s3", {"url": source, "then": "pillow", "size": 256}),
+            ),
+            "1,000 photos to S3": (
+                ours_building("", photos, out, "--size", 256),
+                Contender("Pillow, then upload", "scripts:to_s3", {"folder": photos, "size": 256, "url": out}),
+            ),
+        }
+        for name, line, then in (
+            ("copy a dataset from S3", ["build", shards, "out"], "reshard"),
+            ("export it --to kohya", ["export", shards, "out", "--to", "kohya"], "unpack"),
+            ("verify it", ["verify", shards], "sha256"),
+        ):
+            script = Contender(f"download, then {then}", "scripts:from_s3", {"url": shards, "then": then})
+            pairs[name] = command("", *line), script
+        pairs["preview it"] = command("", "preview", shards, "page.html"), None
+        bench.seconds("Commands on S3 with 30 ms per request", pairs)
+        direct.rm("bench/out", recursive=True)
+
+
+def _uploaded(direct, folder: Path) -> str:
+    direct.mkdirs("bench", exist_ok=True)
+    if not direct.exists(f"bench/{folder.name}"):
+        direct.put(str(folder), f"bench/{folder.name}", recursive=True)
+    return f"s3://bench/{folder.name}"
 
 
 def _relayed():
@@ -81,7 +115,7 @@ def shuffle(bench: Bench) -> None:
                         info = tarfile.TarInfo(f"{n}.{suffix}")
                         info.size = len(content)
                         tar.addfile(info, io.BytesIO(content))
-        bench.run(Contender("index", "building:command_line", {"arguments": ["index", folder]}))
+        bench.run(command("index", "index", folder))
 
     sorted_folder = bench.once("classes", make_folder)
     ours = bench.once(

@@ -1,16 +1,17 @@
 """The main job: building, loading from a local disk, and encoding."""
 
-import os
 from pathlib import Path
 
 import data
-from harness import Bench, Contender
-
-CORES = os.cpu_count()
+from harness import CORES, Bench, Contender
 
 
-def ours_building(name: str, *arguments) -> Contender:
-    return Contender(name, "building:command_line", {"arguments": ["build", *arguments]})
+def command(name: str, *arguments, **settings) -> Contender:
+    return Contender(name, "building:command_line", {"arguments": arguments}, **settings)
+
+
+def ours_building(name: str, *arguments, **settings) -> Contender:
+    return command(name, "build", *arguments, **settings)
 
 
 def build(bench: Bench) -> None:
@@ -25,7 +26,7 @@ def build(bench: Bench) -> None:
 
 def _loaders(dataset: Path, theirs: Path, kind: str) -> list[Contender]:
     contenders = [Contender("shardwriter Loader", "loading:ours", {"dataset": dataset, "kind": kind})]
-    for workers in (0, CORES):
+    for workers in (0, len(CORES)):
         shared = {"kind": kind, "workers": workers}
         tars = {"urls": sorted(dataset.glob("*.tar"))}
         contenders += [
@@ -68,3 +69,13 @@ def clip(bench: Bench) -> None:
             Contender(f"open_clip, {precision}, batch 32", "encoding:open_clip", shared | {"precision": precision})
         )
     bench.race("Encode an image and a short caption with CLIP ViT-B/32", contenders)
+
+
+def scaling(bench: Bench) -> None:
+    counts = sorted({len(CORES), *(1 << power for power in range(len(CORES).bit_length()))})
+    photos, images = data.photos(bench), {"dataset": data.images(bench), "kind": "images"}
+    builds = [ours_building(f"on {n}", photos, "out", "--size", 256, cores=n) for n in counts]
+    loads = [Contender(f"on {n}", "loading:ours", images, cores=n) for n in counts]
+    for title, contenders, items in (("Building", builds, bench.scaled(data.PHOTOS)), ("Loading", loads, None)):
+        rates = list(bench.race(f"{title}, by cores", contenders, items).values())
+        print("  efficiency: " + ", ".join(f"{rate / rates[0] / n:.0%} on {n}" for n, rate in zip(counts, rates)))

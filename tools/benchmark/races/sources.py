@@ -74,13 +74,13 @@ def small(bench: Bench) -> None:
     contenders = [
         ours_building("shardwriter build, from CIFAR's batches", folder, "out"),
         Contender("shardwriter.build, from arrays", "building:arrays", {"folder": folder}),
-        Contender("a webdataset ShardWriter script", "building:shard_writer", {"folder": folder}),
+        Contender("a webdataset ShardWriter script", "scripts:shard_writer", {"folder": folder}),
     ]
     bench.race(f"Write {count:,} 32×32 images as PNG with labels, whole process", contenders, items=count)
 
 
-def growth(bench: Bench) -> None:
-    def make(count: int, folder: Path) -> None:
+def tiny(bench: Bench, count: int) -> Path:
+    def make(folder: Path) -> None:
         (folder / "files").mkdir()
         image = data.tiny_jpeg()
         for n in range(count):
@@ -88,8 +88,12 @@ def growth(bench: Bench) -> None:
             (folder / "files" / f"{n:07d}.txt").write_text(data.caption(n))
         _pack(sorted((folder / "files").glob("*.jpg")), folder)
 
+    return bench.once(f"growth-{count}", make)
+
+
+def growth(bench: Bench) -> None:
     counts = bench.scaled(10_000), bench.scaled(100_000)
-    folders = [bench.once(f"growth-{count}", lambda folder, count=count: make(count, folder)) for count in counts]
+    folders = [tiny(bench, count) for count in counts]
     print(f"\nFrom {counts[0]:,} to {counts[1]:,} tiny images, in shards of 2,000")
     for kind in KINDS:
         few, many = (

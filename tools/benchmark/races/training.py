@@ -17,6 +17,16 @@ def recipes(bench: Bench) -> None:
         )
 
 
+def transforms(bench: Bench) -> None:
+    dataset, files = data.both_ways(bench, 256)
+    for name in "RandomFlip Resize CenterCrop RandomCrop ToFloat CannyHint captions Tokenize torchvision".split():
+        contenders = [
+            Contender("shardwriter Loader", "recipes:transform", {"name": name, "dataset": dataset}),
+            Contender("files under a DataLoader", "recipes:transform", {"name": name, "folder": files}),
+        ]
+        bench.race(f"Transform {name}, on 256×256 JPEGs, batch 64", contenders)
+
+
 def trainer(bench: Bench) -> None:
     for kind, make, fields in (
         ("images", data.images, ["image", "caption"]),
@@ -27,7 +37,7 @@ def trainer(bench: Bench) -> None:
 
 
 def accuracy(bench: Bench) -> None:
-    count = min(len(bench.photos), bench.scaled(60))
+    count = min(len(bench.photos), bench.scaled(125))
     bench.report(
         f"The default precision against float32, on {count} photos",
         "probes:accuracy",
