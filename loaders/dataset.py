@@ -47,12 +47,18 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         """A DataLoader calls this with a whole batch, whose reads can then overlap."""
         numbers = np.array([self._number(which) for which in several], np.int64)
         shards = np.searchsorted(self._starts, numbers, "right") - 1
-        ones = np.ones_like(numbers)
-        stretch = Stretch(shards, numbers - self._starts[shards], sizes=ones, buckets=ones - 1, padding=ones < 0)
+        feed = self._feed
+        # Samples that must all have one size are made as one batch, which costs less than a batch for each.
+        alike = len(feed.view.buckets) == 1 and not feed.view.any_size and not feed.assembler.transforms
+        sizes = np.array([len(numbers)] if alike else [1] * len(numbers))
+        stretch = Stretch(shards, numbers - self._starts[shards], sizes, buckets=0 * sizes, padding=sizes < 0)
         with threads(REQUESTS_IN_FLIGHT) as requests:
-            opened = Reader(self._feed, self._epoch, requests).open(stretch)
-            batches = [opened.batch(step, self._feed.assembler) for step in range(len(numbers))]
-        return [{name: column[0] for name, column in batch.items() if name != "padding"} for batch in batches]
+            opened = Reader(feed, self._epoch, requests).open(stretch)
+            batches = [opened.batch(step, feed.assembler) for step in range(len(sizes))]
+        names = [[name for name in batch if name != "padding"] for batch in batches]
+        return [
+            dict(zip(own, row)) for own, batch in zip(names, batches) for row in zip(*(batch[name] for name in own))
+        ]
 
     def _number(self, which: SupportsIndex | str) -> int:
         if isinstance(which, str):

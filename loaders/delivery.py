@@ -1,23 +1,18 @@
 """Runs one pass: planning, fetching and decoding ahead of the consumer, on threads or in processes."""
 
-import multiprocessing
-import os
-import random
-import threading
+import ctypes
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
-from shardwriter.loaders.assemble import Assembler, Raw
 from shardwriter.loaders.batch import PICTURE_FIELDS
 from shardwriter.loaders.feed import Feed
 from shardwriter.loaders.plan import Stretch
+from shardwriter.loaders.processes import in_processes
 from shardwriter.loaders.ranks import cores_per_rank
 from shardwriter.loaders.reader import Assemble, OpenStretch, Reader
 from shardwriter.parallel import ordered_map, threads
@@ -50,8 +45,13 @@ class Delivery:
         with ExitStack() as stack:
             stack.callback(feed.assembler.buffers.clear)
             # Processes start first, because a fork must not happen while our threads hold locks.
-            assemble: Assemble = stack.enter_context(self._in_processes()) if self.processes else feed.assembler
-            decoders, planner = stack.enter_context(threads(workers)), stack.enter_context(threads(1))
+            assemble: Assemble = feed.assembler
+            if self.processes:
+                assemble = stack.enter_context(in_processes(feed.assembler, self.processes, self.start_method))
+            decoders, planner = (
+                stack.enter_context(threads(workers, _without_inner_threads)),
+                stack.enter_context(threads(1)),
+            )
             # This one is shut first, so that the others do not wait for downloads that nobody needs.
             reader = Reader(feed, epoch, stack.enter_context(threads(REQUESTS_IN_FLIGHT)), substituted)
 
@@ -80,17 +80,6 @@ class Delivery:
             return batch
         return {name: value.pin_memory() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
-    @contextmanager
-    def _in_processes(self) -> Generator[Assemble]:
-        """Tensors come back through shared memory that has no name, so none can be left behind."""
-        context = multiprocessing.get_context(self.start_method)
-        pool = ProcessPoolExecutor(self.processes, context, _start_worker, (self.feed.assembler,))
-        try:
-            pool.submit(int).result()
-            yield lambda raw: pool.submit(_assemble_in_worker, raw).result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-
 
 def _tasks(stretches: Iterable[OpenStretch], per_task: int) -> Iterator[tuple[OpenStretch, range]]:
     for opened in stretches:
@@ -99,25 +88,8 @@ def _tasks(stretches: Iterable[OpenStretch], per_task: int) -> Iterator[tuple[Op
             yield opened, steps[start : start + per_task]
 
 
-_worker_assembler: Assembler
-
-
-def _start_worker(assembler: Assembler) -> None:
-    global _worker_assembler
-    _worker_assembler = assembler
-    torch.set_num_threads(1)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(1)
-
-
-def _assemble_in_worker(raw: Raw) -> dict[str, Any]:
-    # Nothing else runs here, so the global generators can be the batch's own. Forked ones would all be alike.
-    random.seed(seed := int(raw.seeds[0]))
-    np.random.seed(seed % 2**32)
-    return _worker_assembler(raw)
+def _without_inner_threads() -> None:
+    """Or each thread's torch calls start a thread per core. torch's own setting would reach the trainer's too."""
+    torch.get_num_threads()  # which sets this thread's count, once
+    if set_count := getattr(ctypes.CDLL(None), "omp_set_num_threads", None):
+        set_count(1)

@@ -16,9 +16,9 @@ def usable_cores() -> int:
 
 
 @contextmanager
-def threads(count: int) -> Generator[Executor]:
+def threads(count: int, start: Callable[[], object] | None = None) -> Generator[Executor]:
     """A pool that, on the way out, drops the work not yet begun and waits for the rest."""
-    pool = ThreadPoolExecutor(count, thread_name_prefix="shardwriter")
+    pool = ThreadPoolExecutor(count, "shardwriter", start)
     try:
         yield pool
     finally:

@@ -11,8 +11,8 @@ import time
 import pytest
 from helpers import build, encoded, photo_folder, picture, rejects, stored, tree, write
 
-from shardwriter.building.pacing import paced_map
 from shardwriter.errors import BuildError, OptionError
+from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads
 
 

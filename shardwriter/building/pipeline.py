@@ -11,12 +11,12 @@ from itertools import chain, islice
 
 from shardwriter.building.encode import encode_stage
 from shardwriter.building.open_shard import Committed, OpenShard
-from shardwriter.building.pacing import paced_map
 from shardwriter.building.prepare import Preparer
 from shardwriter.building.reuse import Copy
 from shardwriter.building.work import Draft, Job, Outcome
 from shardwriter.format import tar
 from shardwriter.memory import reusing_memory
+from shardwriter.pacing import paced_map
 from shardwriter.parallel import ordered_map, threads, usable_cores
 from shardwriter.storage import Store
 

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from itertools import islice
 from typing import IO, Protocol
 
 from shardwriter.commands.export_kohya import Kohya
@@ -11,13 +12,15 @@ from shardwriter.commands.samples import Opened, every_row
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
-from shardwriter.parallel import map_on_threads, usable_cores
+from shardwriter.pacing import paced_map
+from shardwriter.parallel import threads, usable_cores
 from shardwriter.progress import Progress
 from shardwriter.storage import Store
 from shardwriter.storage.litter import is_litter
 from shardwriter.storage.store import LEASE
 
 Files = dict[str, bytes]
+TASK_BYTES = 1 << 19
 
 
 class Layout(Protocol):
@@ -43,16 +46,23 @@ def export(dataset: StoredDataset, dest: Store, to: str) -> None:
     if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_litter)):
         raise BuildError(f"{dest} exists and is not empty: choose a new name")
 
-    def make(work: tuple[int, tuple[Index, int]]) -> Files:
-        files = layout.files_of(work[0], Opened.read(dataset, *work[1], layout.members))
-        if not as_zip:
+    def make(task: list[tuple[int, tuple[Index, int]]]) -> list[Files]:
+        made = [layout.files_of(number, Opened.read(dataset, *place, layout.members)) for number, place in task]
+        for files in () if as_zip else made:
             for name, data in files.items():
-                dest.write(name, data, durable=False)
-        return files
+                dest.write_in_place(name, data)
+        return made
 
-    with closing(Progress(dataset.manifest.samples, quiet=False)) as progress:
-        workers = 32 if dataset.shards.remote or dest.remote else usable_cores()
-        made = _counted(map_on_threads(make, enumerate(every_row(dataset)), workers), progress)
+    workers, rows = 64 if dest.remote else usable_cores(), enumerate(every_row(dataset))
+    per_task = 1 if dest.remote else max(1, min(32, TASK_BYTES * dataset.manifest.samples // dataset.manifest.bytes))
+
+    def all_made() -> Generator[Files]:
+        with closing(Progress(dataset.manifest.samples, quiet=False)) as progress, threads(workers) as pool:
+            for files in paced_map(make, iter(lambda: list(islice(rows, per_task)), []), pool, 2 * workers):
+                progress.advance()
+                yield files
+
+    with closing(all_made()) as made:
         if as_zip:
             folder, _, name = dest.root.rpartition("/")
             dest.above(folder).write_with(name, lambda file: _write_zip(file, made, layout))
@@ -71,12 +81,6 @@ def _write_folder(dest: Store, made: Generator[Files], layout: Layout) -> None:
         for file in list(dest.walk(is_litter)):
             dest.delete(file.name)
         raise
-
-
-def _counted(made: Iterable[Files], progress: Progress) -> Generator[Files]:
-    for files in made:
-        progress.advance()
-        yield files
 
 
 def _write_zip(file: IO[bytes], made: Iterable[Files], layout: Layout) -> None:

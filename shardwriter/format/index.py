@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwriter.format.checksum import read_checked
+from shardwriter.format.checksum import checksum, read_checked
 from shardwriter.format.names import index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import Facts, Sample
 from shardwriter.storage import Store
+
+NEAR_BYTES = 16 << 10  # Members with no more than this between them are read in one go.
 
 
 def member_columns(member: str) -> tuple[str, str, str]:
@@ -25,14 +27,14 @@ def row_type(members: Sequence[str], key_bytes: int, metadata: Iterable[str]) ->
     return np.dtype(columns)
 
 
-def read_member(store: Store, shard: str, key: str, member: str, offset: int, size: int, checksum: int) -> bytes:
+def read_member(store: Store, shard: str, key: str, member: str, offset: int, size: int, expected: int) -> bytes:
     what = f"{member} of sample {key} in {store.describe(shard)}"
-    return read_checked(lambda: store.read_range(shard, offset, size), checksum, what, lambda: store.forget(shard))
+    return read_checked(lambda: store.read_range(shard, offset, size), expected, what, lambda: store.forget(shard))
 
 
-def read_index_bytes(store: Store, shard: str, checksum: int) -> bytes:
+def read_index_bytes(store: Store, shard: str, expected: int) -> bytes:
     name = index_name(shard)
-    return read_checked(lambda: store.read(name), checksum, store.describe(name))
+    return read_checked(lambda: store.read(name), expected, store.describe(name))
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class Index:
         return pack({"members": self.members, "rows": self.rows})
 
     @classmethod
-    def read(cls, store: Store, shard: str, checksum: int) -> "Index":
-        return cls.from_bytes(shard, read_index_bytes(store, shard, checksum))
+    def read(cls, store: Store, shard: str, expected: int) -> "Index":
+        return cls.from_bytes(shard, read_index_bytes(store, shard, expected))
 
     @classmethod
     def from_bytes(cls, shard: str, data: bytes) -> "Index":
@@ -57,11 +59,18 @@ class Index:
         return Index(self.shard, self.members, self.rows[position : position + 1].copy())
 
     def read_sample(self, store: Store, position: int, members: Sequence[str] | None = None) -> Sample:
-        row = self.rows[position]
+        row = dict(zip(self.rows.dtype.names or (), self.rows[position].item()))
         key = row["key"].decode()
-        data = {
-            member: read_member(store, self.shard, key, member, *(int(row[c]) for c in member_columns(member)))
-            for member in (self.members if members is None else members)
+        spans = {
+            one: [row[name] for name in member_columns(one)] for one in (self.members if members is None else members)
         }
-        columns = {name: row[name].item() for name in row.dtype.names if name.startswith(("number:", "string:"))}
-        return Sample(key, Facts(*(int(row[name]) for name in Facts._fields)), data, columns)
+        start = min((offset for offset, size, _ in spans.values() if size), default=0)
+        length = max((offset + size - start for offset, size, _ in spans.values() if size), default=0)
+        near = length - sum(size for _, size, _ in spans.values()) <= NEAR_BYTES
+        together, data = store.read_range(self.shard, start, length) if near and length else b"", {}
+        for member, (offset, size, expected) in spans.items():
+            data[member] = together[offset - start : offset - start + size]
+            if checksum(data[member]) != expected:
+                data[member] = read_member(store, self.shard, key, member, offset, size, expected)
+        columns = {name: value for name, value in row.items() if name.startswith(("number:", "string:"))}
+        return Sample(key, Facts(*map(row.__getitem__, Facts._fields)), data, columns)

@@ -89,19 +89,19 @@ class LocalStore(Store):
 
     def stage(self, name: str) -> IO[bytes]:
         path = self._path(f"{name}.{os.urandom(4).hex()}{STAGED_SUFFIX}")
+        return self._retry("write", name, lambda: _create(path, "x+b", 1 << 18))
 
-        def create() -> IO[bytes]:
-            if not os.path.isdir(folder := os.path.dirname(path)):
-                os.makedirs(folder, exist_ok=True)
-            return open(path, "x+b", buffering=1 << 18)
+    def write_in_place(self, name: str, data: bytes) -> None:
+        def write() -> None:
+            with _create(self._path(name), "wb", 1 << 12) as file:
+                file.write(data)
 
-        return self._retry("write", name, create)
+        self._retry("write", name, write)
 
-    def publish(self, staged: IO[bytes], name: str, durable: bool = True) -> None:
+    def publish(self, staged: IO[bytes], name: str) -> None:
         def rename() -> None:
             staged.flush()
-            if durable:
-                os.fsync(staged.fileno())
+            os.fsync(staged.fileno())
             os.replace(staged.name, self._path(name))
 
         self._retry("write", name, rename)
@@ -136,6 +136,14 @@ class LocalStore(Store):
                 with suppress(OSError):  # it goes only if nothing was written
                     os.rmdir(self.root)
             os.close(descriptor)
+
+
+def _create(path: str, mode: str, buffer: int) -> IO[bytes]:
+    try:
+        return open(path, mode, buffer)
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, mode, buffer)
 
 
 def _file(name: str, status: os.stat_result) -> File:

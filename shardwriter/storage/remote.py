@@ -158,7 +158,7 @@ class RemoteStore(Store):
     def stage(self, name: str) -> IO[bytes]:
         return tempfile.TemporaryFile(buffering=1 << 20)  # it has no name, so a kill leaves nothing
 
-    def publish(self, staged: IO[bytes], name: str, durable: bool = True) -> None:
+    def publish(self, staged: IO[bytes], name: str) -> None:
         def upload() -> None:
             staged.seek(0)
             self.fs.put_file(f"/dev/fd/{staged.fileno()}", self._path(name))

@@ -95,8 +95,8 @@ class Store(ABC):
         """A local scratch file, which `publish` turns into `name` and `discard` removes."""
 
     @abstractmethod
-    def publish(self, staged: IO[bytes], name: str, durable: bool = True) -> None:
-        """Readers see the whole file or none of it. If it is `durable`, that holds after a power cut too."""
+    def publish(self, staged: IO[bytes], name: str) -> None:
+        """Readers see the whole file or none of it, after a power cut too."""
 
     def discard(self, staged: IO[bytes]) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
@@ -113,14 +113,18 @@ class Store(ABC):
     def lock(self) -> AbstractContextManager[None]:
         """Claim the folder for one writer, creating it if need be."""
 
-    def write(self, name: str, data: bytes, durable: bool = True) -> None:
-        self.write_with(name, lambda file: file.write(data), durable)
+    def write(self, name: str, data: bytes) -> None:
+        self.write_with(name, lambda file: file.write(data))
 
-    def write_with(self, name: str, fill: Callable[[IO[bytes]], object], durable: bool = True) -> None:
+    def write_in_place(self, name: str, data: bytes) -> None:
+        """For a new file of many, where a later one says that all are whole. A kill may leave a part of it."""
+        self.write(name, data)
+
+    def write_with(self, name: str, fill: Callable[[IO[bytes]], object]) -> None:
         staged = self.stage(name)
         try:
             fill(staged)
-            self.publish(staged, name, durable)
+            self.publish(staged, name)
         except OSError as error:
             raise StorageError(f"cannot write {self.describe(name)}: {error.strerror}") from error
         finally:

@@ -1,4 +1,4 @@
-"""Spreads the first stage over threads, except where one thread is faster.
+"""Spreads tasks over threads, except where one thread is faster.
 
 A tiny image is mostly Python, and threads can lose more in passing the GIL than they gain. Where that
 begins depends on the input and the machine, so both ways are timed.
