@@ -128,7 +128,7 @@ class BuildOptions:
     max_rejects: float = option(RUN, "SHARE", values.share, "fail if more of the inputs are rejected", 0.5)
     device: str = option(RUN, "DEVICE", text, "for encoders: cpu, cuda, cuda:1 or mps", "auto")
     batch_size: int | None = option(RUN, "N", whole(1), "for encoders (default: by device)")
-    workers: int | None = option(RUN, "N", whole(1), "threads that decode (default: one per core)")
+    workers: int | None = option(RUN, "N", whole(1), "threads that decode (default: two more than the cores)")
     ray: str | None = option(RUN, "ADDRESS", values.address, "run on Ray: on this machine's GPUs, or on a cluster")
     storage_options: Mapping[str, Any] | None = option(RUN, "JSON", values.mapping, "passed to fsspec")
     source_storage_options: Mapping[str, Any] | None = option(RUN, "JSON", values.mapping, "for the sources instead")

@@ -21,6 +21,7 @@ from shardwriter.parallel import ordered_map, threads, usable_cores
 from shardwriter.storage import Store
 
 REMOTE_READS = 64
+SPARE_THREADS = 2  # They keep the cores busy while others wait for a disk.
 # A thread takes several small inputs at a time, since handing one over costs as much as a small image.
 TASK_BYTES = 1 << 20
 TASK_INPUTS = 64
@@ -71,7 +72,7 @@ class Pipeline:
 
     @contextmanager
     def _prepared(self, work: Iterable[Work]) -> Generator[Iterator[Outcome]]:
-        workers = self.preparer.options.workers or usable_cores()
+        workers = self.preparer.options.workers or usable_cores() + SPARE_THREADS
         with reusing_memory(), threads(REMOTE_READS) as readers, threads(workers) as pool:
             if self.remote:
                 work = ordered_map(_preload, work, readers, 2 * REMOTE_READS)
