@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 import xxhash
 
+from shardwriter.devices import usable_device
 from shardwriter.errors import OptionError, ShardwriterError, one_line
 from shardwriter.options import BuildOptions
 
@@ -62,10 +63,7 @@ def loading(flag: str, model: str) -> Generator[None]:
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    try:
-        return torch.zeros(1, device=name).device
-    except Exception as error:  # torch raises three kinds, depending on how it was built
-        raise OptionError(f"cannot use --device {name}: {one_line(error)}") from error
+    return usable_device(name, f"--device {name}")
 
 
 def _native_precision(device: torch.device) -> str:

@@ -5,16 +5,7 @@ from typing import Any
 
 import torch
 
-from shardwriter.errors import OptionError, one_line
-
 Batch = dict[str, Any]
-
-
-def usable_device(name: str | int | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device  # this also gives "cuda" its index
-    except Exception as error:  # torch raises three kinds, depending on how it was built
-        raise OptionError(f"cannot use the device {name!r}: {one_line(error)}") from error
 
 
 def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

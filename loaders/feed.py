@@ -63,8 +63,7 @@ class Feed:
 
         self.schema = Schema(self.datasets, fields, self.view.any_size)
         if self.selection.geometry:
-            cached = [name for name in self.schema.image_features if name != "clip_image"]
-            self.schema.refuse(cached, "size= or buckets=", "which has the stored size")
+            self.schema.refuse(self.schema.latents, "size= or buckets=", "which has the stored size")
         steps = [as_transform(one) for one in (transforms if isinstance(transforms, Sequence) else [transforms])]
         for transform in steps:
             transform.check(self.schema)

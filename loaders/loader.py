@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from shardwriter import values
+from shardwriter.devices import usable_device
 from shardwriter.errors import OptionError
 from shardwriter.loaders import state
 from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.deal import steps_per_rank
 from shardwriter.loaders.delivery import Delivery
-from shardwriter.loaders.device import on_device, usable_device
+from shardwriter.loaders.device import on_device
 from shardwriter.loaders.feed import Data, Feed
 from shardwriter.loaders.order import Order, batch_count
 from shardwriter.loaders.plan import Plan
@@ -53,7 +54,7 @@ class Loader:
         self._given_rank = rank, world_size
         self._substitutes = parsed("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
         self.substituted: list[str] = []  # the keys of the damaged samples that were replaced
-        self._device = None if device is None else usable_device(device)
+        self._device = None if device is None else usable_device(device, f"the device {device!r}")
         self._feed = feed = Feed(data, **reading)
         if feed.schema.any_size and feed.schema.pictures and self.batch_size > 1:
             raise OptionError(

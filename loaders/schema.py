@@ -49,8 +49,8 @@ class Schema:
         ]
 
     @property
-    def image_features(self) -> list[str]:
-        return [name for name in self.present if name in ("latent", "latent_flip", "clip_image")]
+    def latents(self) -> list[str]:
+        return [name for name in self.present if name in ("latent", "latent_flip")]
 
     def need(self, name: str, user: object, fix: str = "") -> None:
         """Load a field for a transform, whether or not the batch is to hold it."""

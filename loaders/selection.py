@@ -33,29 +33,32 @@ class Selection:
         where: str | None = None,
         keys: Iterable[str] | None = None,
         split: str | None = None,
-        val_share: float = 0.05,
+        val_share: float | None = None,
         size: Any = None,
-        fit: str = "crop",
+        fit: str | None = None,
         buckets: Any = None,
-        bucket_step: int = 64,
+        bucket_step: int | None = None,
     ) -> "Selection":
         if size is not None and buckets is not None:
             raise OptionError("pass size= or buckets=, not both")
         if isinstance(keys, str):
             raise OptionError("keys= takes a list of keys, not one string")
-        if fit != "crop" and size is None:
-            raise OptionError("fit= needs size=")
-        if val_share != 0.05 and split is None:
-            raise OptionError("val_share= needs split=")
+        for name, given, needs, needed in (
+            ("fit", fit, "size", size),
+            ("bucket_step", bucket_step, "buckets", buckets),
+            ("val_share", val_share, "split", split),
+        ):
+            if given is not None and needed is None:
+                raise OptionError(f"{name}= needs {needs}=")
         geometry = None
         if size is not None:
             geometry = Geometry(
-                parsed("size", size, values.size), parsed("fit", fit, values.one_of("crop", "pad", "stretch"))
+                parsed("size", size, values.size), parsed("fit", fit or "crop", values.one_of("crop", "pad", "stretch"))
             )
         elif buckets is not None:
             target, step = (
                 parsed("buckets", buckets, values.size),
-                parsed("bucket_step", bucket_step, values.whole(1)),
+                parsed("bucket_step", 64 if bucket_step is None else bucket_step, values.whole(1)),
             )
             if target[0] * target[1] < step**2:
                 raise OptionError(f"buckets={buckets} is smaller than bucket_step={step}: lower the step")
@@ -64,7 +67,7 @@ class Selection:
             where,
             None if keys is None else np.unique(np.array([str(key).encode() for key in keys], "S")),
             split and parsed("split", split, values.one_of("train", "val")),
-            parsed("val_share", val_share, values.share),
+            parsed("val_share", 0.05 if val_share is None else val_share, values.share),
             geometry,
         )
 

@@ -11,6 +11,7 @@ from helpers import build, distance, picture, plain, real_photo, rejects, stored
 from PIL import Image
 from torchvision.transforms import v2
 
+from shardwriter import loaders
 from shardwriter.errors import OptionError
 from shardwriter.loaders import (
     Affix,
@@ -336,3 +337,17 @@ def with_global_chance(sample):
 def test_worker_processes_do_not_repeat_numpys_global_draws(cat):
     drawn = [float(one["r"]) for one in samples(cat[0], with_global_chance, epochs=2, fields=[], processes=2)]
     assert len(set(drawn)) == 16
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "told"),
+    [
+        ("CannyHint", {"low": "soft"}, "low= takes a number"),
+        ("Affix", {"prefix": 3}, "Affix takes text"),
+        ("SuperResolution", {"size": 32, "crop": 0.5}, "crop= takes the least and the greatest"),
+        ("Tokenize", {"tokenizer": None, "length": "long"}, "length= takes a whole number"),
+    ],
+)
+def test_a_bad_argument_is_named(name, arguments, told):
+    with pytest.raises(OptionError, match=told):
+        getattr(loaders, name)(**arguments)

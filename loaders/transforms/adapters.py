@@ -98,8 +98,7 @@ class _Torchvision(Transform):
         return type(self.transform).__name__
 
     def check(self, schema: Schema) -> None:
-        latents = [name for name in schema.image_features if name != "clip_image"]
-        schema.refuse(latents, self, "which shows the image as it is stored")
+        schema.refuse(schema.latents, self, "which shows the image as it is stored")
         schema.refuse(
             [name for name in schema.present if name in ("crop_top_left", "target_size")] * (not schema.everything),
             self,

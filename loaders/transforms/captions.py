@@ -85,6 +85,10 @@ class Affix(_Edit):
     prefix: str = ""
     suffix: str = ""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.prefix, str) or not isinstance(self.suffix, str):
+            raise OptionError(f"Affix takes text, not {self.prefix!r} and {self.suffix!r}")
+
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.fields["caption"] = [self.prefix + caption + self.suffix for caption in batch.fields["caption"]]
 

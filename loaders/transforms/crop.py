@@ -22,8 +22,7 @@ class Reframe(Transform):
     """The base of the transforms that change what a picture shows."""
 
     def check(self, schema: Schema) -> None:
-        latents = [name for name in schema.image_features if name != "clip_image"]
-        schema.refuse(latents, self, "which shows the whole stored image at its stored size")
+        schema.refuse(schema.latents, self, "which shows the whole stored image at its stored size")
         if "low_res" in schema.present:
             raise OptionError(f"{self} would change the image but not its low_res: put it before SuperResolution")
         self._need_bytes(schema)

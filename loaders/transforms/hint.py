@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from shardwriter import values
+from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.batch import Batch
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
@@ -17,6 +19,10 @@ class CannyHint(Transform):
 
     low: float = 100
     high: float = 200
+
+    def __post_init__(self) -> None:
+        for name in ("low", "high"):
+            object.__setattr__(self, name, parsed(name, getattr(self, name), values.number))
 
     def check(self, schema: Schema) -> None:
         self._need_bytes(schema)

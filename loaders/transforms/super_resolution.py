@@ -1,6 +1,7 @@
 """Pairs of a sharp image and a small one, as latent-diffusion trains super-resolution."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import cv2
 import numpy as np
@@ -48,8 +49,9 @@ class SuperResolution(Reframe):
         parsed("degradation", self.degradation, values.one_of(*DEGRADATIONS))
         if parsed("size", self.size, values.whole(1)) % parsed("factor", self.factor, values.whole(1)):
             raise OptionError(f"SuperResolution needs a size that factor divides, not {self.size} and {self.factor}")
-        if not 0 < self.crop[0] <= self.crop[1] <= 1:
-            raise OptionError(f"crop= takes the least and the greatest share, above 0 and up to 1, not {self.crop}")
+        pair = isinstance(self.crop, tuple | list) and [isinstance(one, Real) for one in self.crop] == [True, True]
+        if not pair or not 0 < self.crop[0] <= self.crop[1] <= 1:
+            raise OptionError(f"crop= takes the least and the greatest share, above 0 and up to 1, not {self.crop!r}")
 
     def check(self, schema: Schema) -> None:
         super().check(schema)

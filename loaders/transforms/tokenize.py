@@ -5,7 +5,9 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from shardwriter import values
 from shardwriter.errors import OptionError
+from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.batch import Batch
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
@@ -30,6 +32,10 @@ class Tokenize(Transform):
     length: int | None = None
     name: str = "input_ids"
     mask_name: str = "attention_mask"
+
+    def __post_init__(self) -> None:
+        if self.length is not None:
+            object.__setattr__(self, "length", parsed("length", self.length, values.whole(2)))
 
     def __str__(self) -> str:
         return "Tokenize"

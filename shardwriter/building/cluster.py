@@ -20,7 +20,6 @@ from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import BuildOptions
 from shardwriter.progress import say
 from shardwriter.sources import Record, Source
-from shardwriter.sources.webdataset import WebDatasetSource
 from shardwriter.storage import File
 
 CORES_PER_WORKER = 8  # more threads than this in one process wait for its GIL
@@ -96,8 +95,7 @@ class Cluster(Engine):
                     "the workers differ in their models or precision: pass --precision, and sync the models"
                 )
         for source in sources:
-            if isinstance(source, WebDatasetSource):
-                source.map_shards = self._list_shards
+            source.map_files = self._list_shards
         return described[0]
 
     def run(self, pipeline: Pipeline, work: Iterable[Work], numbers: Iterator[int]) -> list[Committed]:

@@ -64,8 +64,7 @@ def export(dataset: StoredDataset, dest: Store, to: str) -> None:
 
     with closing(all_made()) as made:
         if as_zip:
-            folder, _, name = dest.root.rpartition("/")
-            dest.above(folder).write_with(name, lambda file: _write_zip(file, made, layout))
+            dest.parent.write_with(dest.name, lambda file: _write_zip(file, made, layout))
         else:
             _write_folder(dest, made, layout)
 

@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from shardwriter.commands.samples import Opened
+from shardwriter.commands.samples import Opened, every_row
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL
@@ -27,12 +27,7 @@ class StyleGan:
                 f"{', '.join(list(dataset.manifest.buckets)[:3])}: build a copy with --size 256, for one"
             )
         # StyleGAN wants one number of channels throughout, so grey stays grey only if all is.
-        rows = range(len(dataset.table.shards))
-        samples = (
-            Opened.read(dataset, index, row, IMAGE_MEMBERS)
-            for index in map(dataset.index, rows)
-            for row in range(len(index.rows))
-        )
+        samples = (Opened.read(dataset, *place, IMAGE_MEMBERS) for place in every_row(dataset))
         self._grey = all(sample.pixels().shape[2] == 1 for sample in samples)
         self._described: dict[int, tuple[str, int, dict[str, np.ndarray]]] = {}
 

@@ -1,4 +1,4 @@
-"""Indexes other people's shards where they lie, and rebuilds the lost indexes of our own."""
+"""Indexes other people's shards where they lie. One of our own datasets goes to `repair`."""
 
 import multiprocessing
 import re
@@ -9,8 +9,9 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from shardwriter.commands.scan import rebuild, scan, without_imageless
-from shardwriter.errors import BuildError, DamagedError, DatasetError, NotFoundError, OptionError
+from shardwriter.commands.repair import repair
+from shardwriter.commands.scan import scan, without_imageless
+from shardwriter.errors import BuildError, DatasetError, NotFoundError, OptionError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
@@ -22,7 +23,7 @@ from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.format.table import ShardEntry, Table, count_sizes
 from shardwriter.parallel import map_on_threads, usable_cores
-from shardwriter.progress import Progress, say
+from shardwriter.progress import Progress
 from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden, is_litter
@@ -40,11 +41,10 @@ def index_folder(
     if is_pattern(shards):
         shards, files = matching(shards)
     elif single := shards.stat(""):
-        folder, _, name = shards.root.rpartition("/")
-        shards, files = shards.above(folder), [single._replace(name=name)]
+        shards, files = shards.parent, [single._replace(name=shards.name)]
     else:
         if indexes is None and (ours := _our_own(shards)):
-            _repair(ours)
+            repair(ours)
             return shards, shards, ours.manifest
         files = [file for file in shards.walk(is_hidden) if file.name.endswith(".tar")]
     if not files:
@@ -83,22 +83,6 @@ def _our_own(store: Store) -> StoredDataset | None:
             raise
         return None
     return None if dataset.manifest.foreign else dataset
-
-
-def _repair(dataset: StoredDataset) -> None:
-    def repair(shard: int) -> str | None:
-        with suppress(DamagedError, NotFoundError):
-            dataset.index(shard)
-            return None
-        name = dataset.table.name(shard)
-        packed = rebuild(dataset.shards, name, dataset.manifest).to_bytes()
-        if checksum(packed) != dataset.table.index_checksum(shard):
-            raise DamagedError(f"{dataset.shards.describe(name)} is damaged too, so its index cannot be rebuilt")
-        dataset.indexes.write(names.index_name(name), packed)
-        return names.index_name(name)
-
-    rebuilt = list(filter(None, map_on_threads(repair, range(len(dataset.table.shards)), 8)))
-    say(f"Rebuilt {', '.join(rebuilt)}" if rebuilt else "Every index is sound", quiet=False)
 
 
 def _note_name(file: File) -> str:
@@ -146,7 +130,7 @@ def _index_shard(shards: Store, indexes: Store, file: File) -> dict[str, Any]:
 
 def _edition(shards: Store, notes: Sequence[dict[str, Any]]) -> tuple[Manifest, dict[str, bytes]]:
     entries = [ShardEntry(*note["entry"]) for note in notes]
-    table, name = Table.of(entries, False, {}), shards.root.rstrip("/").rpartition("/")[2]
+    table, name = Table.of(entries, False, {}), shards.name
     rejects = [Reject(name, *reject[1:]) for note in notes for reject in note["rejects"]]
     if not (samples := int(table.counts.sum())):
         example = f", such as {rejects[0].path}: {rejects[0].detail}" if rejects else ""

@@ -19,9 +19,8 @@ def preview(dataset: StoredDataset, page: Store, samples: int, latents: str | No
         raise OptionError(f"the page's name should end in .html, unlike {page}")
     if page.stat("") and not overwrite and _SIGNATURE not in page.read_range("", 0, 1024):
         raise OptionError(f"{page} exists and is not an earlier preview: choose another name, or pass --overwrite")
-    data = survey(dataset, dataset.shards.root.rstrip("/").rpartition("/")[2], samples, latents)
+    data = survey(dataset, samples, latents)
     parts = {kind: (files(__package__) / f"preview.{kind}").read_text("utf-8") for kind in ("html", "css", "js")}
     # The script puts all of this on the page as text. Without a "<", no caption can end its element.
     text = Template(parts.pop("html")).substitute(parts, data=json.dumps(data).replace("<", r"\u003c"))
-    folder, _, name = page.root.rpartition("/")
-    page.above(folder).write(name, text.encode())
+    page.parent.write(page.name, text.encode())

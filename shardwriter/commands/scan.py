@@ -1,19 +1,16 @@
-"""Makes a shard's index by reading the shard: one of ours, or someone else's."""
+"""Makes the index of someone else's shard by reading it."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.errors import DamagedError, OptionError, Rejected
+from shardwriter.errors import OptionError, Rejected
 from shardwriter.format import foreign
 from shardwriter.format.checksum import RunningChecksum, checksum
 from shardwriter.format.index import Index, member_columns, row_type
-from shardwriter.format.manifest import Manifest
-from shardwriter.format.names import KEY_LENGTH
 from shardwriter.format.rejects import Reject
-from shardwriter.format.sample import NO_LABEL, Facts, add_types, metadata_columns, user_metadata
+from shardwriter.format.sample import NO_LABEL, Facts, add_types, metadata_columns
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.imaging.formats import MAX_FILE_BYTES
 from shardwriter.imaging.picture import Picture
@@ -57,27 +54,12 @@ class _Hashing:
         return int(self.running.intdigest())
 
 
-def _samples(file: Any, where: str) -> Iterator[tuple[str, dict[str, Member]]]:
+def samples_in(file: Any, where: str) -> Iterator[tuple[str, dict[str, Member]]]:
     if file.peek(3).startswith((b"\x1f\x8b", b"BZh", b"\xfd7z")):
         raise OptionError(f"{where} is compressed, so it cannot be read in place: `shardwriter build` takes it")
     reader = TarReader(file, where)
     files = (one for one in reader if not one.link and one.size <= MAX_FILE_BYTES)
     return foreign.grouped((one.name, Member(one.offset, reader.read(one))) for one in files)
-
-
-def rebuild(store: Store, shard: str, manifest: Manifest) -> Index:
-    rows, columns = [], {}
-    suffixes = [member.lower() for member in manifest.members]
-    with store.open(shard) as file:
-        for key, members in _samples(file, store.describe(shard)):
-            try:
-                described = json.loads(members["json"].data)
-                columns = metadata_columns(user_metadata(described), manifest.metadata)
-                spans = [value for suffix in suffixes for value in members[suffix].columns()]
-                rows.append((key.encode(), *(described[name] for name in Facts._fields), *columns.values(), *spans))
-            except (KeyError, ValueError) as error:
-                raise DamagedError(f"sample {key} in {store.describe(shard)} is damaged") from error
-    return Index(shard, manifest.members, np.array(rows, row_type(manifest.members, KEY_LENGTH, columns)))
 
 
 def scan(store: Store, shard: str) -> Scanned:
@@ -87,7 +69,7 @@ def scan(store: Store, shard: str) -> Scanned:
     rejects, met = [], set[str]()
     with store.open(shard, 8 << 20 if store.remote else 1 << 18) as stored:
         file = _Hashing(stored)
-        for own_key, members in _samples(file, store.describe(shard)):
+        for own_key, members in samples_in(file, store.describe(shard)):
             key = f"{shard.removesuffix('.tar')}/{own_key}".encode(errors="backslashreplace").decode()
             if key in met:
                 raise OptionError(

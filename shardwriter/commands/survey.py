@@ -28,7 +28,7 @@ _SMALL = ("json", "txt", "clip_image.npy", "clip_text.npy")
 Place = tuple[Index, int]
 
 
-def survey(dataset: StoredDataset, name: str, shown: int, vae: str | None) -> dict[str, Any]:
+def survey(dataset: StoredDataset, shown: int, vae: str | None) -> dict[str, Any]:
     manifest, chance = dataset.manifest, np.random.default_rng(0)
     workers = 32 if dataset.shards.remote else usable_cores()
     chosen = np.sort(chance.permutation(manifest.shards)[:MOST_INDEXES]).tolist()
@@ -54,7 +54,7 @@ def survey(dataset: StoredDataset, name: str, shown: int, vae: str | None) -> di
     )
     words = [len(" ".join(one.captions[:1]).split()) for one in read]
     return {
-        "name": name,
+        "name": dataset.shards.name,
         "samples": manifest.samples,
         "shards": manifest.shards,
         "size": human_bytes(manifest.bytes),

@@ -84,8 +84,7 @@ def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | N
     if is_pattern(store):
         return matching(store)
     if file := store.stat(""):
-        folder, _, name = store.root.rpartition("/")
-        return store.above(folder), [file._replace(name=name)]
+        return store.parent, [file._replace(name=store.name)]
     if store.remote or os.path.isdir(store.root):
         return store, None
     like_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", location) and not os.path.exists(location.partition("/")[0])

@@ -53,15 +53,7 @@ class IterableSource(Source):
                 path, stamp + file_stamp, partial(_load, store, size, captions, members, metadata), size, label
             )
         content = Content(_snapshot(image), captions, members, metadata)
-        held = content.image
-        size = (
-            len(held)
-            if isinstance(held, bytes)
-            else held.size
-            if isinstance(held, np.ndarray)
-            else 3 * held.width * held.height
-        )
-        return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
+        return Record.holding(path, stamp + content.image_digest().hex(), content, _bytes_in(content.image), label)
 
     def _file(self, location: str | os.PathLike[str]) -> tuple[Store, int, str]:
         store = open_store(location, self._options.source_access)
@@ -97,6 +89,12 @@ class IterableSource(Source):
 
 def _load(store: Store, size: int, *rest: Any) -> Content:
     return Content(read_file(store, "", size), *rest)
+
+
+def _bytes_in(image: bytes | Image.Image | np.ndarray) -> int:
+    if isinstance(image, Image.Image):
+        return 3 * image.width * image.height
+    return len(image) if isinstance(image, bytes) else image.size
 
 
 def _unwrapped(value: Any) -> Any:

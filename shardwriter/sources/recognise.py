@@ -32,7 +32,7 @@ _ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
 def from_folder(store: Store, options: BuildOptions, destination: Store) -> Source:
-    name, wanted = folder_name(store), options.source_type
+    name, wanted = store.name, options.source_type
     if wanted == "shardwriter" or (wanted == "auto" and _is_ours(store)):
         return OwnSource(name, StoredDataset.at(store), options)
     inside = os.path.relpath(destination.root, store.root)  # the destination may lie in the source
@@ -64,7 +64,7 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
 
 def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
     """Files of one kind in the folder `store`."""
-    files, name = sorted(files), folder_name(store)
+    files, name = sorted(files), store.name
     stem = re.sub(r"\.(zip|parquet|arrow|mdb|lmdb)$", "", TAR_SUFFIX.sub("", files[0].name), flags=re.IGNORECASE)
     if kind in ("zip", "lmdb") and len(files) > 1:
         raise OptionError(f"{store} holds {len(files)} {kind} files: pass each as a source of its own")
@@ -111,10 +111,6 @@ def kind_of_file(store: Store, file: File, options: BuildOptions) -> str:
     if not file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
         hint = "sources are folders, zips, tars (plain, gzip, bzip2 or xz), Parquet, LMDB, CIFAR and MNIST"
     raise OptionError(f"cannot tell what {store.describe(file.name)} is: {hint}")
-
-
-def folder_name(store: Store) -> str:
-    return store.root.rstrip("/").rpartition("/")[2]
 
 
 def _with_their_captions(store: Store, images: Sequence[File]) -> list[File]:

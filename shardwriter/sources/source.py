@@ -13,6 +13,7 @@ from PIL import Image
 
 from shardwriter.errors import Rejected
 from shardwriter.format.sample import Facts
+from shardwriter.storage import File
 
 
 class Finished(NamedTuple):
@@ -97,6 +98,9 @@ class Source(ABC):
     paths_may_repeat = True  # False saves a stream the memory of every path that it has given
     root = ""  # the folder that its paths start from, if there is one
     captions_are_classes = False  # whether a class's name is the caption of an image without one
+
+    # A cluster sets this. A stream of several files may call it in place of `map`, to list them side by side.
+    map_files: Callable[[Callable[[File], Iterable[Record]], Sequence[File]], Iterable[Iterable[Record]]] | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name  # part of every key

@@ -1,6 +1,6 @@
 """Other people's WebDataset shards, such as img2dataset's."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain, islice
@@ -35,12 +35,11 @@ class WebDatasetSource(Source):
         self.kind = f"WebDataset of {len(names):,} shard{'s' * (len(names) > 1)}"
         self.notes[f"shards outside the split {self.split}"] = len(shards) - len(names)
         self.paths_may_repeat = False
-        # A cluster replaces this, to list shards side by side and leave the images to its workers.
-        self.map_shards: Callable[[Callable[[File], Any], Sequence[File]], Iterable[Iterable[Record]]] | None = None
 
     def records(self) -> Iterator[Record]:
-        scan = partial(_records, self._store, self._options, self.map_shards is not None or not self._store.remote)
-        return chain.from_iterable((self.map_shards or map)(scan, self._shards))
+        # On a cluster the images are left where they are, for its workers to read.
+        scan = partial(_records, self._store, self._options, self.map_files is not None or not self._store.remote)
+        return chain.from_iterable((self.map_files or map)(scan, self._shards))
 
 
 def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
@@ -107,12 +106,10 @@ def _load(reads: Mapping[str, Read], image: str, path: str, encoding: str, capti
             captions += cells.captions(
                 decode_text(members.pop(suffix), f"the caption of {path}", encoding).replace("\r\n", "\n")
             )
-    if not captions or metadata.get("caption") in captions:
-        captions = (
-            captions * bool(metadata.pop("caption"))
-            if captions
-            else cells.captions(metadata.pop(caption_key or "caption", None))
-        )
+    if not captions:
+        captions = cells.captions(metadata.pop(caption_key or "caption", None))
+    elif metadata.get("caption") in captions:
+        del metadata["caption"]
     if "txt" in members:  # another member is the caption
         members["other_caption.txt"] = members.pop("txt")
     size = foreign.original_size(metadata)

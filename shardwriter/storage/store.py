@@ -41,6 +41,14 @@ class Store(ABC):
     def __str__(self) -> str:
         return self.url
 
+    @property
+    def name(self) -> str:
+        return self.root.rstrip("/").rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return self.above(self.root.rstrip("/").rpartition("/")[0])
+
     def describe(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}" if name else self.url
 

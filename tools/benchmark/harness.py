@@ -52,6 +52,8 @@ class Bench:
     def race(self, title: str, contenders: list[Contender], items: int | None = None) -> dict[str, float]:
         """The first contender is ours. With `items`, the whole process is timed; otherwise each times itself."""
         runs: dict[str, list[dict]] = {one.name: [] for one in contenders}
+        for one in contenders:
+            _warm(one.arguments)
         for _ in range(self.repeats):
             for one in contenders:
                 result = self.run(one)
@@ -67,11 +69,13 @@ class Bench:
 
     def seconds(self, title: str, pairs: dict[str, tuple[Contender, Contender | None]]) -> None:
         """Whole processes: ours, and the obvious script where there is one."""
-        print(f"\n{title}\n{'':40}{'seconds':>8}{'peak MB':>9}{'script':>8}{'ratio':>8}")
+        print(f"\n{title}\n{'':50}{'seconds':>8}{'peak MB':>9}{'script':>8}{'ratio':>8}")
         for name, pair in pairs.items():
+            if not pair[0].cold:
+                _warm(pair[0].arguments)
             runs = [[self.run(one) for one in pair if one] for _ in range(self.repeats)]
             ours, *theirs = (statistics.median(run["seconds"] for run in some) for some in zip(*runs))
-            row = f"  {name:38}{ours:8.2f}{max(some[0]['peak_mb'] for some in runs):9,.0f}"
+            row = f"  {name:48}{ours:8.2f}{max(some[0]['peak_mb'] for some in runs):9,.0f}"
             print(row + "".join(f"{one:8.2f}{one / ours:7.2f}×  {pair[1].name}" for one in theirs), flush=True)
 
     def report(self, title: str, call: str, **arguments) -> None:
@@ -126,6 +130,14 @@ class Bench:
             subprocess.run([folder / "bin/pip", "install", "--quiet", *PEERS[env]], check=True, capture_output=True)
             (folder / "installed").touch()
         return folder / "bin/python"
+
+
+def _warm(arguments: dict) -> None:
+    """Or whoever runs first would pay for reading the input from disk."""
+    given = [one for value in arguments.values() for one in (value if isinstance(value, list | tuple) else [value])]
+    for path in (one for one in given if isinstance(one, Path)):
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            file.read_bytes()
 
 
 def _evict(folder: Path) -> None:

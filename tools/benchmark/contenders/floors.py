@@ -1,6 +1,7 @@
 """Bare loops of the work that no contender can avoid, with no format, plan or error handling."""
 
 import os
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,3 +66,57 @@ def imports():
     import numpy  # noqa: F401
     import PIL.Image  # noqa: F401
     import simplejpeg  # noqa: F401
+
+
+def load(dataset, kind):
+    """Read and checksum the members in a random order, and decode or read them straight into a batch."""
+    import numpy as np
+    import simplejpeg
+    from contend import epochs
+
+    from shardwriter.format.checksum import checksum
+    from shardwriter.format.dataset import StoredDataset
+
+    stored, members = (
+        StoredDataset.open(dataset),
+        ["jpg", "txt"] if kind == "images" else ["latent.npy", "clip_text.npy", "txt"],
+    )
+    samples = []
+    for index in map(stored.index, range(stored.manifest.shards)):
+        file = os.open(Path(dataset, index.shard), os.O_RDONLY)
+        columns = [index.rows[[f"size:{member}", f"offset:{member}"]].tolist() for member in members]
+        samples += [[(file, *span) for span in spans] for spans in zip(*columns)]
+    random.shuffle(samples)
+
+    def work(batch):
+        rows = np.empty((len(batch), 256 * 256 * 3 if kind == "images" else batch[0][0][1]), np.uint8)
+        for (first, *others), row in zip(batch, rows):
+            if kind == "images":
+                checksum(data := os.pread(*first))
+                simplejpeg.decode_jpeg(data, buffer=row)
+            else:
+                os.preadv(first[0], [row], first[2])
+                checksum(row)
+            for other in others:
+                checksum(os.pread(*other))
+        return len(batch)
+
+    class Epoch:
+        def __iter__(self):
+            batches = [samples[start : start + 64] for start in range(0, len(samples), 64)]
+            return pool.map(work, batches) if kind == "images" else map(work, batches)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return epochs(Epoch(), int)
+
+
+def matrix_peak(gflop):
+    """Samples per second, if all their arithmetic ran as fast as one large bfloat16 product."""
+    import torch
+
+    matrix, times = torch.randn(4096, 4096).bfloat16(), []
+    for _ in range(8):
+        started = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - started)
+    return {"rate": 2 * 4096**3 / min(times) / (gflop * 1e9)}

@@ -26,6 +26,7 @@ def build(bench: Bench) -> None:
 
 def _loaders(dataset: Path, theirs: Path, kind: str) -> list[Contender]:
     contenders = [Contender("shardwriter Loader", "loading:ours", {"dataset": dataset, "kind": kind})]
+    contenders.append(Contender("the floor: a bare loop", "floors:load", {"dataset": dataset, "kind": kind}))
     for workers in (0, len(CORES)):
         shared = {"kind": kind, "workers": workers}
         tars = {"urls": sorted(dataset.glob("*.tar"))}
@@ -58,6 +59,7 @@ def vae(bench: Bench) -> None:
     for precision, batch_size in (("fp32", 1), ("fp32", 4), ("bf16", 1)):
         arguments = shared | {"precision": precision, "batch_size": batch_size}
         contenders.append(Contender(f"diffusers, {precision}, batch {batch_size}", "encoding:diffusers", arguments))
+    contenders.append(Contender("the floor: the matrix-product peak", "floors:matrix_peak", {"gflop": 271}))
     bench.race("Encode with the SD VAE at 256×256", contenders)
 
 

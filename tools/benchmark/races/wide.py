@@ -79,7 +79,7 @@ def _both_ways(title: str, folder: Path, options: dict, script: Contender, cold:
     from_python = Contender("", "building:python_call", {"source": folder, **options}, cold=cold)
     return {
         title: (ours_building("", folder, "out", *flags, cold=cold), replace(script, cold=cold)),
-        f"  from Python ({title[:20]})": (from_python, None),
+        f"{title}, from Python": (from_python, None),
     }
 
 

@@ -1,0 +1,49 @@
+"""Rebuilds the lost indexes of one of our datasets from its shards."""
+
+import json
+from contextlib import suppress
+
+import numpy as np
+
+from shardwriter.commands.scan import samples_in
+from shardwriter.errors import DamagedError, NotFoundError
+from shardwriter.format import names
+from shardwriter.format.checksum import checksum
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.index import Index, row_type
+from shardwriter.format.manifest import Manifest
+from shardwriter.format.sample import Facts, metadata_columns, user_metadata
+from shardwriter.parallel import map_on_threads
+from shardwriter.progress import say
+from shardwriter.storage import Store
+
+
+def repair(dataset: StoredDataset) -> None:
+    def mend(shard: int) -> str | None:
+        with suppress(DamagedError, NotFoundError):
+            dataset.index(shard)
+            return None
+        name = dataset.table.name(shard)
+        packed = _rebuild(dataset.shards, name, dataset.manifest).to_bytes()
+        if checksum(packed) != dataset.table.index_checksum(shard):
+            raise DamagedError(f"{dataset.shards.describe(name)} is damaged too, so its index cannot be rebuilt")
+        dataset.indexes.write(names.index_name(name), packed)
+        return names.index_name(name)
+
+    rebuilt = list(filter(None, map_on_threads(mend, range(len(dataset.table.shards)), 8)))
+    say(f"Rebuilt {', '.join(rebuilt)}" if rebuilt else "Every index is sound", quiet=False)
+
+
+def _rebuild(store: Store, shard: str, manifest: Manifest) -> Index:
+    rows, columns = [], {}
+    suffixes = [member.lower() for member in manifest.members]
+    with store.open(shard) as file:
+        for key, members in samples_in(file, store.describe(shard)):
+            try:
+                described = json.loads(members["json"].data)
+                columns = metadata_columns(user_metadata(described), manifest.metadata)
+                spans = [value for suffix in suffixes for value in members[suffix].columns()]
+                rows.append((key.encode(), *(described[name] for name in Facts._fields), *columns.values(), *spans))
+            except (KeyError, ValueError) as error:
+                raise DamagedError(f"sample {key} in {store.describe(shard)} is damaged") from error
+    return Index(shard, manifest.members, np.array(rows, row_type(manifest.members, names.KEY_LENGTH, columns)))
