@@ -1,10 +1,10 @@
 """CSV and TSV, as programs write them and as spreadsheets save them."""
 
 import csv
-import io
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -30,43 +30,48 @@ _NOTATIONS = _notation(".", ", '"), _notation(",", ". '")
 csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
 
 
-def read_rows(text: str, name: str, file_column: str | None) -> tuple[list[str], list[list[str]]]:
-    """The header, and the rows that are not empty, padded to its length."""
+def read_rows(text: str, name: str, file_column: str | None) -> tuple[list[str], Callable[[], Iterator[list[str]]]]:
+    """The header, and a way to go through the rows that are not empty, padded to its length. Parsing them
+    again costs little, and keeping them costs five times the text."""
+    text = re.sub(r"\r\n?", "\n", text)
     delimiter, skipped, header = _find_header(text, name, file_column)
+    quoting = True
     try:
-        lines = list(_parse(text, delimiter, name))
+        deque(_parse(text, delimiter, name), 0)
     except OptionError:
         if delimiter != "\t":
             raise
-        lines = list(_parse(text, delimiter, name, quoting=False))  # plain TSV has no quoting: a quote is text
-    rows = []
-    for line, cells in lines[skipped:]:
-        if any(cells[len(header) :]):
-            raise OptionError(
-                f"line {line} of {name} has {len(cells)} cells and the header has {len(header)}: "
-                f"put quotes around text that holds a {delimiter!r}"
-            )
-        if any(cells) and cells != header:
-            rows.append(cells[: len(header)] + [""] * (len(header) - len(cells)))
-    named = [at for at, column in enumerate(header) if column]
+        quoting = False  # plain TSV has no quoting: a quote is text
     for column in header:
         if column and header.count(column) > 1:
             raise OptionError(f"{name} has two columns named {column!r}: rename one")
-    for at in range(1, len(header)):  # the first may be the row numbers that pandas writes
-        if not header[at] and any(row[at] for row in rows):
-            raise OptionError(f"column {at + 1} of {name} has values and no name: give it one")
-    return [header[at] for at in named], rows if len(named) == len(header) else [
-        [row[at] for at in named] for row in rows
-    ]
+    named = [at for at, column in enumerate(header) if column]
+    nameless = [at for at in range(1, len(header)) if not header[at]]  # the first may be pandas' row numbers
+
+    def rows() -> Iterator[list[str]]:
+        for line, cells in islice(_parse(text, delimiter, name, quoting=quoting), skipped, None):
+            if any(cells[len(header) :]):
+                raise OptionError(
+                    f"line {line} of {name} has {len(cells)} cells and the header has {len(header)}: "
+                    f"put quotes around text that holds a {delimiter!r}"
+                )
+            if any(cells) and cells != header:
+                cells += [""] * (len(header) - len(cells))
+                for at in filter(cells.__getitem__, nameless):
+                    raise OptionError(f"column {at + 1} of {name} has values and no name: give it one")
+                yield [cells[at] for at in named]
+
+    return [header[at] for at in named], rows
 
 
-def converter(cells: Sequence[str], column: str, name: str) -> Callable[[str], Any]:
+def converter(cells: Iterable[str], column: str, name: str) -> Callable[[str], Any]:
     """A column is numbers or booleans if all of its values are, and text otherwise."""
-    values = {
-        cell: unicodedata.normalize("NFKC", cell).replace("−", "-")
-        for cell in set(cells)
-        if not _MISSING.fullmatch(cell)
-    }
+    values: dict[str, str] = {}
+    for cell in cells:
+        if cell not in values and not _MISSING.fullmatch(cell):
+            value = values[cell] = unicodedata.normalize("NFKC", cell).replace("−", "-")
+            if value.lower() not in _BOOLEANS and not any(pattern.fullmatch(value) for pattern, _ in _NOTATIONS):
+                return _text
     if values and all(value.lower() in _BOOLEANS for value in values.values()):
         return {cell: _BOOLEANS[value.lower()] for cell, value in values.items()}.get
     readings = []
@@ -81,7 +86,11 @@ def converter(cells: Sequence[str], column: str, name: str) -> Callable[[str], A
             f"{example!r} in the column {column} of {name} has a decimal comma or a thousands separator: "
             "write numbers with a decimal point and no separators"
         )
-    return readings[0].get if readings else lambda cell: cell or None
+    return readings[0].get if readings else _text
+
+
+def _text(cell: str) -> str | None:
+    return cell or None
 
 
 def _number(text: str) -> int | float:
@@ -113,7 +122,7 @@ def _parse(
     text: str, delimiter: str, name: str, strict: bool = True, quoting: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(
-        io.StringIO(text, newline=None),
+        (line[0] for line in re.finditer(r".*\n|.+", text)),
         delimiter=delimiter,
         skipinitialspace=True,
         strict=strict,

@@ -1,8 +1,8 @@
 """Matches the entries of tables to the images of a tree."""
 
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -86,24 +86,27 @@ class Joined:
         stored = self._rows[at] if self._rows else None
         return Row(*json.loads(stored))._replace(stamp=checksum(stored)) if stored else Row()
 
-    def _join(self, entries: Sequence[Entry], table: str, folder: str | None = None) -> None:
+    def _join(self, entries: Iterable[Entry], table: str, folder: str | None = None) -> None:
         """The names in a table that lies in the tree start from its `folder`."""
-        if not entries:
+        names, packed = [], deque[bytes]()
+        for entry in entries:
+            names.append(entry.file)
+            packed.append(json.dumps(entry[1:]).encode())
+        if not names:
             return
         self._rows = self._rows or [b""] * len(self._images)
-        found = self._matcher.find_all([entry.file for entry in entries], table, folder)
-        for entry, images in zip(entries, found):
-            self._add(entry, images, table, folder)
-        example = self._tree.path(self._images[0])
-        complaint = (
-            f"{table} matches no image: it names {entries[0].file!r}, and {self._source} has paths such as {example!r}"
-        )
+        pairs = self._matcher.find_all(names, table, folder)
+        bounds = pairs[:, 0].searchsorted(np.arange(len(names) + 1))
+        for name, start, stop in zip(names, bounds, bounds[1:]):
+            self._add(Entry(name, *json.loads(packed.popleft())), pairs[start:stop, 1].tolist(), table, folder)
+        matched, example = np.diff(bounds) > 0, self._tree.path(self._images[0])
+        complaint = f"{table} matches no image: it names {names[0]!r}, and {self._source} has paths such as {example!r}"
         if folder is None:
-            self.uses[table] = TableUse(np.array(list(map(bool, found))), complaint)
-        elif not any(found):
+            self.uses[table] = TableUse(matched, complaint)
+        elif not matched.any():
             raise OptionError(complaint)
         else:
-            self._notes["table rows without an image"] += sum(not images for images in found)
+            self._notes["table rows without an image"] += int((~matched).sum())
         for ids in groupby(sorted(self.class_ids, key=str.casefold), str.casefold):
             if len(spellings := sorted(ids[1])) > 1:
                 raise OptionError(

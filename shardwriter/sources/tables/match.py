@@ -1,11 +1,14 @@
 """Finds the image that a name in a table stands for."""
 
+from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwriter.errors import OptionError
+from shardwriter.format.sample import string_code
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.splits import canonical, word_of
 from shardwriter.sources.trees.tree import Tree, clean_path
@@ -21,34 +24,40 @@ class Matcher:
 
     def __init__(self, tree: Tree, images: np.ndarray, source: str) -> None:
         self._tree, self._images, self._source = tree, images, source
-        self._by_stem: dict[str, list[int]] = {}
-        for at, file in enumerate(images):
-            self._by_stem.setdefault(stem_of(tree.path(file).rpartition("/")[2]).casefold(), []).append(at)
+        stems = (string_code(stem_of(tree.path(file).rpartition("/")[2]).casefold()) for file in images)
+        codes = np.fromiter(stems, np.uint64, len(images))
+        order = np.argsort(codes, kind="stable")
+        self._order, self._codes = order.data, codes[order].data
 
-    def find_all(self, names: Sequence[str], table: str, folder: str | None) -> list[Sequence[int]]:
-        """val/a.jpg is not the a.jpg of the source train/, although it ends with that path."""
-        matches = [self.find(name, table, folder) for name in names]
-        parents = {match.above: match.above.rpartition("/")[2] for match in matches if match.above}
+    def find_all(self, names: Sequence[str], table: str, folder: str | None) -> np.ndarray:
+        """Pairs of a name's number and an image, in order. val/a.jpg is not the a.jpg of the source train/,
+        although it ends with that path."""
+        found, aboves = array("i"), {"": 0}
+        for number, name in enumerate(names):
+            match = self.find(name, table, folder)
+            for at in match.images:
+                found.extend((number, at, aboves.setdefault(match.above, len(aboves))))
+        triples = np.frombuffer(found, np.int32).reshape(-1, 3)
+        parents = {number: above.rpartition("/")[2] for above, number in aboves.items() if above}
         own = {above for above, parent in parents.items() if parent.casefold() == self._source.casefold()}
         if not own:
             split = canonical(word_of(self._source) or "")
             own = {
                 above for above, parent in parents.items() if not split or canonical(word_of(parent) or split) == split
             }
-            first: dict[int, tuple[str, str]] = {}
-            for name, match in zip(names, matches):
-                for at in match.images if match.above in own else ():
-                    if first.setdefault(at, (match.above, name))[0] != match.above:
-                        raise OptionError(
-                            f"{first[at][1]!r} and {name!r} in {table} could both be {self._path(at)}: "
-                            "build from the folder above them"
-                        )
-        return [match.images if not match.above or match.above in own else () for match in matches]
+            first: dict[int, tuple[int, int]] = {}
+            for number, at, above in triples.tolist() if len(own) > 1 else ():
+                if above in own and first.setdefault(at, (above, number))[0] != above:
+                    raise OptionError(
+                        f"{names[first[at][1]]!r} and {names[number]!r} in {table} could both be {self._path(at)}: "
+                        "build from the folder above them"
+                    )
+        return triples[np.isin(triples[:, 2], [0, *own]), :2]
 
     def find(self, name: str, table: str, folder: str | None) -> Match:
         name = clean_path(name.strip())
         last = name.rpartition("/")[2].casefold()
-        nearby = dict.fromkeys([*self._by_stem.get(last, ()), *self._by_stem.get(stem_of(last), ())])
+        nearby = dict.fromkeys([*self._with_stem(last), *self._with_stem(stem_of(last))])
         scored = {at: _agreement(name, self._path(at), folder) for at in nearby}
         if not (best := max(filter(None, scored.values()), default=None)):
             return Match()
@@ -59,6 +68,10 @@ class Matcher:
                 f"{name!r} in {table} could be {paths[0]} or {paths[1]}: give the folder in the table too"
             )
         return Match(found, "" if folder else "/".join(name.split("/")[: -best[0]]))
+
+    def _with_stem(self, stem: str) -> Sequence[int]:
+        code = string_code(stem)
+        return self._order[bisect_left(self._codes, code) : bisect_right(self._codes, code)]
 
     def _path(self, at: int) -> str:
         return self._tree.path(self._images[at])

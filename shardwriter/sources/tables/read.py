@@ -3,7 +3,9 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError, Rejected, import_extra
@@ -23,6 +25,10 @@ class Entry(NamedTuple):
     metadata: Mapping[str, Any] = {}
 
 
+Rows = Callable[[], Iterable[Any]]
+"""Goes through a table from its start, so that its rows need not be kept."""
+
+
 def text_of(data: bytes, name: str, options: BuildOptions) -> str:
     try:
         return decode_text(data, name, options.caption_encoding)
@@ -30,28 +36,31 @@ def text_of(data: bytes, name: str, options: BuildOptions) -> str:
         raise OptionError(rejected.detail) from None
 
 
-def read_table(data: bytes, name: str, options: BuildOptions, named_by_user: bool) -> list[Entry]:
+def read_table(data: bytes, name: str, options: BuildOptions, named_by_user: bool) -> Iterable[Entry]:
     """The content decides the kind: Parquet, JSON, JSON Lines, or delimited text."""
     if data.startswith(b"PAR1"):
         parquet = import_extra("pyarrow.parquet", "parquet", f"the table {name}")
         try:
-            rows = parquet.read_table(io.BytesIO(data)).to_pylist()
+            batches = parquet.read_table(io.BytesIO(data)).to_batches(1024)
         except (ValueError, OSError) as error:
             raise OptionError(f"{name} is damaged: {error}") from error
-        return list(_entries(rows, name, options, named_by_user))
+        return _entries(lambda: (row for one in batches for row in one.to_pylist()), name, options, named_by_user)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise OptionError(f"{name} is a spreadsheet's own file: save it as CSV UTF-8")
     text = text_of(data, name, options)
-    if text.lstrip().startswith(("{", "[")):
-        return list(_json_entries(_json_values(text, name), name, options, named_by_user))
+    if re.match(r"\s*[{[]", text):
+        return _json_entries(lambda: _json_values(text, name), name, options, named_by_user)
     header, lines = delimited.read_rows(text, name, options.file_column)
     kept_as_text = _roles(header, name, options)[:2]
     convert = [
-        str if column in kept_as_text else delimited.converter(values, column, name)
-        for column, values in zip(header, zip(*lines))
+        str if column in kept_as_text else delimited.converter(map(itemgetter(at), lines()), column, name)
+        for at, column in enumerate(header)
     ]
-    rows = [{column: parse(cell) for column, parse, cell in zip(header, convert, line)} for line in lines]
-    return list(_entries(rows, name, options, named_by_user))
+
+    def rows() -> Iterator[dict[str, Any]]:
+        return ({column: parse(cell) for column, parse, cell in zip(header, convert, line)} for line in lines())
+
+    return _entries(rows, name, options, named_by_user)
 
 
 def read_labels(data: bytes, name: str, options: BuildOptions) -> list[Entry]:
@@ -71,39 +80,41 @@ def is_stylegans(data: bytes) -> bool:
     return bool(re.search(rb'"labels"\s*:\s*(null|\[\s*\[\s*")', data))
 
 
-def _json_values(text: str, name: str) -> list[Any]:
+def _json_values(text: str, name: str) -> Iterator[Any]:
     """One value for JSON, and one for each line of JSON Lines."""
-    decoder, values = json.JSONDecoder(parse_constant=lambda _: None), []
+    decoder = json.JSONDecoder(parse_constant=lambda _: None)
     at, blank = 0, json.decoder.WHITESPACE  # type: ignore[attr-defined]
     try:
         while (at := blank.match(text, at).end()) < len(text):
             value, at = decoder.raw_decode(text, at)
-            values.append(value)
+            yield value
     except json.JSONDecodeError as error:
         raise OptionError(f"line {error.lineno} of {name} is not valid JSON: {error.msg}") from None
-    return values
 
 
-def _json_entries(values: list[Any], name: str, options: BuildOptions, named_by_user: bool) -> Iterable[Entry]:
-    whole = values[0] if len(values) == 1 else values
+def _json_entries(values: Rows, name: str, options: BuildOptions, named_by_user: bool) -> Iterator[Entry]:
+    whole, *more = islice(values(), 2)
+    alone = isinstance(whole, dict) and not more
     try:
-        if isinstance(whole, dict) and {"images", "annotations"} <= whole.keys():
-            return _coco(whole, name)
-        if isinstance(whole, dict) and "labels" in whole and isinstance(whole["labels"], list | None):  # StyleGAN's
-            return [
-                Entry(file, label=label) if isinstance(label, int) else Entry(file, metadata={"labels": label})
-                for file, label in whole["labels"] or ()
-            ]
-        if isinstance(whole, dict) and not any(columns.plain(key) in columns.FILE for key in whole):  # kohya's
-            rows = (one if isinstance(one, dict) else {"caption": one} for one in whole.values())
-            whole = [{**row, "image_path": file} for file, row in zip(whole, rows)]
-        return list(_entries([whole] if isinstance(whole, dict) else whole, name, options, named_by_user))
+        if alone and {"images", "annotations"} <= whole.keys():
+            yield from _coco(whole, name)
+        elif alone and "labels" in whole and isinstance(whole["labels"], list | None):  # StyleGAN's
+            for file, label in whole["labels"] or ():
+                yield Entry(file, label=label) if isinstance(label, int) else Entry(file, metadata={"labels": label})
+        elif alone and not any(columns.plain(key) in columns.FILE for key in whole):
+            yield from _entries(lambda: _kohya(whole), name, options, named_by_user)
+        else:
+            yield from _entries(values if alone or more else lambda: whole, name, options, named_by_user)
     except OptionError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise OptionError(
             f"{name} is not laid out as rows, or as COCO's, kohya's or StyleGAN's JSON ({error!r})"
         ) from None
+
+
+def _kohya(whole: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    return ((one if isinstance(one, dict) else {"caption": one}) | {"image_path": file} for file, one in whole.items())
 
 
 def _coco(whole: Mapping[str, Any], name: str) -> list[Entry]:
@@ -131,24 +142,22 @@ def _roles(names: Sequence[str], table: str, options: BuildOptions) -> tuple[str
     return file, caption, columns.pick(names, columns.LABEL, options.label_column, "--label-column", table)
 
 
-def _entries(
-    rows: Sequence[Mapping[str, Any]], name: str, options: BuildOptions, named_by_user: bool
-) -> Iterator[Entry]:
-    if not rows:
+def _entries(rows: Rows, name: str, options: BuildOptions, named_by_user: bool) -> Iterator[Entry]:
+    if not (top := list(islice(rows(), 1))):
         raise OptionError(f"{name} has no rows")
-    names = list(dict.fromkeys(column for row in rows for column in row))
+    names = list(dict.fromkeys(column for row in rows() for column in row))
     file, caption, label = _roles(names, name, options)
-    if label and not options.label_column and not all(cells.is_label(row.get(label)) for row in rows):
+    if label and not options.label_column and not all(cells.is_label(row.get(label)) for row in rows()):
         label = None  # several labels to an image, or a score: that is metadata
     # kohya's text is the caption and the tags together.
     tags = "tags" if "tags" in names and (file == "image_path" or not caption) and not options.caption_column else None
     others = [column for column in names if column not in (file, caption, label, tags)]
-    texts = [column for column in others if isinstance(rows[0].get(column), str)]
+    texts = [column for column in others if isinstance(top[0].get(column), str)]
     if named_by_user and texts and not (caption or tags or label or options.caption_column):
         raise OptionError(
             f"{name} has no caption column: pass --caption-column with one of {', '.join(texts)}, or none"
         )
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(rows(), 1):
         try:
             captions = cells.captions(row.get(caption)) if caption else []
             if tags and (tagged := cells.captions(row.get(tags))):
