@@ -45,6 +45,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitems__(self, several: Sequence[SupportsIndex | str]) -> list[dict[str, Any]]:
         """A DataLoader calls this with a whole batch, whose reads can then overlap."""
+        if not len(several):
+            return []
         numbers = np.array([self._number(which) for which in several], np.int64)
         shards = np.searchsorted(self._starts, numbers, "right") - 1
         feed = self._feed

@@ -25,7 +25,7 @@ _ALTERNATIVES = (("size", "buckets"), ("shard_size", "shard_samples"))
 _NOT_DROPPED = {
     "image": "--image-format none",
     "label": "--labels none",
-    "caption": "",
+    **dict.fromkeys(("caption", "txt", "cls", "json"), ""),
     "conditioning": "--conditioning none",
     "mask": "--mask none",
 }

@@ -10,7 +10,7 @@ from helpers import build, encoded, free_port, keys_of, members, plain, wait_for
 from PIL import Image
 from servers import Server
 
-from shardwriter.errors import AccessError, NotFoundError
+from shardwriter.errors import AccessError, DamagedError, NotFoundError
 from shardwriter.loaders import Dataset, Loader, RandomFlip
 from shardwriter.storage import blocks, remote, retry
 
@@ -105,6 +105,20 @@ def test_a_copy_of_a_remote_dataset_takes_few_requests(data, http, tmp_path, mon
 def test_a_few_samples_of_a_remote_dataset_take_few_bytes(data, http, tmp_path):
     assert build(f"{http.url}/data", tmp_path / "out", positions="0,100,200").samples == 3
     assert http.sent[".tar"] < 0.03 * stored_bytes(data)
+
+
+def test_a_shard_that_is_cut_short_on_s3_is_damage(photos, out, s3):
+    build(photos, out, size=32)
+    shard = out / "shard-000000.tar"
+    shard.write_bytes(shard.read_bytes()[: shard.stat().st_size * 3 // 4])
+    s3.fs.put(str(out), f"{s3.url}/cut", recursive=True)
+    with pytest.raises(DamagedError, match="of sample"):
+        list(Loader(f"{s3.url}/cut", 4))
+    with pytest.warns(match="takes its place"):
+        assert plain(Loader(f"{s3.url}/cut", 4, on_damage="substitute")) == plain(
+            Loader(out, 4, on_damage="substitute")
+        )
+    assert Dataset(f"{s3.url}/cut").__getitems__([]) == []
 
 
 def test_a_resume_does_not_download_what_was_delivered(data, http):

@@ -179,6 +179,12 @@ def test_a_png_with_right_checksums_and_wrong_content_is_never_stored_as_it_is(b
     assert {"no such filter.png", "cut stream.png"} <= rejects(out).keys()
 
 
+def test_an_orientation_after_the_pixels_of_a_png_counts(built):
+    plain, xmp = encoded(picture(0, (60, 40)), "PNG"), b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="6"/>'
+    images = built({"a.png": plain[:-12] + chunk(b"iTXt", xmp) + plain[-12:]})
+    assert distance(images["a.png"], picture(0, (60, 40)).rotate(-90, expand=True)) == 0
+
+
 def test_a_large_text_chunk_is_read(built):
     info = PngImagePlugin.PngInfo()
     info.add_text("workflow", "x" * 5_000_000, zip=True)

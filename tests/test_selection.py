@@ -263,3 +263,13 @@ def test_other_peoples_quirks(cli, tmp_path):
     assert (batch["caption"], batch["label"].tolist(), batch["padding"].sum()) == (["in json"] * 2, [3, 3], 1)
     apart = tarred({"a.jpg": jpeg(0), "b.jpg": jpeg(1), "a.txt": "a", "b.txt": "b"})
     assert "not side by side" in cli("index", write(tmp_path / "apart", {"0.tar": apart})).err
+
+
+def test_a_mask_does_not_stand_in_for_a_missing_image(cli, tmp_path, out):
+    contents = {
+        f"{n}.{suffix}": jpeg(n) for n in range(4) for suffix in ("jpg", "mask.png") if (n, suffix) != (2, "jpg")
+    }
+    theirs = write(tmp_path / "theirs", {"0.tar": tarred(contents)})
+    assert "1  no image" in cli("index", theirs).out
+    assert sorted(keys_of(Loader(theirs))) == ["0/0", "0/1", "0/3"]
+    assert build(theirs, out).rejects == {"no image": 1}

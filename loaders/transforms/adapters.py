@@ -145,8 +145,8 @@ def _column(name: str, values: list[Any]) -> Any:
             raise OptionError(
                 f"a transform must leave {name} a tensor of channels × height × width that numpy can hold"
             )
-        return [value.as_subclass(torch.Tensor).permute(1, 2, 0).numpy() for value in values]
+        return [value.as_subclass(torch.Tensor).permute(1, 2, 0).numpy(force=True) for value in values]
     if isinstance(values[0], torch.Tensor) and values[0].dtype != torch.bfloat16:
-        values = [value.numpy() for value in values]
+        values = [value.numpy(force=True) for value in values]
         return np.stack(values) if len({value.shape for value in values}) == 1 else values
     return np.array(values) if all(isinstance(value, int | float | np.number) for value in values) else values

@@ -44,7 +44,7 @@ def export(dataset: StoredDataset, dest: Store, to: str) -> None:
     if as_zip and to != "stylegan":
         raise OptionError(f"{to} reads a folder, not a zip")
     if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_litter)):
-        raise BuildError(f"{dest} exists and is not empty: choose a new name")
+        raise BuildError(f"{dest} exists and is not empty: choose a new name, or delete it if a stopped export left it")
 
     def make(task: list[tuple[int, tuple[Index, int]]]) -> list[Files]:
         made = [layout.files_of(number, Opened.read(dataset, *place, layout.members)) for number, place in task]

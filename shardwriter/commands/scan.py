@@ -66,7 +66,7 @@ def scan(store: Store, shard: str) -> Scanned:
     """Keys may repeat from shard to shard, so a sample's key starts with its shard's name. Whatever its
     format, the image is indexed as the member jpg, and the caption as txt."""
     found: dict[str, tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]] = {}
-    rejects, met = [], set[str]()
+    rejects, met, pictured = [], set[str](), dict[str, str | None]()
     with store.open(shard, 8 << 20 if store.remote else 1 << 18) as stored:
         file = _Hashing(stored)
         for own_key, members in samples_in(file, store.describe(shard)):
@@ -77,12 +77,17 @@ def scan(store: Store, shard: str) -> Scanned:
                     "WebDataset shard: `shardwriter build` takes any tar"
                 )
             met.add(key)
+            pictured[key] = foreign.image_member(members)
             try:
                 found[key] = _describe(members)
             except Rejected as rejected:
                 rejects.append(Reject("", f"{shard}/{own_key}", rejected.reason, rejected.detail, key))
         whole = file.finish()
 
+    beside = {suffix for *_, spans in found.values() for suffix in spans if "." in suffix}
+    for key in [key for key in found if pictured[key] in beside]:  # its one picture is what the others have as a mask
+        rejects.append(Reject("", key, "no image", f"its only picture is {pictured[key]}", key))
+        del found[key]
     types: dict[str, str] = {}
     for _, metadata, _ in found.values():
         add_types(types, metadata)

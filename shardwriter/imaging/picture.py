@@ -140,8 +140,8 @@ class Picture:
         if isinstance(source, bytes) and image.format == "TIFF":
             return 1  # Pillow turns these itself
         try:
-            # A PNG's EXIF may follow its pixels, so Pillow decodes them all to look, unless it is spared that.
-            spared = isinstance(source, bytes) and b"eXIf" not in source
+            # A PNG's EXIF or XMP may follow its pixels, so Pillow decodes them all to look, unless spared that.
+            spared = isinstance(source, bytes) and not (image.format == "PNG" and png.may_turn(source))
             return int((Image.Image.getexif(image) if spared else image.getexif()).get(ExifTags.Base.Orientation, 1))
         except Exception:  # Viewers show an image with unreadable EXIF as it is stored.
             return 1

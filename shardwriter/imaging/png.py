@@ -15,7 +15,7 @@ LONGEST_SIDE = 1_000_000  # libpng reads no more
 _START = SIGNATURE + b"\0\0\0\x0dIHDR"
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # by depth, colour type, compression, filtering and interlacing
-_NOT_PLAIN = (b"tRNS", b"eXIf", b"acTL")
+_NOT_PLAIN = (b"tRNS", b"acTL")
 _MAY_TURN = (b"exif\0", b"Raw profile", b"XML:com.adobe.xmp")  # how the text chunks with an orientation start
 _MOST_PROFILE_BYTES = 1 << 20
 _LAST_FILTER = 4
@@ -29,11 +29,15 @@ def header(data: bytes) -> Header | None:
     for kind, start, end in _chunks(data):
         if kind == b"IEND":
             return Header(size, channels == 1, profile) if max(size) <= LONGEST_SIDE else None
-        if kind in _NOT_PLAIN or (kind.endswith(b"Xt") and data.startswith(_MAY_TURN, start + 8)):
+        if kind in _NOT_PLAIN or _may_turn(data, kind, start):
             return None
         if kind == b"iCCP" and (end - start > _MOST_PROFILE_BYTES or not (profile := _profile(data[start + 8 : end]))):
             return None
     return None
+
+
+def may_turn(data: bytes) -> bool:
+    return any(_may_turn(data, kind, start) for kind, start, _ in _chunks(data))
 
 
 def strip(data: bytes) -> bytes:
@@ -71,6 +75,10 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     while kind != b"IEND" and start + 12 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, start)
         yield kind, start, (start := start + 12 + length)
+
+
+def _may_turn(data: bytes, kind: bytes, start: int) -> bool:
+    return kind == b"eXIf" or (kind.endswith(b"Xt") and data.startswith(_MAY_TURN, start + 8))
 
 
 @lru_cache(maxsize=64)

@@ -57,16 +57,18 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
 
 def _records(store: Store, options: BuildOptions, by_range: bool, shard: File) -> Iterator[Record]:
     seen: set[str] = set()
+    beside: set[str] = set()  # such as mask.png, which cannot stand in for a missing image
     try:
         for key, members in foreign.grouped(_members(store, shard.name, by_range)):
             image = foreign.image_member(members, options.image_column)
             path = f"{shard.name}/{key}" + (f".{image}" if image else "")
             try:
-                if image is None:
+                if image is None or ("." in image and image in beside):
                     raise Rejected("no image", f"its members are {', '.join(members)}")
                 if key in seen:
                     raise Rejected("duplicate id", f"{key} comes twice in {shard.name}, and not side by side")
                 seen.add(key)
+                beside |= members.keys() - {image}
                 label_member = next((members.pop(name) for name in foreign.LABEL_MEMBERS if name in members), None)
                 text = label_member[1]().decode(errors="replace").strip() if label_member else ""
                 label = cells.label(int(text) if text.removeprefix("-").isdecimal() else text)

@@ -1,6 +1,7 @@
 """A folder on any fsspec store."""
 
 import copy
+import errno
 import io
 import os
 import tempfile
@@ -124,7 +125,13 @@ class RemoteStore(Store):
         if data := self._read_signed(name, range(offset, offset + size)):
             return data
         get = partial(self._get, name, size, start=offset, end=offset + size)
-        return self._whole_files.read(self._path(name), offset, size, get) if self._whole_files else get()
+        try:
+            return self._whole_files.read(self._path(name), offset, size, get) if self._whole_files else get()
+        except StorageError as error:  # A range that starts past the end is refused with 416, which s3fs calls EINVAL.
+            codes = {getattr(error.__cause__, part, None) for part in ("status", "code", "errno")}
+            if codes & {416, errno.EINVAL} and (file := self.stat(name)) and file.size <= offset:
+                return b""
+            raise
 
     def forget(self, name: str) -> None:
         if self._blocks:
