@@ -5,13 +5,14 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from shardwriter.encoders.clip_towers import encode_image, encode_text
+from shardwriter.encoders.clip_towers import encode_image, encode_text, place
 from shardwriter.encoders.locate import is_local, public_name, split_architecture
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.protocol import Encoder
@@ -32,7 +33,7 @@ def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
         "activation": " ".join(activations),
         "precision": runtime.precision,
     }
-    network = Model(clip, lambda: _read(model)[0], lambda one, dtype: one.to(runtime.device, dtype), runtime)
+    network = Model(clip, lambda: _read(model)[0], partial(place, runtime.device), runtime)
     batch_size = options.batch_size or (32 if runtime.on_cpu else 256)
     side = getattr(clip.visual, "image_size", 224)
     crops = Crops(options.clip_crops, side if isinstance(side, int) else side[0])

@@ -1,12 +1,29 @@
-"""Runs CLIP's two towers, leaving out work that cannot change the result."""
+"""Readies and runs CLIP's two towers, leaving out work that cannot change the result."""
 
 from typing import Any
 
 import torch
 
 
+def place(device: torch.device, clip: Any, dtype: torch.dtype) -> Any:
+    """The layer that reads the pixels stays in float32. It is cheap, and most of the error comes from it."""
+    stem = _stem(clip)
+    exact = {} if stem is None else {name: weights.to(device) for name, weights in stem.state_dict().items()}
+    clip.to(device, dtype)
+    if stem is not None:
+        stem.float().load_state_dict(exact)
+        stem.register_forward_hook(lambda module, inputs, output: output.to(dtype))
+    return clip
+
+
+def _stem(clip: Any) -> torch.nn.Module | None:
+    first = next((one for one in clip.visual.modules() if isinstance(one, torch.nn.Conv2d | torch.nn.Linear)), None)
+    return first if isinstance(first, torch.nn.Conv2d) else None
+
+
 def encode_image(clip: Any, images: torch.Tensor) -> tuple[torch.Tensor]:
-    features: torch.Tensor = clip.encode_image(images.to(next(clip.visual.parameters()).dtype), normalize=False)
+    dtype = next((_stem(clip) or clip.visual).parameters()).dtype
+    features: torch.Tensor = clip.encode_image(images.to(dtype), normalize=False)
     return (features,)
 
 

@@ -14,6 +14,7 @@ from shardwriter.format.npy import from_npy
 from shardwriter.format.sample import IMAGE_MEMBERS, Sample
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
+from shardwriter.parallel import map_on_threads
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Opened:
 
 
 def every_row(dataset: StoredDataset) -> Iterator[tuple[Index, int]]:
-    for index in map(dataset.index, range(len(dataset.table.shards))):
+    for index in map_on_threads(dataset.index, range(len(dataset.table.shards)), 1):
         yield from ((index, row) for row in range(len(index.rows)))
 
 

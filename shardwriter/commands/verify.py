@@ -19,12 +19,7 @@ _NAMED_SAMPLES = 5
 
 def verify(dataset: StoredDataset) -> Iterator[str]:
     """Each fault, in words. Opening the dataset has checked its manifest and its table."""
-    for name, expected in dataset.manifest.files.items():
-        try:
-            if f"{checksum(dataset.indexes.read(name)):016x}" != expected:
-                yield f"{name} is damaged or was edited"
-        except NotFoundError:
-            yield f"{name} is missing"
+    yield from filter(None, map_on_threads(partial(_file_fault, dataset), dataset.manifest.files, 8))
     shards = range(len(dataset.table.shards))
     for faults in map_on_threads(partial(_faults, dataset), shards, 8 if dataset.shards.remote else usable_cores()):
         yield from faults
@@ -39,6 +34,14 @@ def verify(dataset: StoredDataset) -> Iterator[str]:
             pending = (names.shard_number(file.name) or -1) >= dataset.manifest.next_shard
             why = " (an unfinished update may have written it)" if pending and not dataset.manifest.foreign else ""
             yield f"{file.name} is a stray shard: no part of the dataset, yet a reader of *.tar takes it{why}"
+
+
+def _file_fault(dataset: StoredDataset, name: str) -> str | None:
+    try:
+        sound = f"{checksum(dataset.indexes.read(name)):016x}" == dataset.manifest.files[name]
+    except NotFoundError:
+        return f"{name} is missing"
+    return None if sound else f"{name} is damaged or was edited"
 
 
 def _faults(dataset: StoredDataset, shard: int) -> list[str]:

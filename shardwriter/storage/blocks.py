@@ -13,6 +13,7 @@ BLOCK_BYTES = 4 << 20
 MOST_BLOCKS = 72  # a shard of the usual size, since one of many buckets is read in many places at once
 SINGLE_READS = 4  # A block is downloaded only after so many reads within it, so that sparse reading stays cheap.
 BLOCKS_AHEAD = 3
+DENSE_READS = 16  # After so many in a row from blocks, the next shard is taken to be read the same way.
 
 
 class Blocks:
@@ -20,7 +21,7 @@ class Blocks:
         self.store, self._stat = store, lru_cache(MOST_BLOCKS)(store.stat)
         self._blocks: OrderedDict[tuple[str, int], Future[bytes]] = OrderedDict()
         self._reads: Counter[tuple[str, int]] = Counter()
-        self._lock = threading.Lock()
+        self._lock, self._in_a_row = threading.Lock(), 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Blocks, (self.store,)
@@ -48,9 +49,11 @@ class Blocks:
                 if len(self._reads) > 64 * MOST_BLOCKS:
                     self._reads.clear()
                 self._reads[name, first] += 1
-                if self._reads[name, first] <= SINGLE_READS:
+                dense, self._in_a_row = self._in_a_row >= DENSE_READS, 0
+                if self._reads[name, first] <= SINGLE_READS and not dense:
                     return []
                 del self._reads[name, first]
+            self._in_a_row += 1
             places = [(name, number) for number in range(first, first + 1 + BLOCKS_AHEAD)]
             for place in places:
                 if place not in self._blocks:

@@ -53,7 +53,7 @@ class Bench:
         """The first contender is ours. With `items`, the whole process is timed; otherwise each times itself."""
         runs: dict[str, list[dict]] = {one.name: [] for one in contenders}
         for one in contenders:
-            _warm(one.arguments)
+            warm(one.arguments)
         for _ in range(self.repeats):
             for one in contenders:
                 result = self.run(one)
@@ -72,7 +72,7 @@ class Bench:
         print(f"\n{title}\n{'':50}{'seconds':>8}{'peak MB':>9}{'script':>8}{'ratio':>8}")
         for name, pair in pairs.items():
             if not pair[0].cold:
-                _warm(pair[0].arguments)
+                warm(pair[0].arguments)
             runs = [[self.run(one) for one in pair if one] for _ in range(self.repeats)]
             ours, *theirs = (statistics.median(run["seconds"] for run in some) for some in zip(*runs))
             row = f"  {name:48}{ours:8.2f}{max(some[0]['peak_mb'] for some in runs):9,.0f}"
@@ -132,7 +132,7 @@ class Bench:
         return folder / "bin/python"
 
 
-def _warm(arguments: dict) -> None:
+def warm(arguments: dict) -> None:
     """Or whoever runs first would pay for reading the input from disk."""
     given = [one for value in arguments.values() for one in (value if isinstance(value, list | tuple) else [value])]
     for path in (one for one in given if isinstance(one, Path)):

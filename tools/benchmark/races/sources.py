@@ -9,7 +9,7 @@ from pathlib import Path
 
 import data
 import numpy as np
-from harness import Bench, Contender
+from harness import Bench, Contender, warm
 from PIL import Image
 
 import shardwriter
@@ -96,6 +96,7 @@ def growth(bench: Bench) -> None:
     folders = [tiny(bench, count) for count in counts]
     print(f"\nFrom {counts[0]:,} to {counts[1]:,} tiny images, in shards of 2,000")
     for kind in KINDS:
+        warm({"sources": [folder / kind for folder in folders]})
         few, many = (
             bench.run(ours_building(kind, folder / kind, "out", "--shard-samples", 2000)) for folder in folders
         )
