@@ -1,5 +1,6 @@
 """Readies and runs CLIP's two towers, leaving out work that cannot change the result."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,8 +18,12 @@ def place(device: torch.device, clip: Any, dtype: torch.dtype) -> Any:
 
 
 def _stem(clip: Any) -> torch.nn.Module | None:
-    first = next((one for one in clip.visual.modules() if isinstance(one, torch.nn.Conv2d | torch.nn.Linear)), None)
-    return first if isinstance(first, torch.nn.Conv2d) else None
+    """Of open_clip's own towers and timm's ViTs. In others, several layers may read the pixels."""
+    for name in ("conv1", "trunk.patch_embed.proj"):
+        with suppress(AttributeError):
+            layer: torch.nn.Module = clip.visual.get_submodule(name)
+            return layer if isinstance(layer, torch.nn.Conv2d) else None
+    return None
 
 
 def encode_image(clip: Any, images: torch.Tensor) -> tuple[torch.Tensor]:

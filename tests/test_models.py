@@ -15,6 +15,7 @@ from helpers import build, column, picture, stored, write
 from PIL import Image
 from safetensors.torch import save_file
 
+from shardwriter.encoders import clip_towers
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.runtime import Runtime
 from shardwriter.errors import OptionError
@@ -294,3 +295,16 @@ def test_a_batch_that_does_not_fit_is_halved():
     results = model.run(forward, torch.arange(20.0).split(10))
     assert torch.equal(torch.cat([one for (one,) in results]), torch.arange(20.0) * 2)
     assert [size for size in sizes if size > 3] == [10, 5]
+
+
+@pytest.mark.parametrize("architecture", ["RN50", "ViT-B-32-SigLIP2-256", "MobileCLIP-S1"])
+def test_every_kind_of_image_tower_runs_in_16_bits(architecture):
+    torch.manual_seed(0)
+    clip = open_clip.create_model(architecture, text_cfg={"width": 32, "heads": 1, "layers": 1}).eval()
+    images = torch.randn(1, 3, *[224 if architecture == "RN50" else 256] * 2)
+    with torch.inference_mode():
+        exact = clip.encode_image(images, normalize=False)
+    clip_towers.place(torch.device("cpu"), clip, torch.bfloat16)
+    with torch.inference_mode():
+        (features,) = clip_towers.encode_image(clip, images)
+    assert (features.float() - exact).norm() < 0.05 * exact.norm()
