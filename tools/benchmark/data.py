@@ -98,6 +98,7 @@ def both_ways(bench: Bench, size: int | None) -> tuple[Path, Path]:
     def unpack(folder: Path) -> None:
         for shard in dataset.glob("*.tar"):
             with tarfile.open(shard) as tar:
-                tar.extractall(folder, filter="data")
+                for member in tar:
+                    (folder / member.name).write_bytes(tar.extractfile(member).read())
 
     return dataset, bench.once(f"both-{size}-files", unpack)
