@@ -65,6 +65,13 @@ def test_parquet(images, tmp_path, out):
     assert result(out) == EXPECTED
 
 
+def test_parquet_with_text_that_is_not_utf8_is_named(images, tmp_path, out):
+    table = pyarrow.table({"file_name": ["a.jpg"], "caption": pyarrow.array([b"\xff"]).view(pyarrow.string())})
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    with pytest.raises(OptionError, match="t.parquet is damaged"):
+        build(images, out, captions=tmp_path / "t.parquet")
+
+
 @pytest.mark.parametrize(("name", "form"), [("metadata.csv", "clean"), ("metadata.jsonl", "JSON Lines")])
 def test_hugging_faces_tables_are_found_without_a_flag(tmp_path, out, name, form):
     contents = {f"{split}/{path}": data for split in ("train", "test") for path, data in IMAGES.items()}

@@ -4,7 +4,7 @@ import csv
 import re
 import unicodedata
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -64,14 +64,27 @@ def read_rows(text: str, name: str, file_column: str | None) -> tuple[list[str],
     return [header[at] for at in named], rows
 
 
-def converter(cells: Iterable[str], column: str, name: str) -> Callable[[str], Any]:
-    """A column is numbers or booleans if all of its values are, and text otherwise."""
-    values: dict[str, str] = {}
-    for cell in cells:
-        if cell not in values and not _MISSING.fullmatch(cell):
-            value = values[cell] = unicodedata.normalize("NFKC", cell).replace("−", "-")
-            if value.lower() not in _BOOLEANS and not any(pattern.fullmatch(value) for pattern, _ in _NOTATIONS):
-                return _text
+def converters(
+    rows: Iterable[list[str]], header: Sequence[str], kept_as_text: Container[str | None], name: str
+) -> list[Callable[[str], Any]]:
+    """A column is numbers or booleans if all of its values are, and text otherwise. One pass serves them all."""
+    undecided: dict[int, dict[str, str]] = {at: {} for at, column in enumerate(header) if column not in kept_as_text}
+    for row in rows:
+        if not undecided:
+            break
+        for at, values in list(undecided.items()):
+            if (cell := row[at]) not in values and not _MISSING.fullmatch(cell):
+                value = values[cell] = unicodedata.normalize("NFKC", cell).replace("−", "-")
+                if value.lower() not in _BOOLEANS and not any(pattern.fullmatch(value) for pattern, _ in _NOTATIONS):
+                    del undecided[at]
+    return [
+        str if column in kept_as_text else _converter(undecided.get(at, {}), column, name)
+        for at, column in enumerate(header)
+    ]
+
+
+def _converter(values: dict[str, str], column: str, name: str) -> Callable[[str], Any]:
+    """`values` are the column's distinct cells, each with its plain spelling. With none, it is text."""
     if values and all(value.lower() in _BOOLEANS for value in values.values()):
         return {cell: _BOOLEANS[value.lower()] for cell, value in values.items()}.get
     readings = []
@@ -86,11 +99,7 @@ def converter(cells: Iterable[str], column: str, name: str) -> Callable[[str], A
             f"{example!r} in the column {column} of {name} has a decimal comma or a thousands separator: "
             "write numbers with a decimal point and no separators"
         )
-    return readings[0].get if readings else _text
-
-
-def _text(cell: str) -> str | None:
-    return cell or None
+    return readings[0].get if readings else lambda cell: cell or None
 
 
 def _number(text: str) -> int | float:

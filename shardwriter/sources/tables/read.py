@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError, Rejected, import_extra
@@ -39,23 +38,14 @@ def text_of(data: bytes, name: str, options: BuildOptions) -> str:
 def read_table(data: bytes, name: str, options: BuildOptions, named_by_user: bool) -> Iterable[Entry]:
     """The content decides the kind: Parquet, JSON, JSON Lines, or delimited text."""
     if data.startswith(b"PAR1"):
-        parquet = import_extra("pyarrow.parquet", "parquet", f"the table {name}")
-        try:
-            batches = parquet.read_table(io.BytesIO(data)).to_batches(1024)
-        except (ValueError, OSError) as error:
-            raise OptionError(f"{name} is damaged: {error}") from error
-        return _entries(lambda: (row for one in batches for row in one.to_pylist()), name, options, named_by_user)
+        return _entries(lambda: _parquet_rows(data, name), name, options, named_by_user)
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
         raise OptionError(f"{name} is a spreadsheet's own file: save it as CSV UTF-8")
     text = text_of(data, name, options)
     if re.match(r"\s*[{[]", text):
         return _json_entries(lambda: _json_values(text, name), name, options, named_by_user)
     header, lines = delimited.read_rows(text, name, options.file_column)
-    kept_as_text = _roles(header, name, options)[:2]
-    convert = [
-        str if column in kept_as_text else delimited.converter(map(itemgetter(at), lines()), column, name)
-        for at, column in enumerate(header)
-    ]
+    convert = delimited.converters(lines(), header, _roles(header, name, options)[:2], name)
 
     def rows() -> Iterator[dict[str, Any]]:
         return ({column: parse(cell) for column, parse, cell in zip(header, convert, line)} for line in lines())
@@ -78,6 +68,15 @@ def read_labels(data: bytes, name: str, options: BuildOptions) -> list[Entry]:
 def is_stylegans(data: bytes) -> bool:
     """Other tools write a dataset.json too."""
     return bool(re.search(rb'"labels"\s*:\s*(null|\[\s*\[\s*")', data))
+
+
+def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
+    parquet = import_extra("pyarrow.parquet", "parquet", f"the table {name}")
+    try:
+        for batch in parquet.ParquetFile(io.BytesIO(data)).iter_batches(1024):
+            yield from batch.to_pylist()
+    except (ValueError, OSError) as error:
+        raise OptionError(f"{name} is damaged: {error}") from error
 
 
 def _json_values(text: str, name: str) -> Iterator[Any]:
