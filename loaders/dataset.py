@@ -57,10 +57,9 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         with threads(REQUESTS_IN_FLIGHT) as requests:
             opened = Reader(feed, self._epoch, requests).open(stretch)
             batches = [opened.batch(step, feed.assembler) for step in range(len(sizes))]
-        names = [[name for name in batch if name != "padding"] for batch in batches]
-        return [
-            dict(zip(own, row)) for own, batch in zip(names, batches) for row in zip(*(batch[name] for name in own))
-        ]
+        for batch in batches:
+            batch.pop("padding", None)
+        return [dict(zip(batch, row)) for batch in batches for row in zip(*batch.values())]
 
     def _number(self, which: SupportsIndex | str) -> int:
         if isinstance(which, str):

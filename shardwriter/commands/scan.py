@@ -66,20 +66,19 @@ def scan(store: Store, shard: str) -> Scanned:
     """Keys may repeat from shard to shard, so a sample's key starts with its shard's name. Whatever its
     format, the image is indexed as the member jpg, and the caption as txt."""
     found: dict[str, tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]] = {}
-    rejects, met, pictured = [], set[str](), dict[str, str | None]()
+    rejects, pictured = [], dict[str, str | None]()
     with store.open(shard, 8 << 20 if store.remote else 1 << 18) as stored:
         file = _Hashing(stored)
         for own_key, members in samples_in(file, store.describe(shard)):
             key = f"{shard.removesuffix('.tar')}/{own_key}".encode(errors="backslashreplace").decode()
-            if key in met:
+            if key in pictured:
                 raise OptionError(
                     f"the members of {own_key} in {store.describe(shard)} are not side by side, so it is no "
                     "WebDataset shard: `shardwriter build` takes any tar"
                 )
-            met.add(key)
             pictured[key] = foreign.image_member(members)
             try:
-                found[key] = _describe(members)
+                found[key] = _describe(members, pictured[key])
             except Rejected as rejected:
                 rejects.append(Reject("", f"{shard}/{own_key}", rejected.reason, rejected.detail, key))
         whole = file.finish()
@@ -105,9 +104,11 @@ def scan(store: Store, shard: str) -> Scanned:
     return Scanned(Index(shard, suffixes, np.array(rows, dtype)), whole, types, rejects)
 
 
-def _describe(members: dict[str, Member]) -> tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]:
+def _describe(
+    members: dict[str, Member], image: str | None
+) -> tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]:
     size = 0, 0
-    if image := foreign.image_member(members):
+    if image:
         members["jpg"] = members.pop(image)
         size = Picture(members["jpg"].data).size
     label = next((members.pop(name) for name in foreign.LABEL_MEMBERS if name in members), None)
