@@ -83,6 +83,7 @@ class BuildOptions:
     where: str | None = option(INPUTS, "FILTER", text, "of one of our datasets, such as 'score > 5'")
     limit: int | None = option(INPUTS, "N", whole(1), "take only the first N inputs, by name")
     image_column: str | None = option(INPUTS, "NAME", text, "of Parquet rows or WebDataset samples")
+    name_encoding: str | None = option(INPUTS, "NAME", values.encoding, "of names in a zip or tar that are not UTF-8")
 
     captions: Sequence[str] | None = option(
         CAPTIONS, "FILE", texts, "a CSV, TSV, JSON Lines, Parquet, COCO or kohya file"

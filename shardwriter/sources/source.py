@@ -119,6 +119,9 @@ class Source(ABC):
         """Called once. A sequence, sorted by path, is shuffled as a whole. A stream is read in its
         own order and shuffled within each shard."""
 
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Called just before a dataset is published. It raises if the source has changed since it was listed."""
+
 
 def classes_named(names: Iterable[str]) -> list[tuple[str, str]]:
     """Ids and names. ImageNet's names are not unique, so a name that comes again gets its number in its id."""
