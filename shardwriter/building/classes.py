@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 
 from shardwriter.errors import OptionError, Rejected, did_you_mean
+from shardwriter.format.captions import lines_of
 from shardwriter.format.manifest import find_manifest
 from shardwriter.format.names import MANIFEST
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
-from shardwriter.sources.captions import lines_of
 from shardwriter.sources.source import classes_named, in_order
 from shardwriter.sources.tables.read import text_of
 from shardwriter.storage import open_store, read_location

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from shardwriter.building.classes import parse_numbers
 from shardwriter.errors import OptionError
+from shardwriter.format.captions import lines_of
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions
-from shardwriter.sources.captions import lines_of
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.tables.read import text_of
 from shardwriter.sources.trees.tree import clean_path

@@ -1,1 +1,1 @@
-"""The stored dataset, as docs/format.md describes it. Nothing here knows how one is built or loaded."""
+"""Our datasets, as docs/format.md describes them, and other tools' samples. Nothing here builds or loads one."""

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardwriter.errors import BuildError, OptionError, import_extra, one_line
+from shardwriter.format import cells, columns
 from shardwriter.options import BuildOptions
-from shardwriter.sources import cells
 from shardwriter.sources.iterable import IterableSource
 from shardwriter.sources.source import Record, classes_named, in_order
 from shardwriter.sources.splits import choose_split, files_of_split
-from shardwriter.sources.tables import columns
 from shardwriter.storage import Store
 
 _BATCH_ROWS = 32

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from shardwriter.errors import OptionError, Rejected
+from shardwriter.format.captions import SIDECAR_EXTENSIONS, read_sidecar
 from shardwriter.format.sample import COMPANIONS, string_code
 from shardwriter.imaging.formats import is_image, is_image_name
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.sources import folders
-from shardwriter.sources.captions import SIDECAR_EXTENSIONS, read_sidecar
 from shardwriter.sources.companions import CompanionFolder
 from shardwriter.sources.sidecars import ByName, stem_of
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order

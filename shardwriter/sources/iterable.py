@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from shardwriter.errors import Rejected, one_line
+from shardwriter.format import cells
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.npy import to_npy
 from shardwriter.options import BuildOptions
-from shardwriter.sources import cells
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.trees.folder import read_file
 from shardwriter.storage import Store, open_store

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from shardwriter.errors import DatasetError, OptionError
 from shardwriter.format import foreign, names
+from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions
 from shardwriter.sources import cifar, lmdb, mnist, webdataset
 from shardwriter.sources.arrow import ArrowSource
-from shardwriter.sources.captions import SIDECAR_EXTENSIONS
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.own import OwnSource
 from shardwriter.sources.sidecars import stem_of

@@ -7,12 +7,11 @@ from itertools import chain, islice
 from typing import Any
 
 from shardwriter.errors import DamagedError, Rejected
-from shardwriter.format import foreign
+from shardwriter.format import cells, foreign
+from shardwriter.format.captions import decode_text
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.imaging.formats import MAX_FILE_BYTES
 from shardwriter.options import BuildOptions
-from shardwriter.sources import cells
-from shardwriter.sources.captions import decode_text
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_span

@@ -9,8 +9,8 @@ from itertools import islice
 from typing import Any
 
 from shardwriter.errors import OptionError
+from shardwriter.format import columns
 from shardwriter.imaging.formats import is_image_name
-from shardwriter.sources.tables import columns
 
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 20

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError
+from shardwriter.format import columns
 from shardwriter.format.checksum import checksum
 from shardwriter.format.sample import COMPANIONS, add_types
 from shardwriter.options import BuildOptions
-from shardwriter.sources.tables import columns
 from shardwriter.sources.tables.match import Matcher
 from shardwriter.sources.tables.read import Entry, is_stylegans, read_labels, read_table
 from shardwriter.sources.trees.tree import Tree

@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError, Rejected, import_extra
+from shardwriter.format import cells, columns
+from shardwriter.format.captions import decode_text, lines_of
 from shardwriter.imaging.formats import EXTENSIONS
 from shardwriter.options import BuildOptions
-from shardwriter.sources import cells
-from shardwriter.sources.captions import decode_text, lines_of
-from shardwriter.sources.tables import columns, delimited
+from shardwriter.sources.tables import delimited
 
 _IMAGE_AND_CLASS = re.compile(rf"(.+?\.(?:{'|'.join(EXTENSIONS)})|[^\s,;]+(?= n?\d+$))[\s,;]+([^,;\t]+)", re.IGNORECASE)
 

@@ -30,9 +30,19 @@ def lines_of(text: str) -> list[str]:
     return [line.strip() for line in re.split(r"\r\n?|\n", text)]
 
 
-def read_sidecar(data: bytes, name: str, encoding: str, per: str) -> list[str]:
-    """Each line that is not blank, or with `per="file"` all of them as one."""
-    if len(data) > MAX_SIDECAR_BYTES:
+def check_caption_size(name: str, size: int) -> None:
+    if size > MAX_SIDECAR_BYTES:
         raise Rejected("too large", f"the caption file {name} has more than {MAX_SIDECAR_BYTES:,} bytes")
-    lines = lines_of(decode_text(data, name, encoding))
-    return list(filter(None, ["\n".join(lines).strip()] if per == "file" else lines))
+
+
+def read_sidecar(data: bytes, name: str, encoding: str, per: str) -> list[str]:
+    check_caption_size(name, len(data))
+    return split_captions(decode_text(data, name, encoding), per)
+
+
+def split_captions(text: str, per: str) -> list[str]:
+    """One caption `per` "line" or "file". With "auto", paragraphs are one caption and plain lines one each."""
+    lines = lines_of(text.strip())
+    if per == "file" or (per == "auto" and "" in lines):
+        lines = ["\n".join(lines)]
+    return list(filter(None, lines))

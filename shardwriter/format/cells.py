@@ -4,6 +4,7 @@ import json
 import numbers
 import os
 import re
+import reprlib
 import unicodedata
 from decimal import Decimal
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardwriter.errors import Rejected
+from shardwriter.format.json_values import parse_json
 
 
 def captions(*values: Any) -> list[str]:
@@ -20,7 +22,7 @@ def captions(*values: Any) -> list[str]:
             if caption is None or caption != caption:  # pandas marks a missing value with NaN
                 continue
             if not isinstance(caption, str) or (not caption.isascii() and re.search("[\ud800-\udfff]", caption)):
-                raise Rejected("bad record", f"the caption {caption!r} is not text")
+                raise Rejected("bad record", f"the caption {caption!r:.100} is not text")
             if caption.strip():
                 found.append(caption.strip())
     return list(dict.fromkeys(found))
@@ -29,13 +31,13 @@ def captions(*values: Any) -> list[str]:
 def label(value: Any) -> int | str | None:
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if value is None or isinstance(value, str):
-        return unicodedata.normalize("NFC", value) if value else None
+        return unicodedata.normalize("NFC", (value or "").strip()) or None
     if isinstance(value, numbers.Real):
         if value != value or value == -1:
             return None
-        if 0 <= float(value) < 2**63 and value % 1 == 0:
+        if 0 <= value < 2**63 and value % 1 == 0:
             return int(value)  # type: ignore[call-overload,no-any-return]
-    raise Rejected("bad record", f"the label {value!r} is neither a whole number from 0 up nor a class name")
+    raise Rejected("bad record", f"the label {value!r:.100} is neither a whole number from 0 up nor a class name")
 
 
 def is_label(value: Any) -> bool:
@@ -51,9 +53,9 @@ def metadata(value: Any) -> Any:
     if type(value) in (str, int, bool):
         return value
     try:
-        return json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
-    except (TypeError, ValueError) as error:
-        raise Rejected("bad record", f"cannot store {value!r:.60}: {error}") from error
+        return parse_json(json.dumps(value, default=_plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Rejected("bad record", f"cannot store {reprlib.repr(value)}: {error}") from error
 
 
 def _plain(value: Any) -> Any:
