@@ -86,17 +86,24 @@ class BuildOptions:
     name_encoding: str | None = option(INPUTS, "NAME", values.encoding, "of names in a zip or tar that are not UTF-8")
 
     captions: Sequence[str] | None = option(
-        CAPTIONS, "FILE", texts, "a CSV, TSV, JSON Lines, Parquet, COCO or kohya file"
+        CAPTIONS, "FILE|FOLDER|none", texts, "a CSV, TSV, JSON, JSON Lines or Parquet table, or a folder of sidecars"
     )
-    file_column: str | None = option(CAPTIONS, "NAME", text, "the column of a table that names the image")
-    caption_column: str | None = option(CAPTIONS, "NAME|none", text, "(default: caption, text, prompt and the like)")
-    caption_per: str = choice(CAPTIONS, "line|file", "what makes one caption in a .txt or .caption file")
+    rows: str | None = option(
+        CAPTIONS, "PATH", text, "where a JSON table has its rows: a key, or JMESPath", needs="captions labels"
+    )
+    file_column: str | None = option(
+        CAPTIONS, "COLUMN", text, "the one that names the image; a column is a name, a number from 1, or JMESPath"
+    )
+    caption_column: str | None = option(CAPTIONS, "COLUMN|none", text, "(default: caption, text, prompt and the like)")
+    caption_per: str = choice(
+        CAPTIONS, "auto|line|file", "what makes one caption in a text file; auto is line, or file if it has paragraphs"
+    )
     caption_encoding: str = option(CAPTIONS, "NAME", values.encoding, "of text without a byte order mark", "utf-8")
     png_key: str = option(CAPTIONS, "KEY", text, "the PNG text chunk that captions an image without another", "tags")
     skip_uncaptioned: bool = switch(CAPTIONS, "leave out images without a caption")
 
     labels: str = option(CLASSES, "auto|folders|none|FILE", text, "a file has lines of 'image class'", "auto")
-    label_column: str | None = option(CLASSES, "NAME|none", text, "(default: label, class and the like)")
+    label_column: str | None = option(CLASSES, "COLUMN|none", text, "(default: label, class and the like)")
     class_names: str | None = option(CLASSES, "FILE|DATASET", text, "lines of 'id name', or a dataset's numbering")
     classes: str | None = option(CLASSES, "30-32,281|NAME,...", text, "take only these; a range leaves out its end")
     keep_labels: bool = switch(CLASSES, "number classes by their place among all, not among those taken")
