@@ -11,18 +11,19 @@ import numpy as np
 
 from shardwriter.building.holdings import Holdings
 from shardwriter.building.ledger import Ledger
-from shardwriter.building.listing import Listing
+from shardwriter.building.request import Request
 from shardwriter.building.reuse import Copy
 from shardwriter.building.work import Job
 from shardwriter.format.sample import string_code
-from shardwriter.options import BuildOptions
 
 
 class Comparison:
     """Everything but `jobs` is valid once that has run to its end."""
 
-    def __init__(self, listing: Listing, holdings: Holdings, options: BuildOptions) -> None:
+    def __init__(self, request: Request, holdings: Holdings) -> None:
+        listing, options = request.listing, request.options
         self._listing, self._holdings = listing, holdings
+        self._current = holdings.current & ~holdings.in_published_shard if request.rereads else holdings.current
         self.changed = 0
         self.new: Counter[bool] = Counter()  # by whether the input is known as a reject
         self._seen = np.zeros(len(holdings), bool)
@@ -52,7 +53,7 @@ class Comparison:
                 unchanged = int(stamps[at]) == job.stamp
                 self.changed += not unchanged
                 self._seen[at] = True
-                self._kept[at] = unchanged and holdings.current[at]
+                self._kept[at] = unchanged and self._current[at]
                 if self._kept[at]:
                     continue
             yield job

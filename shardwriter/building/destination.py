@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from shardwriter.building.ledger import Ledger
+from shardwriter.building.recipe import revision_of
+from shardwriter.building.revision import PRESENT
 from shardwriter.errors import BuildError, DatasetError
 from shardwriter.format import names
 from shardwriter.format.checksum import unsealed
@@ -62,6 +64,16 @@ class Destination:
         if not self.manifest or names.REJECTS not in self._sizes:
             return []
         return parse_rejects(self.store.read(names.REJECTS))
+
+    def revision(self) -> int:
+        """That of the published shards or, in an unfinished build, of the last one committed."""
+        for name in sorted(self._shards or self._sizes, reverse=True):
+            number = names.shard_number(name)
+            if number is None or names.ledger_name(number) not in self._sizes:
+                continue
+            if ledger := Ledger.read(self.store, number):
+                return revision_of(ledger.recipe)
+        return PRESENT
 
     def ledgers(self) -> dict[int, Ledger]:
         """Those of the published shards, and of the shards that an interrupted build committed. That of

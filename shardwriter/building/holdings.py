@@ -33,6 +33,7 @@ class Holdings:
         self.positions = np.concatenate([np.empty(0, int), *map(np.arange, sizes)])[first]
         self.current = np.repeat([ledger.recipe == recipe for ledger in preferred], sizes).astype(bool)[first]
         self.published = np.isin(self._keys, rows["key"][numbers < published_below])
+        self.in_published_shard = self.numbers < published_below
         self._by_digest = np.argsort(self.rows["digest"], kind="stable")
         self._digests = self.rows["digest"][self._by_digest]
 

@@ -7,26 +7,34 @@ from itertools import islice
 import numpy as np
 
 from shardwriter.building.classes import Classes
+from shardwriter.building.revision import reading_of
 from shardwriter.building.sieve import Sieve
 from shardwriter.building.work import Job
 from shardwriter.errors import BuildError, OptionError, Rejected
-from shardwriter.format.checksum import fingerprint
 from shardwriter.format.names import sample_key
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.format.shard import shuffle_rank
-from shardwriter.options import CAPTIONS, BuildOptions
+from shardwriter.options import BuildOptions
+from shardwriter.progress import say
 from shardwriter.sources import Record, Source
 
 
 class Listing:
     """Listed sources are shuffled together and come first. Streams follow, each in its own order."""
 
-    def __init__(self, sources: Sequence[Source], options: BuildOptions, stored_classes: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        options: BuildOptions,
+        stored_classes: Mapping[str, str],
+        revision: int,
+        doubts_classes: bool,
+    ) -> None:
+        """`doubts_classes` says that an earlier revision found the stored classes, and may have misread them."""
         self.sources, self._options = sources, options
         self.fingerprints: dict[str, int] = {}  # of each source's records, once all have been seen
         self._sieve = Sieve(options)
-        # How an input is read is part of its stamp. A table shows in the stamps of the inputs that it touches.
-        self._reading = fingerprint([options.settings(CAPTIONS) | {"captions": None}, options.image_column])
+        self._reading = reading_of(options, revision)
         given = [(source, source.records()) for source in sources]
         for source, records in given:
             if isinstance(records, Sequence) and not records:
@@ -36,6 +44,12 @@ class Listing:
         self._listed = [(source, records) for source, records in given if isinstance(records, Sequence)]
         self._streams = [(source, records) for source, records in given if not isinstance(records, Sequence)]
         self.classes = Classes(sources, options, stored_classes)
+        if doubts_classes:
+            fresh = Classes(sources, options, {})
+            known_ahead = fresh.names or not self._streams
+            if known_ahead and (gone := stored_classes.keys() - fresh.names.keys()):
+                say(f"The sources have no class {min(gone)!r}, so the classes are numbered afresh", options.quiet)
+                self.classes = fresh
 
         ranks, positions, which = array("Q"), array("I"), array("H")
         for number, (source, records) in enumerate(self._listed):

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwriter.building import companions
-from shardwriter.building.recipe import Layout, Recipe, kept_metadata
+from shardwriter.building.recipe import Layout, Recipe, kept_metadata, revision_of
 from shardwriter.building.reuse import Copy, Twin
+from shardwriter.building.revision import PRESENT, may_decode_differently
 from shardwriter.building.work import Draft, Job, Origin, Outcome
 from shardwriter.encoders import Encoder
 from shardwriter.errors import DamagedError, Rejected
@@ -53,13 +54,22 @@ class Preparer:
         captions = self._captions(job, content, picture)
         placement = self.geometry.place(picture.size)
         facts = _facts(content, picture, placement, job, len(captions) or 1)
-        members = self._reusable(job.twin, captions or [""]) if job.twin else {}
+        members: dict[str, bytes] = {}
+        pixels = None
+        if job.twin:
+            same_picture = revision_of(job.twin.recipe) == PRESENT
+            if not same_picture:  # The same file may give other pixels than it gave then.
+                pixels = self._add_image(members, content, picture, placement, for_encoder=False)
+                same_picture = self._shows_the_same(job.twin, members, content)
+            members |= self._reusable(job.twin, captions or [""], same_picture)
         path, metadata = finished.path if finished else job.record.path, kept_metadata(content, self.options)
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys)
         members |= self._own_members(content, picture, placement)
 
         waiting = [encoder for encoder in self.encoders if f"{encoder.fields[0]}.npy" not in members]
-        pixels = self._add_image(members, content, picture, placement, any(one.reads == "pixels" for one in waiting))
+        if pixels is None:
+            for_encoder = any(one.reads == "pixels" for one in waiting)
+            pixels = self._add_image(members, content, picture, placement, for_encoder)
         notes = _notes(picture, facts, bool(captions), bool(metadata))
         sample = Sample(job.key, facts, members, metadata_columns(metadata, self.layout.metadata))
         draft = Draft(
@@ -124,15 +134,22 @@ class Preparer:
             members[image] = codec.encode(pixels, image, self.options.quality)
         return pixels
 
-    def _reusable(self, twin: Twin, captions: list[str]) -> dict[str, bytes]:
+    def _shows_the_same(self, twin: Twin, members: dict[str, bytes], content: Content) -> bool:
+        """Whether a twin of an earlier revision has the picture that is in `members`."""
+        image = self.layout.image_member
+        if image and image in twin.index.members and twin.recipe["image"] == self.recipe["image"]:
+            return twin.holds(image, members[image])
+        return not may_decode_differently(content.image)
+
+    def _reusable(self, twin: Twin, captions: list[str], same_picture: bool) -> dict[str, bytes]:
         """Members that the destination already holds for this image, made the way they would be now."""
         same = {step for step, _ in twin.recipe.items() & self.recipe.items()}
         image = self.layout.image_member
-        members = [image] if image and "image" in same and image in twin.index.members else []
+        members = [image] if image and same_picture and "image" in same and image in twin.index.members else []
         try:
             same_captions = json.loads(twin.read(["json"]).members["json"])["captions"] == captions
             for encoder in self.encoders:
-                if encoder.name in same and (encoder.reads == "pixels" or same_captions):
+                if encoder.name in same and (same_picture if encoder.reads == "pixels" else same_captions):
                     members += [f"{name}.npy" for name in encoder.fields]
             return twin.read(members).members
         except DamagedError:

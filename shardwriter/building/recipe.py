@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwriter.building.revision import FIRST
 from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
@@ -17,6 +18,8 @@ from shardwriter.sources import Content
 Recipe = dict[str, str]
 """A fingerprint for each step of making a sample. A step whose fingerprint stands need not run again."""
 
+_REVISION = "revision of the readers"
+
 
 def geometry_of(options: BuildOptions) -> Geometry:
     upscale = not options.no_upscale
@@ -29,7 +32,9 @@ def geometry_of(options: BuildOptions) -> Geometry:
     return Geometry(options.size, options.fit, buckets, upscale, options.filter, options.background)
 
 
-def recipe_of(options: BuildOptions, encoders: Sequence[Encoder], metadata_types: Mapping[str, str]) -> Recipe:
+def recipe_of(
+    options: BuildOptions, encoders: Sequence[Encoder], metadata_types: Mapping[str, str], revision: int
+) -> Recipe:
     pixels = options.settings(GEOMETRY)
     images = options.settings(IMAGES)
     steps: dict[str, Any] = {
@@ -41,7 +46,14 @@ def recipe_of(options: BuildOptions, encoders: Sequence[Encoder], metadata_types
     for encoder in encoders:
         identity = [meaning_of(encoder.identity), encoder.identity.get("precision")]
         steps[encoder.name] = [identity, list(encoder.fields), pixels if encoder.reads == "pixels" else None]
-    return {step: fingerprint(inputs) for step, inputs in steps.items()}
+    recipe = {step: fingerprint(inputs) for step, inputs in steps.items()}
+    if revision != FIRST:
+        recipe[_REVISION] = str(revision)
+    return recipe
+
+
+def revision_of(recipe: Mapping[str, str]) -> int:
+    return int(recipe.get(_REVISION, FIRST))
 
 
 @dataclass

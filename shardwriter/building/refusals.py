@@ -3,9 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from shardwriter.building.comparison import Comparison
+from shardwriter.building.revision import PRESENT
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError
 from shardwriter.format.manifest import Manifest
@@ -13,6 +13,10 @@ from shardwriter.format.names import REJECTS
 from shardwriter.format.rejects import Reject
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.storage import Store
+
+if TYPE_CHECKING:
+    from shardwriter.building.comparison import Comparison
+    from shardwriter.building.request import Request
 
 _UPDATE = "pass --update to bring it in line, or build into a new folder"
 
@@ -48,17 +52,19 @@ def same_encoders(
             )
 
 
-def changed_source(store: Store, comparison: Comparison, lost_shards: Sequence[str]) -> BuildError:
-    if lost_shards:
+def changed_source(request: "Request", comparison: "Comparison") -> BuildError:
+    store = request.store
+    if lost_shards := request.destination.lost_files():
         return BuildError(f"{store.describe(lost_shards[0])} is missing or cut short: pass --update to make it again")
     counts = {"new": comparison.new[False], "changed": comparison.changed, "removed": comparison.missing()}
     changes = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    cause = "has changed" if request.revision == PRESENT else "has changed, or is read in another way,"
     return BuildError(
-        f"the source has changed since {store} was built ({changes or 'its name, rejects or classes'}): {_UPDATE}"
+        f"the source {cause} since {store} was built ({changes or 'its name, rejects or classes'}): {_UPDATE}"
     )
 
 
-def append_only_adds(store: Store, comparison: Comparison, options: BuildOptions) -> None:
+def append_only_adds(store: Store, comparison: "Comparison", options: BuildOptions) -> None:
     if options.append and not options.update and comparison.changed:
         raise BuildError(
             f"{store} already has {comparison.changed:,} other samples under the same source and file names: "

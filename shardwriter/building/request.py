@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from shardwriter.building import references, refusals
+from shardwriter.building import references, refusals, revision
 from shardwriter.building.carry_over import after_append, carried_over
 from shardwriter.building.destination import Destination
 from shardwriter.building.inherit import with_stored_sizes
@@ -28,9 +28,11 @@ class Request:
         self.destination = Destination(self.store)
         old = self.old = self.destination.manifest
         self._old_inputs = self.destination.inputs()
+        self.old_settings = revision.stored_settings(old, given) if old else {}
         stored: dict[str, Any] = {}
         if old and inherits:
-            stored = references.inherited_settings(old.settings, self._old_inputs.get("paths", {}), given, self.store)
+            ways = self._old_inputs.get("paths", {})
+            stored = references.inherited_settings(self.old_settings, ways, given, self.store)
             stored, given = carried_over(
                 stored, given, self._old_inputs.get("source_name") if len(old.sources) == 1 else None
             )
@@ -41,16 +43,21 @@ class Request:
         if old and not self.may_change:
             compared = self.settings
             if options.append:
-                self.settings, compared = after_append(self.settings, old.settings, options)
-            refusals.same_settings(self.store, old.settings, compared, options.append)
+                self.settings, compared = after_append(self.settings, self.old_settings, options)
+            refusals.same_settings(self.store, self.old_settings, compared, options.append)
+        self.revision = self.destination.revision()
+        # Whether every input is read again, changed or not.
+        self.rereads = options.update and self.revision != revision.PRESENT
+        if self.rereads and self.may_change:
+            self.revision = revision.PRESENT
 
         self.sources = open_sources(source, options, self.store)
         self.geometry = with_stored_sizes(geometry, self.sources)
         if options.vae and not self.geometry.bucketed:
             raise OptionError("--vae needs --size or --buckets, so that images batch (and not --fit short-side)")
-        same_classes = old and all(old.settings.get(name) == self.settings[name] for name in options.settings(CLASSES))
+        same_classes = old and all(self.old_settings[name] == self.settings[name] for name in options.settings(CLASSES))
         classes = dict(zip(old.class_ids, old.class_names)) if old and same_classes else {}
-        self.listing = Listing(self.sources, options, classes)
+        self.listing = Listing(self.sources, options, classes, self.revision, self.rereads and self.may_change)
         check_tables(
             self.sources, may_miss=[*stored.get("captions", ()), stored.get("labels", "")] if options.append else []
         )
@@ -89,6 +96,6 @@ class Request:
     def up_to_date(self) -> bool:
         """This loads no model. An update always has work where there are rejects, since it tries them again."""
         old = self.old
-        if not old or old.settings != self.settings or (self.options.update and old.rejects) or not self.same_sources():
+        if not old or self.old_settings != self.settings or self.rereads or (self.options.update and old.rejects):
             return False
-        return bool(self.inputs()["models"] == self._old_inputs["models"])
+        return self.same_sources() and self.inputs()["models"] == self._old_inputs["models"]

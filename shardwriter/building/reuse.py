@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from shardwriter.building.work import Draft, Origin
 from shardwriter.errors import DamagedError
-from shardwriter.format.index import Index
+from shardwriter.format.checksum import checksum
+from shardwriter.format.index import Index, member_columns
 from shardwriter.format.sample import Sample
 from shardwriter.storage import Store
 
@@ -21,6 +22,10 @@ class Twin:
 
     def read(self, members: Sequence[str] | None = None) -> Sample:
         return self.index.read_sample(self.store, 0, members)
+
+    def holds(self, member: str, data: bytes) -> bool:
+        _, _, column = member_columns(member)
+        return int(self.index.rows[column][0]) == checksum(data)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwriter.building import losses, refusals
+from shardwriter.building import losses, refusals, revision
 from shardwriter.building.comparison import Comparison
 from shardwriter.building.destination import Destination
 from shardwriter.building.engine import Engine
@@ -53,6 +53,11 @@ class Build:
 
     def run(self) -> Manifest | Forecast:
         request, options, old = self._request, self._options, self._old
+        if request.revision != revision.PRESENT:
+            advice = (
+                "--update with all of its sources reads them again, and keeps the encoders' outputs that still hold"
+            )
+            say(f"An earlier release read the inputs of {self._store}: {advice}", options.quiet)
         if request.up_to_date() and not options.dry_run:
             return self._leave_as_is()
         with closing(self._engine()) as engine:
@@ -64,7 +69,7 @@ class Build:
                 refusals.same_encoders(self._store, old, encoders, request.settings, request.may_change)
             if options.dry_run:
                 holdings = self._holdings(request.destination, encoders)
-                comparison = Comparison(request.listing, holdings, options)
+                comparison = Comparison(self._request, holdings)
                 pipeline, jobs = self._pipeline(holdings, encoders, comparison.jobs())
                 result = forecast(pipeline, jobs, comparison, holdings, request.source_kinds())
                 foreseen = len(holdings) and request.listing.repeatable
@@ -87,7 +92,7 @@ class Build:
 
     def _holdings(self, destination: Destination, encoders: Sequence[Encoder]) -> Holdings:
         ledgers, below = destination.ledgers(), destination.published_below
-        recipe = recipe_of(self._options, encoders, self._request.metadata_types())
+        recipe = recipe_of(self._options, encoders, self._request.metadata_types(), self._request.revision)
         if self._options.append and self._old:
             # The published shards fix the columns. An interrupted update of other sources is not this run's to finish.
             recipe["columns"] = next(
@@ -108,11 +113,11 @@ class Build:
 
     def _confirm_unchanged(self, holdings: Holdings) -> Manifest:
         request = self._request
-        comparison = Comparison(request.listing, holdings, self._options)
+        comparison = Comparison(self._request, holdings)
         for _ in comparison.jobs({reject.key for reject in request.destination.rejects()}):
             pass
         if not request.same_sources():
-            raise refusals.changed_source(self._store, comparison, request.destination.lost_files())
+            raise refusals.changed_source(request, comparison)
         return self._leave_as_is()
 
     def _look_ahead(self, holdings: Holdings) -> int | None:
@@ -120,7 +125,7 @@ class Build:
         listing = self._request.listing
         if not len(holdings) or not listing.repeatable:
             return None if len(holdings) else listing.total
-        comparison = Comparison(listing, holdings, self._options)
+        comparison = Comparison(self._request, holdings)
         total = sum(1 for _ in comparison.jobs())
         refusals.append_only_adds(self._store, comparison, self._options)
         if holdings.published.any() and not self._options.prune and (comparison.missing() or not self._options.ray):
@@ -128,7 +133,7 @@ class Build:
         return total + comparison.survivor_count()
 
     def _foreseen_losses(self, holdings: Holdings) -> np.ndarray:
-        comparison = Comparison(self._request.listing, holdings, self._options)
+        comparison = Comparison(self._request, holdings)
         jobs = list(comparison.jobs())
         # New files matter only as the new names of missing ones.
         relevant = jobs if comparison.missing() else (job for job in jobs if holdings.find(job.key) is not None)
@@ -152,7 +157,7 @@ class Build:
     ) -> Manifest:
         request, options = self._request, self._options
         total = self._look_ahead(holdings)
-        comparison = Comparison(request.listing, holdings, options)
+        comparison = Comparison(request, holdings)
         retried: list[Job] = []
         pipeline, jobs = self._pipeline(holdings, encoders, holdings.without_placed(comparison.jobs(), retried))
         destination.claim()

@@ -1,0 +1,54 @@
+"""Datasets whose inputs were read by an earlier release.
+
+A release that takes other captions, metadata or pixels from the same file has a higher revision. A dataset
+keeps its revision through reruns, resumes and appends, so that those cost what they always do. An update
+of all its sources reads every input again, and that brings it to the present one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardwriter.format.checksum import fingerprint
+from shardwriter.format.manifest import Manifest
+from shardwriter.options import CAPTIONS, BuildOptions
+
+FIRST = 1
+PRESENT = 2
+
+_FIRST_CAPTION_OPTIONS = (
+    "captions",
+    "file_column",
+    "caption_column",
+    "caption_per",
+    "caption_encoding",
+    "png_key",
+    "skip_uncaptioned",
+)
+
+
+def stored_settings(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The manifest's settings, with the default of each option that its release did not have."""
+    settings = BuildOptions().settings() | manifest.settings
+    # The first release, which had no --name-encoding, stored "line" whether or not anyone had asked for it.
+    by_first_release = "name_encoding" not in manifest.settings
+    if by_first_release and settings["caption_per"] == "line" and given.get("caption_per") != "line":
+        settings["caption_per"] = BuildOptions.caption_per
+    return settings
+
+
+def reading_of(options: BuildOptions, revision: int) -> str:
+    """A fingerprint of how inputs are read, for their stamps. A table shows in the stamps of the inputs it touches."""
+    settings = options.settings(CAPTIONS) | {"captions": None}
+    defaults = BuildOptions().settings(CAPTIONS)
+    # Defaults are left out, so that a release can add an option without changing any stamp.
+    chosen = {name: value for name, value in settings.items() if value != defaults[name]}
+    if revision == FIRST:
+        chosen |= {name: settings[name] for name in _FIRST_CAPTION_OPTIONS}
+        if options.caption_per != "file":
+            chosen["caption_per"] = "line"
+    return fingerprint([chosen, options.image_column])
+
+
+def may_decode_differently(image: object) -> bool:
+    """Whether a file has one of the marks of colour or orientation that the first revision misread."""
+    return isinstance(image, bytes) and any(mark in image for mark in (b"cICP", b"nclx", b"JFXX"))

@@ -1,0 +1,1 @@
+{"configs": [{"config_name": "default", "data_files": ["shard-000000.tar", "shard-000001.tar"]}]}
