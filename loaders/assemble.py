@@ -1,14 +1,14 @@
 """From checked bytes to a batch: decode each field, run the transforms, hand over tensors."""
 
 import json
-from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.format.fields import CONDITIONING
+from shardwriter.format.fields import CONDITIONING, field_of
+from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, gunzipped
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import user_metadata
 from shardwriter.imaging.geometry import Geometry
@@ -49,32 +49,40 @@ class Assembler:
         self._empty_caption, self._picks_caption = schema.empty_caption, schema.picks_caption
         self._sizes = [name for name in schema.loaded if name in CONDITIONING]
         self._promised = set(schema.asked) - set(schema.stored)
-        # Some tools keep the caption in the json member alone.
-        self._picks_caption |= any(one.foreign and "txt" not in one.members for one in manifests)
         self._class_names = [manifest.class_names for manifest in manifests]
-        self._foreign = [manifest.foreign for manifest in manifests]
+        self._indexed = [Indexed(manifest) if manifest.foreign else None for manifest in manifests]
+        self._any_foreign = any(self._indexed)
+        self._describing = [one for one in DESCRIBING_MEMBERS if any(one in some.members for some in manifests)]
+        self._gzipped = {field_of(member) for one in self._indexed if one for member in one.gzipped}
         self.flipped_fields = {
             name: _FLIPPED[name] for name in self._loaded if schema.flips_latent and name in _FLIPPED
         }
         self.reads = list(dict.fromkeys(member for name in self._loaded for member in self._members_for(name)))
+        self._reads_metadata = any(
+            name not in ("caption", "captions", "source") and "json" in self._members_for(name) for name in self._loaded
+        )
 
     def _members_for(self, name: str) -> list[str]:
         if name in _FROM_INDEX:
             return []
+        if name in ("caption", "captions") and self._any_foreign:
+            return self._describing
         if name == "caption" and not self._picks_caption:
             return ["txt"]
         if name in ("caption", "captions"):
-            return ["json", "txt"] if any(self._foreign) else ["json"]
+            return ["json"]
         return [name] if name in self._suffixes and name != "source" else ["json"]
 
     def __call__(self, raw: Raw) -> dict[str, Any]:
         keys = [key.decode() for key in raw.rows["key"].tolist()]
         fields = {"key": keys, "padding": raw.padding}
         batch = Batch(fields, raw.rows, self._sizes, self._helpers, self._empty_caption, self.buffers)
-        described = self._described(raw, keys) if "json" in raw.members else []
+        if self._gzipped:
+            raw = self._unpacked(raw)
+        described = self._described(raw, keys)
         pictures = [name for name in self._loaded if name in columns.PICTURES]
         if pictures or self._geometry:
-            foreign = [self._foreign[which] for which in raw.datasets.tolist()]
+            foreign = [self._indexed[which] is not None for which in raw.datasets.tolist()]
             columns.load_pictures(
                 batch, {name: raw.members[name] for name in pictures}, raw.rows, foreign, self._geometry
             )
@@ -93,8 +101,8 @@ class Assembler:
         if name == "label_name":
             names = (self._class_names[which] for which in raw.datasets.tolist())
             return [some[at] if 0 <= at < len(some) else "" for some, at in zip(names, raw.rows["label"].tolist())]
-        if name == "caption" and not self._picks_caption:
-            return list(map(_foreign_text if any(self._foreign) else bytes.decode, raw.members["txt"]))
+        if name == "caption" and not self._picks_caption and not self._any_foreign:
+            return list(map(bytes.decode, raw.members["txt"]))
         if name == "caption":
             return [one["captions"][at] for one, at in zip(described, raw.choices.caption.tolist())]
         if name in ("captions", "source"):
@@ -106,19 +114,33 @@ class Assembler:
         metadata = [user_metadata(one) for one in described]
         return metadata if name == "metadata" else [one.get(name) for one in metadata]
 
+    def _unpacked(self, raw: Raw) -> Raw:
+        members = dict(raw.members)
+        for field in self._gzipped & members.keys():
+            members[field] = [gunzipped(data, field) for data in members[field]]
+        return raw._replace(members=members)
+
     def _described(self, raw: Raw, keys: list[str]) -> list[dict[str, Any]]:
-        """Each sample's json member. Someone else's is all metadata, and is given the shape of ours."""
-        described: list[Any] = json.loads(
-            b"[%b]" % b",".join([data.removeprefix(BOM_UTF8) or b"{}" for data in raw.members["json"]])
-        )
-        for at, which in enumerate(raw.datasets.tolist() if any(self._foreign) else ()):
-            if self._foreign[which]:
-                metadata = described[at] if isinstance(described[at], dict) else {"json": described[at]}
-                caption = _foreign_text(raw.members["txt"][at]) if "txt" in raw.members else ""
-                caption = caption or (own if isinstance(own := metadata.get("caption"), str) else "")
-                described[at] = {"source": keys[at], "captions": [caption], "metadata": metadata}
+        """Each sample's json member. Someone else's sample is given the shape of ours."""
+        if not self._any_foreign:
+            return list(json.loads(b"[%b]" % b",".join(raw.members.get("json", ()))))
+        described = []
+        read = [member for member in DESCRIBING_MEMBERS if member in raw.members]
+        for at, which in enumerate(raw.datasets.tolist()):
+            members = {member: raw.members[member][at] for member in read}
+            if indexed := self._indexed[which]:
+                described.append(self._described_foreign(indexed, members, keys[at]))
+            else:
+                described.append(json.loads(members.get("json", b"{}")))
         return described
 
-
-def _foreign_text(data: bytes) -> str:
-    return data.decode("utf-8-sig").replace("\r\n", "\n").strip()
+    def _described_foreign(self, indexed: Indexed, members: Mapping[str, bytes], key: str) -> dict[str, Any]:
+        """Only what is asked for, since parsing the JSON costs more than the rest."""
+        described: dict[str, Any] = {"source": key}
+        if self._picks_caption or "captions" in self._loaded:
+            described["captions"] = indexed.captions(members) or [""]
+        elif "caption" in self._loaded:
+            described["captions"] = [indexed.first_caption(members)]
+        if self._reads_metadata:
+            described["metadata"] = indexed.record(members)
+        return described

@@ -7,7 +7,7 @@ import os
 import sys
 from argparse import SUPPRESS
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwriter import __version__, values
@@ -24,6 +24,7 @@ _KINDS: dict[Any, dict[str, Any]] = {
     values.texts: {"action": "append"},
     values.address: {"nargs": "?", "const": "local"},
 }
+_INDEX_OPTIONS = ("split", "image_column", "caption_column", "caption_per", "caption_encoding", "label_column")
 _BUILD_EXAMPLES = """examples:
   shardwriter build photos/ out/ --size 256
   shardwriter build photos/ s3://bucket/photos --buckets 512 --clip ViT-B-32:openai \\
@@ -115,7 +116,10 @@ def _parse(argv: list[str]) -> tuple[Any, dict[str, Any]]:
 
     index = add(_index, "index", "make other people's tars loadable, or rebuild lost indexes")
     _add_dataset(index, "FOLDER")
-    index.add_argument("--update", action="store_true", help="follow shards that were added, changed or removed")
+    index.add_argument("--update", action="store_true", help="follow shards that have changed, or other options")
+    for option in fields(BuildOptions):
+        if option.name in _INDEX_OPTIONS:
+            index.add_argument(flag_of(option.name), default=SUPPRESS, **_described(option))
     index.add_argument("--workers", type=int, metavar="N", help="shards at a time (default: by cores)")
 
     export = add(_export, "export", "write a dataset in another tool's layout")
@@ -135,14 +139,24 @@ def _add_build_options(parser: argparse.ArgumentParser) -> None:
         about, flag = option.metadata, flag_of(option.name)
         if about["parse"] is values.encoders:
             continue
-        shown = isinstance(option.default, str | float) or (option.default and option.default is not True)
-        help = about["help"] + f" (default: {option.default})" * bool(shown and "(default" not in about["help"])
-        kind: dict[str, Any] = {"metavar": about["metavar"]} | _KINDS.get(about["parse"], {})
         if about["parse"] is values.flag:
-            kind = {"action": "store_true"}
             opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]  # to override a file
             parser.add_argument(opposite, dest=option.name, action="store_false", default=SUPPRESS, help=SUPPRESS)
-        groups[about["group"]].add_argument(flag, default=SUPPRESS, help=help.replace("%", "%%"), **kind)
+        groups[about["group"]].add_argument(flag, default=SUPPRESS, **_described(option))
+
+
+def _described(option: Field[Any]) -> dict[str, Any]:
+    """What argparse needs to know of a build option."""
+    about = option.metadata
+    help = about["help"]
+    has_default = isinstance(option.default, str | float) or (option.default and option.default is not True)
+    if has_default and "(default" not in help:
+        help += f" (default: {option.default})"
+    if about["parse"] is values.flag:
+        kind = {"action": "store_true"}
+    else:
+        kind = {"metavar": about["metavar"]} | _KINDS.get(about["parse"], {})
+    return kind | {"help": help.replace("%", "%%")}
 
 
 def _add_dataset(parser: argparse.ArgumentParser, metavar: str = "DATASET") -> None:

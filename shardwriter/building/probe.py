@@ -62,8 +62,10 @@ def _check_columns(jobs: Sequence[Job], contents: Sequence[Content], options: Bu
     has = {"caption_column": any(one.captions for one in contents), "label_column": any(job.label >= 0 for job in jobs)}
     for name, found in has.items():
         if not found and getattr(options, name) not in (None, "none") and not (options.captions or options.update):
+            offered = sorted({name for one in contents for name in (*one.members, *one.metadata)})
             raise OptionError(
                 f"{flag_of(name)} {getattr(options, name)} gives nothing for the first {len(contents)} inputs"
+                + (f"; they have {', '.join(offered[:30])}" if offered else "")
             )
     known = {name for one in contents for member in one.members for name in (member, field_of(member))}
     known |= {"metadata", *(key for one in contents for key in one.metadata)}

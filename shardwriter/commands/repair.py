@@ -2,10 +2,10 @@
 
 import json
 from contextlib import suppress
+from itertools import chain, groupby
 
 import numpy as np
 
-from shardwriter.commands.scan import samples_in
 from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum
@@ -13,6 +13,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, row_type
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import Facts, metadata_columns, user_metadata
+from shardwriter.format.tar_reader import TarReader
 from shardwriter.parallel import map_on_threads
 from shardwriter.progress import say
 from shardwriter.storage import Store
@@ -35,15 +36,17 @@ def repair(dataset: StoredDataset) -> None:
 
 
 def _rebuild(store: Store, shard: str, manifest: Manifest) -> Index:
-    rows, columns = [], {}
-    suffixes = [member.lower() for member in manifest.members]
+    rows, columns, where = [], {}, store.describe(shard)
     with store.open(shard) as file:
-        for key, members in samples_in(file, store.describe(shard)):
+        tar = TarReader(file, where)
+        for key, group in groupby(tar, lambda member: member.name.partition(".")[0]):
+            members = {member.name.partition(".")[2]: (member.offset, tar.read(member)) for member in group}
             try:
-                described = json.loads(members["json"].data)
+                described = json.loads(members["json"][1])
                 columns = metadata_columns(user_metadata(described), manifest.metadata)
-                spans = [value for suffix in suffixes for value in members[suffix].columns()]
-                rows.append((key.encode(), *(described[name] for name in Facts._fields), *columns.values(), *spans))
+                spans = [(at, len(data), checksum(data)) for at, data in map(members.__getitem__, manifest.members)]
+                facts = [described[name] for name in Facts._fields]
+                rows.append((key.encode(), *facts, *columns.values(), *chain.from_iterable(spans)))
             except (KeyError, ValueError) as error:
-                raise DamagedError(f"sample {key} in {store.describe(shard)} is damaged") from error
+                raise DamagedError(f"sample {key} in {where} is damaged") from error
     return Index(shard, manifest.members, np.array(rows, row_type(manifest.members, names.KEY_LENGTH, columns)))

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
 from shardwriter.format.index import Index
 from shardwriter.format.npy import from_npy
-from shardwriter.format.sample import IMAGE_MEMBERS, Sample
+from shardwriter.format.sample import IMAGE_MEMBERS, Sample, user_metadata
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
 from shardwriter.parallel import map_on_threads
@@ -20,26 +21,36 @@ from shardwriter.parallel import map_on_threads
 @dataclass(frozen=True)
 class Opened:
     sample: Sample
-    foreign: bool
+    indexed: Indexed | None  # how its members are read, if another tool wrote them
 
     @classmethod
     def read(cls, dataset: StoredDataset, index: Index, row: int, members: Sequence[str]) -> "Opened":
-        wanted = [member for member in index.members if member in members]
-        return cls(index.read_sample(dataset.shards, row, wanted), dataset.manifest.foreign)
+        """Ask for `json` to get the source, the captions and the metadata."""
+        indexed = Indexed(dataset.manifest) if dataset.manifest.foreign else None
+        if indexed and "json" in members:
+            members = (*members, *DESCRIBING_MEMBERS)
+        sample = index.read_sample(dataset.shards, row, [member for member in index.members if member in members])
+        if indexed:
+            sample.members = {member: indexed.unpacked(member, data) for member, data in sample.members.items()}
+        return cls(sample, indexed)
 
     @cached_property
     def _described(self) -> dict[str, Any]:
-        if self.foreign:
-            return {"source": self.sample.key, "captions": [self.sample.members.get("txt", b"").decode()]}
         return dict(json.loads(self.sample.members["json"]))
 
     @property
     def source(self) -> str:
-        return str(self._described["source"])
+        return self.sample.key if self.indexed else str(self._described["source"])
 
     @property
     def captions(self) -> list[str]:
+        if self.indexed:
+            return self.indexed.captions(self.sample.members)
         return list(filter(None, self._described["captions"]))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.indexed.record(self.sample.members) if self.indexed else user_metadata(self._described)
 
     @property
     def image(self) -> bytes | None:

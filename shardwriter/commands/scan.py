@@ -1,30 +1,23 @@
 """Makes the index of someone else's shard by reading it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwriter.errors import OptionError, Rejected
-from shardwriter.format import foreign
 from shardwriter.format.checksum import RunningChecksum, checksum
-from shardwriter.format.index import Index, member_columns, row_type
+from shardwriter.format.foreign import CAPTION_MEMBERS, Reading
+from shardwriter.format.index import Index, row_type
 from shardwriter.format.rejects import Reject
-from shardwriter.format.sample import NO_LABEL, Facts, add_types, metadata_columns
+from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Facts, add_types, metadata_columns
 from shardwriter.format.tar_reader import TarReader
-from shardwriter.imaging.formats import MAX_FILE_BYTES
 from shardwriter.imaging.picture import Picture
-from shardwriter.storage import Store
+from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples
+from shardwriter.storage import File, Store
 
 _NOTHING = 0, 0, checksum(b"")
-
-
-class Member(NamedTuple):
-    offset: int
-    data: bytes
-
-    def columns(self) -> tuple[int, int, int]:
-        return self.offset, len(self.data), checksum(self.data)
 
 
 class Scanned(NamedTuple):
@@ -32,6 +25,17 @@ class Scanned(NamedTuple):
     checksum: int  # of the whole shard
     metadata: dict[str, str]
     rejects: list[Reject]
+    notes: Counter[str]
+    gzipped: set[str]  # members that some samples store as .gz
+    classes: list[str]  # in the order of their numbers in this index, if labels are names
+
+
+class _Row(NamedTuple):
+    key: str
+    facts: Facts
+    label: int | str | None
+    metadata: dict[str, Any]
+    spans: dict[str, tuple[int, int, int]]  # offset, size and checksum by member
 
 
 class _Hashing:
@@ -54,87 +58,98 @@ class _Hashing:
         return int(self.running.intdigest())
 
 
-def samples_in(file: Any, where: str) -> Iterator[tuple[str, dict[str, Member]]]:
-    if file.peek(3).startswith((b"\x1f\x8b", b"BZh", b"\xfd7z")):
-        raise OptionError(f"{where} is compressed, so it cannot be read in place: `shardwriter build` takes it")
-    reader = TarReader(file, where)
-    files = (one for one in reader if not one.link and one.size <= MAX_FILE_BYTES)
-    return foreign.grouped((one.name, Member(one.offset, reader.read(one))) for one in files)
-
-
-def scan(store: Store, shard: str) -> Scanned:
-    """Keys may repeat from shard to shard, so a sample's key starts with its shard's name. Whatever its
-    format, the image is indexed as the member jpg, and the caption as txt."""
-    found: dict[str, tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]] = {}
-    rejects, pictured = [], dict[str, str | None]()
-    with store.open(shard, 8 << 20 if store.remote else 1 << 18) as stored:
-        file = _Hashing(stored)
-        for own_key, members in samples_in(file, store.describe(shard)):
-            key = f"{shard.removesuffix('.tar')}/{own_key}".encode(errors="backslashreplace").decode()
-            if key in pictured:
-                raise OptionError(
-                    f"the members of {own_key} in {store.describe(shard)} are not side by side, so it is no "
-                    "WebDataset shard: `shardwriter build` takes any tar"
-                )
-            pictured[key] = foreign.image_member(members)
+def scan(store: Store, shard: File, reading: Reading) -> Scanned:
+    """Keys may repeat from shard to shard, so a sample's key starts with its shard's name."""
+    where, prefix = store.describe(shard.name), shard.name.removesuffix(".tar")
+    rows: list[_Row] = []
+    bad: list[BadSample] = []
+    imageless: list[BadSample] = []
+    gzipped: set[str] = set()
+    with store.open(shard.name, 8 << 20 if store.remote else 1 << 18) as stored:
+        file: Any = _Hashing(stored)
+        if file.peek(3).startswith((b"\x1f\x8b", b"BZh", b"\xfd7z")):
+            raise OptionError(f"{where} is compressed, so it cannot be read in place: `shardwriter build` takes it")
+        tar = TarReader(file, where)
+        samples = ShardSamples(tar, lambda member: partial(bytes, tar.read(member)), where, reading)
+        for sample in samples:
+            if isinstance(sample, BadSample):
+                bad.append(sample)
+                continue
+            members = _indexed_members(sample)
             try:
-                found[key] = _describe(members, pictured[key])
+                rows.append(_row(_key(prefix, sample.key), sample, members))
             except Rejected as rejected:
-                rejects.append(Reject("", f"{shard}/{own_key}", rejected.reason, rejected.detail, key))
+                bad.append(BadSample(sample.path, rejected))
+                continue
+            gzipped.update(suffix for suffix, member in members.items() if member.suffix.endswith(".gz"))
+            if not sample.image:
+                imageless.append(sample.no_image())
         whole = file.finish()
 
-    beside = {suffix for *_, spans in found.values() for suffix in spans if "." in suffix}
-    for key in [key for key in found if pictured[key] in beside]:  # its one picture is what the others have as a mask
-        rejects.append(Reject("", key, "no image", f"its only picture is {pictured[key]}", key))
-        del found[key]
+    # A shard of latents has no images. In a shard of images, a sample without one could not be batched.
+    if len(imageless) < len(rows):
+        rows, bad = [row for row in rows if "jpg" in row.spans], bad + imageless
+    rejects = [
+        Reject("", f"{shard.name}/{path}", rejected.reason, rejected.detail, _key(prefix, path))
+        for path, rejected in bad
+    ]
+    index, types, classes = _index(shard.name, rows, where)
+    return Scanned(index, whole, types, rejects, +samples.notes, gzipped, classes)
+
+
+def _key(prefix: str, own_key: str) -> str:
+    return f"{prefix}/{own_key}".encode(errors="backslashreplace").decode()
+
+
+def _indexed_members(sample: ShardSample) -> dict[str, Member]:
+    """Whatever its format, the image is indexed as jpg. A png beside it must not pass for the image too."""
+    members = {f"{one}.{one}" if one in IMAGE_MEMBERS else one: member for one, member in sample.others.items()}
+    members |= {suffix: member for suffix, member in sample.texts.items() if suffix != "cls"}
+    if sample.image:
+        members["jpg"] = sample.image
+    return members
+
+
+def _row(key: str, sample: ShardSample, members: dict[str, Member]) -> _Row:
+    size = Picture(sample.image.content()).size if sample.image else (0, 0)
+    for suffix in sample.others.keys() & members.keys():
+        content = members[suffix].content()
+        if suffix.rpartition(".")[2] in CAPTION_MEMBERS:  # the loader delivers these as text
+            try:
+                content.decode()
+            except UnicodeError:
+                raise Rejected("bad record", f"its {suffix} is not UTF-8") from None
+    described = sample.described
+    facts = Facts(*size, *(described.original_size or size), *size, 0, 0, NO_LABEL, len(described.captions) or 1)
+    spans = {suffix: (member.offset, member.size, checksum(member.read())) for suffix, member in members.items()}
+    return _Row(key, facts, described.label, described.record, spans)
+
+
+def _index(shard: str, rows: list[_Row], where: str) -> tuple[Index, dict[str, str], list[str]]:
+    """The index, the types of its metadata, and its classes."""
     types: dict[str, str] = {}
-    for _, metadata, _ in found.values():
-        add_types(types, metadata)
-    suffixes = sorted({suffix for *_, spans in found.values() for suffix in spans})
-    rows = [
+    for row in rows:
+        add_types(types, row.metadata)
+    classes = list(dict.fromkeys(row.label for row in rows if isinstance(row.label, str)))
+    if classes and any(isinstance(row.label, int) for row in rows):
+        raise mixed_labels(where, classes[0])
+    numbers: dict[Any, int] = {None: NO_LABEL} | {name: number for number, name in enumerate(classes)}
+    suffixes = sorted({suffix for row in rows for suffix in row.spans})
+    values = [
         (
-            key.encode(),
-            *facts,
-            *metadata_columns(metadata, types).values(),
-            *(one for suffix in suffixes for one in spans.get(suffix, _NOTHING)),
+            row.key.encode(),
+            *row.facts._replace(label=row.label if isinstance(row.label, int) else numbers[row.label]),
+            *metadata_columns(row.metadata, types).values(),
+            *(value for suffix in suffixes for value in row.spans.get(suffix, _NOTHING)),
         )
-        for key, (facts, metadata, spans) in found.items()
+        for row in rows
     ]
-    dtype = row_type(suffixes, max((len(key.encode()) for key in found), default=1), metadata_columns({}, types))
-    return Scanned(Index(shard, suffixes, np.array(rows, dtype)), whole, types, rejects)
+    dtype = row_type(suffixes, max((len(row.key.encode()) for row in rows), default=1), metadata_columns({}, types))
+    return Index(shard, suffixes, np.array(values, dtype)), types, classes
 
 
-def _describe(
-    members: dict[str, Member], image: str | None
-) -> tuple[Facts, dict[str, Any], dict[str, tuple[int, int, int]]]:
-    size = 0, 0
-    if image:
-        members["jpg"] = members.pop(image)
-        size = Picture(members["jpg"].data).size
-    label = next((members.pop(name) for name in foreign.LABEL_MEMBERS if name in members), None)
-    if caption := next((name for name in foreign.CAPTION_MEMBERS if name in members), None):
-        members["txt"] = members.pop(caption)
-    try:
-        for suffix, member in members.items():
-            if suffix.rpartition(".")[2] in foreign.CAPTION_MEMBERS:
-                member.data.decode()
-        metadata = foreign.parse_metadata(members["json"].data.decode("utf-8-sig")) if "json" in members else {}
-        number = int(label.data) if label else own if type(own := metadata.get("label")) is int else NO_LABEL
-    except ValueError as error:
-        raise Rejected(
-            "bad record", f"its caption is not UTF-8, its json not JSON or its cls no number: {error}"
-        ) from error
-    facts = Facts(*size, *(foreign.original_size(metadata) or size), *size, 0, 0, number, 1)
-    return facts, metadata, {suffix: member.columns() for suffix, member in members.items()}
-
-
-def without_imageless(scanned: Scanned) -> Scanned:
-    """In a shard of images, a sample without one could not be batched with the others."""
-    index = scanned.found
-    if "jpg" not in index.members:
-        return scanned
-    has = index.rows[member_columns("jpg")[1]] > 0
-    lacking = [
-        Reject("", key.decode(), "no image", "it has no image member", key.decode()) for key in index.rows["key"][~has]
-    ]
-    return scanned._replace(found=Index(index.shard, index.members, index.rows[has]), rejects=scanned.rejects + lacking)
+def mixed_labels(where: str, name: str) -> OptionError:
+    return OptionError(
+        f"the labels in {where} are both numbers and names, such as {name!r}: "
+        "choose others with --label-column, or pass --label-column none"
+    )

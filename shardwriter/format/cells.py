@@ -35,7 +35,7 @@ def label(value: Any) -> int | str | None:
     if isinstance(value, numbers.Real):
         if value != value or value == -1:
             return None
-        if 0 <= value < 2**63 and value % 1 == 0:
+        if not value < 0 and value < 2**63 and value % 1 == 0:
             return int(value)  # type: ignore[call-overload,no-any-return]
     raise Rejected("bad record", f"the label {value!r:.100} is neither a whole number from 0 up nor a class name")
 

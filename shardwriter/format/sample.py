@@ -10,6 +10,7 @@ from shardwriter.format.checksum import checksum
 
 NO_LABEL = -1
 IMAGE_MEMBERS = ("jpg", "png", "webp")
+JSON_CAPTIONS = "caption_json"  # in indexed shards, a JSON member that --caption-column names
 COMPANIONS = ("conditioning", "mask")  # pictures that are resized, cropped and flipped with the image
 
 # A metadata key maps to "number", "string" or "boolean".
@@ -64,8 +65,15 @@ def metadata_columns(metadata: Mapping[str, Any], types: MetadataTypes) -> dict[
         if kind == "string":
             columns[f"string:{key}"] = string_code(metadata[key]) if present else 0
         else:
-            columns[f"number:{key}"] = float(metadata[key]) if present else math.nan
+            columns[f"number:{key}"] = _as_float(metadata[key]) if present else math.nan
     return columns
+
+
+def _as_float(number: float) -> float:
+    try:
+        return float(number)
+    except OverflowError:  # JSON's whole numbers have no limit
+        return math.inf if number > 0 else -math.inf
 
 
 def even_keys(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:

@@ -57,12 +57,12 @@ class _StrictInfo(tarfile.TarInfo):
 class TarReader:
     """Iterating gives the files and links. A member of a compressed tar must be read before the next."""
 
-    def __init__(self, file: IO[bytes], name: str) -> None:
+    def __init__(self, file: IO[bytes], name: str, encoding: str | None = None) -> None:
         self._name = name
         with self._checked():
             self._file = decompressed(file)
             self.compressed = self._file is not file
-            self._tar = tarfile.TarFile(fileobj=self._file, tarinfo=_StrictInfo, encoding="utf-8")
+            self._tar = tarfile.TarFile(fileobj=self._file, tarinfo=_StrictInfo, encoding=encoding or "utf-8")
 
     def __iter__(self) -> Iterator[TarMember]:
         while True:

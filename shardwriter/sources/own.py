@@ -1,16 +1,17 @@
 """One of our own datasets, to reshard, merge, filter or slim. Samples keep their keys."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from shardwriter.errors import OptionError
+from shardwriter.errors import DatasetError, OptionError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns
+from shardwriter.format.names import MANIFEST, MARKER
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, user_metadata
 from shardwriter.format.shard import shuffle_rank
 from shardwriter.format.where import compile_where
@@ -63,6 +64,23 @@ class OwnSource(Source):
                     int(rows["repeats"][at]),
                     keys[at],
                 )
+
+
+def refuse_datasets_inside(store: Store, files: Iterable[str], advice: str) -> None:
+    """Read as other people's shards, their samples would lose their keys, and their splits would be merged."""
+    folders = sorted(name.removesuffix(MANIFEST).rstrip("/") for name in files if name.endswith("/" + MANIFEST))
+    if ours := [store.describe(folder) for folder in folders if is_ours(store.below(folder))]:
+        shown = ", ".join(ours[:3]) + (" and more" if len(ours) > 3 else "")
+        raise OptionError(f"{store} holds datasets that shardwriter built ({shown}): {advice}")
+
+
+def is_ours(store: Store) -> bool:
+    if store.stat(MARKER):
+        return True
+    try:
+        return store.stat(MANIFEST) is not None and not StoredDataset.at(store).manifest.foreign
+    except DatasetError:
+        return False
 
 
 def _described(members: Mapping[str, bytes]) -> dict[str, str]:

@@ -4,8 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from shardwriter.errors import DatasetError, OptionError
-from shardwriter.format import foreign, names
+from shardwriter.errors import OptionError
 from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.tar_reader import READ_ERRORS, decompressed
@@ -14,7 +13,8 @@ from shardwriter.options import BuildOptions
 from shardwriter.sources import cifar, lmdb, mnist, webdataset
 from shardwriter.sources.arrow import ArrowSource
 from shardwriter.sources.files import FilesSource
-from shardwriter.sources.own import OwnSource
+from shardwriter.sources.own import OwnSource, is_ours, refuse_datasets_inside
+from shardwriter.sources.shards import is_main_picture, is_picture
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.source import Source
 from shardwriter.sources.tables.join import is_own_table
@@ -33,7 +33,7 @@ _ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 def from_folder(store: Store, options: BuildOptions, destination: Store) -> Source:
     name, wanted = store.name, options.source_type
-    if wanted == "shardwriter" or (wanted == "auto" and _is_ours(store)):
+    if wanted == "shardwriter" or (wanted == "auto" and is_ours(store)):
         return OwnSource(name, StoredDataset.at(store), options)
     inside = os.path.relpath(destination.root, store.root)  # the destination may lie in the source
     tree = FolderTree(store, store.walk(lambda path: is_hidden(path) or path == inside))
@@ -54,6 +54,9 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
         asked = wanted == kind or (wanted, kind) == ("webdataset", "tar")
         outweighs = wanted in ("auto", "imagenet") and sum(file.size for file in files) > _OUTWEIGHS * image_bytes
         if files and (asked or (outweighs and images <= (0 if kind == "zip" else _ODD_IMAGES))):
+            if kind == "tar" and wanted == "auto":
+                listed = (tree.stored_name(file) for file in range(len(tree)))
+                refuse_datasets_inside(store, listed, "pass each as a source of its own")
             source = from_files(store, files, options, kind)
             source.notes["loose images skipped, which --source-type folder would take instead"] = images
             return source
@@ -137,15 +140,6 @@ def _kind_by_name(path: str) -> str | None:
     return "mnist" if mnist.IMAGES_NAME.search(path) else "cifar" if cifar.role_of(path) else None
 
 
-def _is_ours(store: Store) -> bool:
-    if store.stat(names.MARKER):
-        return True
-    try:
-        return store.stat(names.MANIFEST) is not None and not StoredDataset.at(store).manifest.foreign
-    except DatasetError:
-        return False
-
-
 def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -> bool:
     """One tar of images and captions reads the same either way, and is taken as a plain tar, which
     copes with any order and any names. Tars named by synset are ImageNet's."""
@@ -154,7 +148,9 @@ def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -
     if re.search(r"n\d{8}\.tar$", files[0].name):
         return False
     samples = webdataset.sniff(store, files)
-    with_image = [suffixes for suffixes in samples.values() if foreign.image_member(suffixes)]
+    with_image = [suffixes for suffixes in samples.values() if _has_image(suffixes)]
+    if options.image_column:  # a plain tar has no columns
+        return True
     if len(files) == 1:
         return 2 * sum(len(suffixes - set(SIDECAR_EXTENSIONS)) > 1 for suffixes in with_image) > len(samples)
     if 2 * sum(len(suffixes) > 1 for suffixes in with_image) > len(samples):
@@ -162,3 +158,10 @@ def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -
     # Images alone: numbered tars without folders are shards, and others are folders, which may be classes.
     numbered = all(re.search(r"\d$", TAR_SUFFIX.sub("", file.name)) for file in files)
     return numbered and len(with_image) == len(samples) and not any("/" in key for key in samples)
+
+
+def _has_image(suffixes: set[str]) -> bool:
+    """`a.1.jpg` and `a.2.jpg` are two photos with dots in their names, unless they share an `a.json` or the like."""
+    pictures = list(filter(is_picture, suffixes))
+    shared = any("." not in suffix for suffix in suffixes)
+    return len(pictures) == 1 or any(map(is_main_picture, pictures)) or (bool(pictures) and shared)

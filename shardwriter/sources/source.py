@@ -100,7 +100,7 @@ class Source(ABC):
     captions_are_classes = False  # whether a class's name is the caption of an image without one
 
     # A cluster sets this. A stream of several files may call it in place of `map`, to list them side by side.
-    map_files: Callable[[Callable[[File], Iterable[Record]], Sequence[File]], Iterable[Iterable[Record]]] | None = None
+    map_files: Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]] | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name  # part of every key

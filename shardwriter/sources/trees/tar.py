@@ -10,7 +10,7 @@ from shardwriter.errors import BuildError, DamagedError, Rejected
 from shardwriter.format.sample import string_code
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
-from shardwriter.sources.trees.tree import Read, Tree, check_file_size, clean_path
+from shardwriter.sources.trees.tree import Read, Tree, check_file_size, check_packed_size, clean_path, refusal
 from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden_path
 
@@ -104,6 +104,17 @@ def _members(
             yield from _members(reader.open(member), f"{path} in {name}", folder, offset, depth + 1)
         else:
             yield prefix + path, member._replace(offset=offset, link=member.link and prefix + member.link), reader
+
+
+def read_now(reader: TarReader, member: TarMember, archive_bytes: int) -> Read:
+    """For a member that cannot be come back to."""
+    try:
+        if reader.compressed:
+            check_packed_size(member.name, member.size, archive_bytes)
+        check_file_size(member.name, member.size)
+    except Rejected as rejected:
+        return refusal(rejected.reason, rejected.detail)
+    return partial(bytes, reader.read(member))
 
 
 def read_span(store: Store, name: str, offset: int, size: int) -> bytes:

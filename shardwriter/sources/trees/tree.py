@@ -3,12 +3,19 @@
 import unicodedata
 from abc import ABC, abstractmethod
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from shardwriter.errors import Rejected
-from shardwriter.imaging.formats import MAX_FILE_BYTES
+from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
+from shardwriter.storage.litter import is_litter
 
 Read = Callable[[], bytes]
+
+HIDDEN_IMAGES = "hidden images skipped"
+# No photo packs this well, and a few such files would fill the memory from an archive of kilobytes.
+LARGE_MEMBER_BYTES, MAX_PACKING_RATIO = 64 << 20, 100
 
 
 def clean_path(name: str) -> str:
@@ -25,6 +32,29 @@ def check_file_size(name: str, size: int) -> None:
         raise Rejected("too large", f"{name} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")
 
 
+def check_packed_size(name: str, size: int, packed: int) -> None:
+    check_file_size(name, size)
+    if size > LARGE_MEMBER_BYTES and size > MAX_PACKING_RATIO * packed:
+        raise Rejected(
+            "too large",
+            f"{name} unpacks to {size:,} bytes, over {MAX_PACKING_RATIO} times its packed size: unpack it first",
+        )
+
+
+def refusal(reason: str, detail: str) -> Read:
+    """What reads a file that is known to be bad."""
+    return partial(_refuse, reason, detail)
+
+
+def _refuse(reason: str, detail: str) -> bytes:
+    raise Rejected(reason, detail)
+
+
+def is_hidden_image(path: str) -> bool:
+    """Of a hidden path: whether it is a picture of the user's, and not what an operating system left."""
+    return is_image_name(path) and not any(map(is_litter, path.split("/")))
+
+
 class Tree(ABC):
     """Files go by their numbers. The listing is columns, so a file costs little more than its name."""
 
@@ -36,6 +66,8 @@ class Tree(ABC):
         self._names, self._ends = bytearray(), array("q", [0])
         self.sizes, self.stamps = array("q"), array("Q")
         self._all_clean = True
+        self.notes: Counter[str] = Counter()  # files that the listing leaves out
+        self.garbled_name: str | None = None  # one that is not UTF-8, where no option says what it is
 
     def __len__(self) -> int:
         return len(self.sizes)
