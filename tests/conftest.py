@@ -1,13 +1,14 @@
 import json
 import os
-import subprocess
+import shutil
 import sys
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from helpers import build, free_port, photo_folder, wait_for
+from helpers import build, photo_folder
+from servers import S3_KEY, S3_SECRET, minio
 
 from shardwriter.cli import main
 
@@ -98,13 +99,11 @@ def full(tmp_path_factory, tiny_vae, tiny_clip):
 
 
 @pytest.fixture(scope="session")
-def s3_port():
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        wait_for(port)
+def s3_port(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("`minio` is not on the PATH")
+    with minio(tmp_path_factory.mktemp("minio")) as port:
         yield port
-        server.kill()
 
 
 class Bucket(NamedTuple):
@@ -115,11 +114,11 @@ class Bucket(NamedTuple):
 
 @pytest.fixture
 def s3(s3_port, monkeypatch):
-    """A new bucket on a server on loopback, which the environment points at."""
+    """A new bucket on MinIO on loopback, which the environment points at."""
     import s3fs
 
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", S3_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", S3_SECRET)
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{s3_port}")
     fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)

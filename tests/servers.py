@@ -1,18 +1,48 @@
-"""An HTTP server on loopback that serves a folder or stands before another server, counts, and misbehaves."""
+"""Servers on loopback: MinIO, and one that serves a folder or stands before another, counts, and misbehaves."""
 
 import http.client
+import os
 import random
 import re
 import socket
 import struct
+import subprocess
 import threading
 import time
 from collections import Counter
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from helpers import free_port
+
 FAULTS = ("reset", "503", "stall", "short", "corrupt")
+S3_KEY, S3_SECRET = "dummy", "dummy-secret"
+
+
+@contextmanager
+def minio(folder):
+    """Gives its port once it takes requests."""
+    port = free_port()
+    settings = {"ROOT_USER": S3_KEY, "ROOT_PASSWORD": S3_SECRET, "UPDATE": "off", "BROWSER": "off"}
+    environment = {"PATH": os.environ["PATH"], "HOME": str(folder)} | {f"MINIO_{k}": v for k, v in settings.items()}
+    command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", folder / "data"]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            while not _is_ready(port):
+                assert server.poll() is None, "MinIO did not start"
+                time.sleep(0.05)
+            yield port
+        finally:
+            server.kill()
+
+
+def _is_ready(port):
+    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/minio/health/cluster")
+        return connection.getresponse().status == 200
+    return False
 
 
 class Server(ThreadingHTTPServer):

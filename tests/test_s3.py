@@ -3,6 +3,7 @@
 import sys
 
 from helpers import build, plain, tree
+from servers import S3_KEY, S3_SECRET
 
 from shardwriter.loaders import Dataset, Loader
 
@@ -32,8 +33,8 @@ def test_refusals_on_s3(cli, s3, photos):
 
 
 def test_credentials_are_not_stored(s3, photos):
-    build(photos, f"{s3.url}/out", storage_options={"key": "the-key", "secret": "the-secret"})
-    assert not any(b"the-secret" in data for data in s3.fs.cat(s3.fs.find(f"{s3.url}/out")).values())
+    build(photos, f"{s3.url}/out", storage_options={"key": S3_KEY, "secret": S3_SECRET})
+    assert not any(S3_SECRET.encode() in data for data in s3.fs.cat(s3.fs.find(f"{s3.url}/out")).values())
 
 
 def test_a_missing_back_end_gives_its_install_line(cli, photos, monkeypatch):
