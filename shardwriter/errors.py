@@ -1,4 +1,12 @@
-"""Errors that a user can act on. The command line prints them in one line, without a traceback."""
+"""Errors that a user can act on. The command line prints them in one line, without a traceback.
+
+The class says where the fault lies, and so what becomes of the work:
+
+- With storage: a `StorageError`. `storage/retry.py` alone decides which it is and whether to try again. It stops the
+  command, and is never a reject. It is no OSError, so a parser that catches those cannot take it for damaged data.
+- With the input: `Rejected` for one input, which is counted while the build goes on, or a `DatasetError`.
+- With the request: an `OptionError`, which no retry mends.
+"""
 
 import difflib
 import importlib
@@ -24,6 +32,18 @@ class NotFoundError(StorageError):
 
 class AccessError(StorageError):
     """The store refused access."""
+
+
+class ChangedError(StorageError):
+    """The file is not the one that was listed."""
+
+
+class ExistsError(StorageError):
+    """The name is taken, and the write was not to replace anything."""
+
+
+class CancelledError(StorageError):
+    """The caller stopped waiting for the store."""
 
 
 class DatasetError(ShardwriterError):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardwriter.errors import OptionError
 from shardwriter.storage.local import LocalStore
 from shardwriter.storage.store import File, Store, redact
 
@@ -22,6 +23,15 @@ def open_store(location: Location, options: Mapping[str, Any] | None = None) -> 
     return RemoteStore(url, options or {})
 
 
-def read_location(location: Location, options: Mapping[str, Any] | None = None) -> bytes:
-    """The file at a path or URL."""
-    return open_store(location, options).read("")
+def read_location(location: Location, options: Mapping[str, Any] | None = None, limit: int | None = None) -> bytes:
+    """The file at a path or URL. One of more than `limit` bytes is an OptionError, and is not read."""
+    store = open_store(location, options)
+    if limit is None:
+        return store.read("")
+    file = store.stat("")
+    if file and file.size > limit:
+        raise OptionError(f"{store} has {file.size:,} bytes, and the limit for such a file is {limit:,}")
+    data = store.read("") if file and file.size else store.read_start("", limit + 1)  # a pipe tells no size
+    if len(data) > limit:
+        raise OptionError(f"{store} has more than {limit:,} bytes, the limit for such a file")
+    return data

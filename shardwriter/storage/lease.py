@@ -1,63 +1,95 @@
-"""One writer at a time on a store without locks.
+"""One writer at a time, where a lock does not reach every machine.
 
 The holder rewrites a small file every few seconds. A newcomer that sees it change gives up. If it
 stays the same, or its holder was a process on this machine that is gone, the newcomer takes over.
+A holder that was only frozen finds that out before its next write.
 """
 
 import os
-import socket
 import threading
 import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from shardwriter.errors import NotFoundError, StorageError
-from shardwriter.storage.store import LEASE, Store
+
+if TYPE_CHECKING:
+    from shardwriter.storage.store import Store
 
 BEAT_S = 3.0
 STALE_S = 15.0
 
 
 class Lease:
-    def __init__(self, store: Store, put: Callable[[bytes, bool], bool]) -> None:
+    def __init__(self, store: "Store", name: str, put: Callable[[bytes, bool], bool]) -> None:
         """`put(content, only_if_absent)` writes the lease, and says whether it did."""
-        self._store, self._put = store, put
-        self._machine = b"%x" % zlib.crc32(socket.gethostname().encode())
+        self._store, self._name, self._put = store, name, put
+        self._machine = _machine()
         self._token = b"%b %d %b" % (self._machine, os.getpid(), os.urandom(8).hex().encode())
+        self._renewing_since: float | None = None
         self._ended = threading.Event()
         self._beating = threading.Thread(target=self._beat, name="shardwriter-lease", daemon=True)
 
-    def __enter__(self) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker's copy can check the lease, and nothing else."""
+        return {"_store": self._store, "_name": self._name, "_token": self._token, "_renewing_since": None}
+
+    def __enter__(self) -> Self:
         if not self._put(self._token, True):
-            seen, until = self._read(), time.monotonic() + STALE_S
-            while seen and not self._holder_is_gone(seen) and time.monotonic() < until:
-                time.sleep(BEAT_S / 6)
-                if (now := self._read()) != seen and now:
-                    raise self._taken()
-                seen = now
-            self._put(self._token, False)
-            time.sleep(BEAT_S / 10)  # of two newcomers, the later write wins, and the other sees that
+            self._take_over()
         self.check()
         self._beating.start()
+        return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._beating.join()
         with suppress(StorageError):
-            self.check()
-            self._store.delete(LEASE)
+            if self._is_ours():
+                self._store.delete(self._name)
 
     def check(self) -> None:
-        if not self._read().startswith(self._token):
+        if not self._is_ours():
             raise self._taken()
+        if self._renewal_is_late():
+            raise StorageError(
+                f"this build stood still for so long that another may have written to {self._store}; "
+                "run the command again"
+            )
+
+    def _take_over(self) -> None:
+        seen, until = self._read(), time.monotonic() + STALE_S
+        if self._holder_is_gone(seen):
+            self._put(self._token, False)
+            return
+        while seen and time.monotonic() < until:
+            time.sleep(BEAT_S / 6)
+            if (now := self._read()) != seen and now:
+                raise self._taken()
+            seen = now
+        self._put(self._token, False)
+        time.sleep(BEAT_S / 10)  # of two newcomers, the later write wins, and the other sees that
+
+    def _is_ours(self) -> bool:
+        return self._read().startswith(self._token)
+
+    def _renewal_is_late(self) -> bool:
+        """A renewal that is held up on its way can overwrite the lease of a successor, and then proves nothing."""
+        since = self._renewing_since
+        return since is not None and time.time() - since > STALE_S
 
     def _taken(self) -> StorageError:
         return StorageError(f"another build is writing to {self._store}; wait for it to end")
 
     def _read(self) -> bytes:
         try:
-            return self._store.read(LEASE)
+            if content := self._store.read(self._name):
+                return content
+            time.sleep(BEAT_S / 6)  # on a disk it is empty for a moment while it is rewritten
+            return self._store.read(self._name)
         except NotFoundError:
             return b""
 
@@ -73,5 +105,17 @@ class Lease:
     def _beat(self) -> None:
         while not self._ended.wait(BEAT_S):
             with suppress(StorageError):  # the build's next write finds out for itself
-                self.check()
-                self._put(b"%b %d" % (self._token, time.monotonic_ns()), False)
+                if self._is_ours():
+                    self._renewing_since = time.time()  # the monotonic clock stops while a machine sleeps
+                    self._put(b"%b %d" % (self._token, time.monotonic_ns()), False)
+            if self._renewal_is_late():
+                return
+            self._renewing_since = None
+
+
+def _machine() -> bytes:
+    """Tells where a process id means something. Containers may share a host name and not their processes."""
+    name = os.uname().nodename
+    with suppress(OSError):
+        name += Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    return b"%x" % zlib.crc32(name.encode(errors="replace"))

@@ -1,19 +1,26 @@
 """A folder on a mounted file system."""
 
+import errno
 import fcntl
+import io
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from shardwriter.errors import NotFoundError, StorageError
-from shardwriter.storage.store import File, Store
+from shardwriter.errors import ChangedError, NotFoundError, StorageError
+from shardwriter.storage.by_ranges import ByRanges
+from shardwriter.storage.retry import storage_error
+from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, staged_name
 
-STAGED_SUFFIX = ".unfinished"
+_MACHINE = os.uname().nodename
+_64_BITS = (1 << 64) - 1
+_BROKEN_LINK = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ENAMETOOLONG}
+_NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK, errno.EINVAL}
 
 
 class LocalStore(Store):
@@ -22,54 +29,108 @@ class LocalStore(Store):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self.root = os.path.abspath(os.path.expanduser(path))
+        self._listed_on = _MACHINE
 
     def stat(self, name: str) -> File | None:
+        status = self._status(name)
+        return _file(name, status) if status and stat.S_ISREG(status.st_mode) else None
+
+    def _status(self, name: str) -> os.stat_result | None:
         try:
-            status = self._retry("read", name, lambda: os.stat(self._path(name)))
+            return self._retry("look up", name, lambda: os.stat(self._path(name)))
         except NotFoundError:
             return None
-        return _file(name, status) if stat.S_ISREG(status.st_mode) else None
 
     def walk(self, skip: Callable[[str], bool] = lambda name: False) -> Iterator[File]:
         # Links are followed, and a folder is entered once: that ends loops. Linked folders wait
         # until the real ones are done, so a folder with two names goes by its own.
-        if not os.path.isdir(self.root):
+        root = self._status("")
+        if not root or not stat.S_ISDIR(root.st_mode):
             return
         folders, entered = deque([""]), set[tuple[int, int]]()
         while folders:
             folder = folders.popleft()
             inner = []
-            with self._retry("list", folder, partial(self._enter, folder, entered)) as entries:
-                for entry in entries:
-                    name = folder + entry.name
-                    if skip(name):
-                        continue
-                    try:
-                        status = entry.stat()
-                    except OSError:  # A broken link. It is listed, so that reading it reports the fault.
-                        yield File(name, 0, "")
-                        continue
-                    if stat.S_ISREG(status.st_mode):
-                        yield _file(name, status)
-                    elif stat.S_ISDIR(status.st_mode):
-                        inner.append((name + "/", entry.is_symlink()))
+            entries = self._retry("list", folder, partial(self._enter, folder, entered))
+            while entries:
+                entry = entries.pop()
+                name = folder + entry.name
+                if skip(name):
+                    continue
+                try:
+                    status: os.stat_result | None = entry.stat()
+                except OSError:
+                    status = self._retry("list", name, partial(self._follow, name))
+                if status is None:  # It is listed, so that reading it reports the fault.
+                    yield File(name, 0, "")
+                elif stat.S_ISREG(status.st_mode):
+                    yield _file(name, status)
+                elif stat.S_ISDIR(status.st_mode):
+                    inner.append((name + "/", self._retry("list", name, entry.is_symlink)))
             for name, linked in sorted(inner):
                 (folders.append if linked else folders.appendleft)(name)
 
-    def _enter(self, folder: str, entered: set[tuple[int, int]]) -> AbstractContextManager[Iterable[os.DirEntry[str]]]:
+    def _enter(self, folder: str, entered: set[tuple[int, int]]) -> list[os.DirEntry[str]]:
+        """All entries at once, last first, so that a listing that fails midway can start again."""
         status = os.stat(self._path(folder))
         if (status.st_dev, status.st_ino) in entered:
-            return nullcontext(())
-        entries = os.scandir(self._path(folder))
+            return []
+        with os.scandir(self._path(folder)) as listing:
+            entries = list(listing)
         entered.add((status.st_dev, status.st_ino))
+        entries.reverse()
         return entries
 
+    def _follow(self, name: str) -> os.stat_result | None:
+        """None for a broken link. Any other entry that cannot be looked at may be a folder full of inputs."""
+        try:
+            return os.stat(self._path(name))
+        except OSError as error:
+            if error.errno in _BROKEN_LINK and os.path.islink(self._path(name)):
+                return None
+            if error.errno == errno.ENOENT:
+                raise self._changed(name, "has been deleted") from error
+            raise
+
+    def check_unchanged(self, *files: File) -> None:
+        for file in files:
+            if file.version or file.size:
+                if (status := self._status(file.name)) is None:
+                    raise self._changed(file.name, "has been deleted")
+                self._compare(file.name, file, status)
+
+    def _compare(self, name: str, listed: File, status: os.stat_result) -> None:
+        # Another machine may hold a copy, whose ctime is its own. Inode numbers do not last on FAT, SMB or FUSE.
+        here = self._listed_on == _MACHINE
+        same = status.st_size == listed.size and listed.version in (0, status.st_mtime_ns & _64_BITS)
+        if same and (not here or listed.ctime in (0, status.st_ctime_ns & _64_BITS)):
+            return
+        if here:
+            raise self._changed(name)
+        raise ChangedError(
+            f"{self._changed(name)}. If {_MACHINE} has a copy of its own, that needs the size and "
+            f"modification time that it has on {self._listed_on}, which `rsync -a` keeps"
+        )
+
     def read(self, name: str) -> bytes:
+        if listed := self._pin(name):
+            return self.read_range(name, 0, listed.size)
+
         def whole() -> bytes:
             with open(self._path(name), "rb", buffering=0) as file:
                 return file.readall()
 
         return self._retry("read", name, whole)
+
+    def read_start(self, name: str, size: int) -> bytes:
+        def start() -> bytes:
+            data = bytearray()
+            with open(self._path(name), "rb") as file:
+                while more := file.read(min(size - len(data), 1 << 20)):
+                    data += more
+            return bytes(data)
+
+        return self.read_range(name, 0, size) if self._pin(name) else self._retry("read", name, start)
 
     def open_descriptor(self, name: str) -> int:
         return self._retry("read", name, lambda: os.open(self._path(name), os.O_RDONLY))
@@ -78,18 +139,40 @@ class LocalStore(Store):
         def part() -> bytes:
             descriptor = os.open(self._path(name), os.O_RDONLY)
             try:
-                return os.pread(descriptor, size, offset)
+                return self._read_from(descriptor, name, offset, size)
             finally:
                 os.close(descriptor)
 
         return self._retry("read", name, part)
 
+    def _read_from(self, descriptor: int, name: str, offset: int, size: int) -> bytes:
+        data = os.pread(descriptor, size, offset)
+        while 0 < len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+            data += more
+        if listed := self._pin(name):  # afterwards, so that a write during the read shows too
+            self._compare(name, listed, os.fstat(descriptor))
+        return data
+
     def open(self, name: str, buffer: int = 1 << 14) -> IO[bytes]:
-        return self._retry("read", name, lambda: open(self._path(name), "rb", buffering=buffer))
+        descriptor = self.open_descriptor(name)
+
+        def read(offset: int, size: int) -> bytes:
+            try:
+                return self._read_from(descriptor, name, offset, size)
+            except OSError:  # A stale NFS handle stays stale. This opens the file again, and retries.
+                return self.read_range(name, offset, size)
+
+        try:
+            status = self._retry("read", name, lambda: os.fstat(descriptor))
+            if listed := self._pin(name):
+                self._compare(name, listed, status)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        return io.BufferedReader(ByRanges(read, status.st_size, lambda: os.close(descriptor)), buffer)
 
     def stage(self, name: str) -> IO[bytes]:
-        path = self._path(f"{name}.{os.urandom(4).hex()}{STAGED_SUFFIX}")
-        return self._retry("write", name, lambda: _create(path, "x+b", 1 << 18))
+        return self._retry("write", name, lambda: _create(self._path(staged_name(name)), "x+b", 1 << 18))
 
     def write_in_place(self, name: str, data: bytes) -> None:
         def write() -> None:
@@ -98,29 +181,55 @@ class LocalStore(Store):
 
         self._retry("write", name, write)
 
-    def publish(self, staged: IO[bytes], name: str) -> None:
-        def rename() -> None:
+    def publish(self, staged: IO[bytes], name: str, exclusive: bool = False) -> None:
+        try:
             staged.flush()
             os.fsync(staged.fileno())
-            os.replace(staged.name, self._path(name))
+        except OSError as error:
+            # Never tried again: the kernel drops the pages that it could not write, and reports that only once.
+            raise storage_error(error, f"cannot write {self.describe(name)}") from error
+        self._check_lease()
+        self._retry("write", name, partial(self._move, staged, name, exclusive))
 
-        self._retry("write", name, rename)
+    def _move(self, staged: IO[bytes], name: str, exclusive: bool) -> None:
+        path = self._path(name)
+        try:
+            if exclusive:
+                _move_without_replacing(staged.name, path)
+            else:
+                os.replace(staged.name, path)
+        except (FileExistsError, FileNotFoundError) as error:
+            # Over NFS, an earlier try may have worked although it reported an error.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(staged.fileno()), os.stat(path)):
+                    return
+            if isinstance(error, FileExistsError):
+                raise self._exists(name) from None
+            raise
 
     def discard(self, staged: IO[bytes]) -> None:
         super().discard(staged)
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # what stays is cleared away by the next build
             os.unlink(staged.name)
 
     def delete(self, name: str) -> None:
+        self._check_lease()
         self._retry("delete", name, lambda: Path(self._path(name)).unlink(missing_ok=True))
 
     def clear_unfinished(self) -> None:
-        for path in Path(self.root).rglob(f"*.{'[0-9a-f]' * 8}{STAGED_SUFFIX}"):
-            path.unlink(missing_ok=True)
+        def clear() -> None:
+            for path in Path(self.root).rglob("*.unfinished"):
+                if STAGED_NAME.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
+
+        self._check_lease()
+        self._retry("clear", "", clear)
 
     @contextmanager
     def lock(self) -> Generator[None]:
-        existed = os.path.isdir(self.root)
+        # The flock turns a second build on this machine away at once. It does not reach the other clients of NFS,
+        # and some file systems have none, so there is a lease as well.
+        existed = self._status("") is not None
         self._retry("create", "", lambda: os.makedirs(self.root, exist_ok=True))
         descriptor = self.open_descriptor("")
         try:
@@ -129,13 +238,40 @@ class LocalStore(Store):
             except BlockingIOError:
                 raise StorageError(f"another build is writing to {self}; wait for it to end") from None
             except OSError:
-                pass  # NFS and Lustre may have no locks on folders
-            yield
+                pass
+            with self._leased(self._put_lease):
+                yield
         finally:
             if not existed:
                 with suppress(OSError):  # it goes only if nothing was written
                     os.rmdir(self.root)
+            with suppress(OSError):  # closing is not enough while a forked child has the descriptor too
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+    def _put_lease(self, content: bytes, only_if_absent: bool) -> bool:
+        def put() -> bool:
+            try:
+                with open(self._path(LEASE), "xb" if only_if_absent else "wb") as file:
+                    file.write(content)
+            except FileExistsError:
+                return False
+            return True
+
+        return self._retry("write", LEASE, put)
+
+
+def _move_without_replacing(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if os.path.lexists(target):
+            raise FileExistsError from None
+        os.rename(source, target)
+    else:
+        os.unlink(source)
 
 
 def _create(path: str, mode: str, buffer: int) -> IO[bytes]:
@@ -147,4 +283,5 @@ def _create(path: str, mode: str, buffer: int) -> IO[bytes]:
 
 
 def _file(name: str, status: os.stat_result) -> File:
-    return File(name, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+    size, modified = status.st_size, status.st_mtime_ns
+    return File(name, size, f"{size}-{modified}", modified & _64_BITS, status.st_ctime_ns & _64_BITS)

@@ -1,30 +1,30 @@
 """A folder on any fsspec store."""
 
 import copy
-import errno
 import io
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO, Any, Self
-from urllib.request import getproxies
+from typing import IO, Any, Self, TypeVar
 
-import fsspec
+import xxhash
 
-from shardwriter.errors import NotFoundError, StorageError, install_line, one_line
+from shardwriter.errors import AccessError, NotFoundError, OptionError, StorageError, install_line, one_line
+from shardwriter.parallel import map_on_threads
+from shardwriter.storage.backend import Backend, GcsBackend, Info, Reply
 from shardwriter.storage.blocks import Blocks
 from shardwriter.storage.by_ranges import ByRanges
-from shardwriter.storage.lease import Lease
-from shardwriter.storage.signed import SignedReads
-from shardwriter.storage.store import LEASE, File, Store
-from shardwriter.storage.whole_files import WholeFiles
+from shardwriter.storage.request import Request
+from shardwriter.storage.retry import http_status, storage_error
+from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, redact
+
+T = TypeVar("T")
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
-_PLAIN_S3_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url"}
 # What back ends call the thing that changes with a file's content, best first.
-_VERSION_KEYS = (
+_STAMP_KEYS = (
     "ETag",
     "etag",
     "md5Hash",
@@ -35,9 +35,43 @@ _VERSION_KEYS = (
     "last_modified",
     "created",
 )
-# A request gets this long, and as long again as its bytes take on a slow link. Each retry gets twice as long.
-PATIENCE_S = 5.0
-SLOW_BYTES_PER_S = 200_000
+PATIENCE_S = 5.0  # for how long a store may be silent before a request is made again
+_COMPARED_BYTES = 8 << 20
+
+
+class _Connection:
+    """The back end that all copies of a store share. An event loop and its sockets do not survive a fork or
+    a pickle, so each process makes its own."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._url, self._options = url, dict(options)
+        self._backends: dict[int, Backend] = {}  # a parent's stays, since closing it would disturb the parent
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Connection, (self._url, self._options)
+
+    def backend(self) -> Backend:
+        return self._backends.get(os.getpid()) or self._backends.setdefault(os.getpid(), self._connect())
+
+    def _connect(self) -> Backend:
+        extra = _EXTRAS.get(self._url.partition("://")[0])
+        try:
+            if extra == "s3":
+                from shardwriter.storage.backend_s3 import S3Backend
+
+                return S3Backend(self._url, self._options)
+            if extra == "http":
+                from shardwriter.storage.backend_http import HttpBackend
+
+                return HttpBackend(self._url, self._options)
+            return (GcsBackend if extra == "gcs" else Backend)(self._url, self._options)
+        except ImportError as error:
+            advice = install_line(extra) if extra else error
+            raise StorageError(f"{redact(self._url)} needs a back end: {advice}") from error
+        except (ValueError, TypeError) as error:
+            raise StorageError(f"cannot open {redact(self._url)}: {one_line(error)}") from error
+        except Exception as error:  # some back ends log in at once
+            raise storage_error(error, f"cannot open {redact(self._url)}") from error
 
 
 class RemoteStore(Store):
@@ -45,170 +79,274 @@ class RemoteStore(Store):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         super().__init__(url)
-        self._url, self._options = url, dict(options)
-        self._lease: Lease | None = None
+        self._connection = _Connection(url, options)
         self._blocks: Blocks | None = None
-        self._http = url.startswith(("http://", "https://"))
-        root = self._connect()
+        self._sizes: dict[str, int] = {}  # of the files that are read in blocks
+        self._protocol = url.partition("://")[0].rpartition("::")[2]
+        self._http = self._protocol in ("http", "https")
+        root = self._backend.root
         # A signed URL's query goes after every name.
         self.root, mark, query = root.partition("?") if self._http else (root, "", "")
         self._query = mark + query
 
-    def _connect(self) -> str:
-        try:
-            self._fs, root = fsspec.core.url_to_fs(self._url, **self._options)
-        except ImportError as error:
-            extra = _EXTRAS.get(self._url.partition("://")[0])
-            raise StorageError(f"{self} needs a back end: {install_line(extra) if extra else error}") from error
-        except (ValueError, TypeError) as error:
-            raise StorageError(f"cannot open {self}: {one_line(error)}") from error
-        self._whole_files = WholeFiles() if self._http else None
-        # Options that may route or secure requests in their own way, and proxies, are for s3fs to honour.
-        plain = self._options.keys() <= _PLAIN_S3_OPTIONS and not getproxies()
-        self._signed = SignedReads(self._fs.url) if hasattr(self._fs, "call_s3") and plain else None
-        self._pid = os.getpid()
-        return str(root)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_fs", "_pid", "_lease", "_whole_files", "_signed"))
+    @property
+    def _backend(self) -> Backend:
+        return self._connection.backend()
 
     def for_scanning(self) -> Self:
         scanning = copy.copy(self)
-        scanning._blocks = Blocks(self)
+        scanning._blocks, scanning._sizes = Blocks(), {}
         return scanning
-
-    @property
-    def fs(self) -> Any:
-        if self._pid != os.getpid():  # an event loop and its connections do not survive a fork
-            self._connect()
-        return self._fs
 
     def _path(self, name: str) -> str:
         return super()._path(name) + self._query
 
+    def _ask(self, verb: str, name: str, action: Callable[[Request], T], may_be_silent: bool = False) -> T:
+        """Uploads and long listings show nothing until they end, and have only the back end's time-outs."""
+        stalls = 0
+
+        def attempt() -> T:
+            nonlocal stalls
+            try:
+                silence_s = None if may_be_silent else PATIENCE_S
+                return action(Request(self._backend.traffic, self._patience, silence_s, stalls))
+            except TimeoutError:
+                stalls += 1
+                raise
+
+        return self._retry(verb, name, attempt)
+
     def stat(self, name: str) -> File | None:
-        self.fs.invalidate_cache()
         try:
-            info = self._retry("read", name, lambda: self.fs.info(self._path(name)))
+            info = self._ask("look up", name, lambda request: self._backend.info(request, self._path(name)))
         except NotFoundError:
             return None
-        is_listing = self._http and info.get("mimetype") == "text/html"
-        return _file(name, info) if info["type"] == "file" and not is_listing else None
+        except AccessError:
+            # Web servers forbid a folder's own URL and still serve its files. If those are forbidden too, that
+            # is the next error.
+            if self._http and not name and (self.root.endswith("/") or "." not in self.name):
+                return None
+            raise
+        return _file(name, info) if info["type"] == "file" else None
 
     def walk(self, skip: Callable[[str], bool] = lambda name: False) -> Iterator[File]:
-        self.fs.invalidate_cache()
-        try:
-            found = self._retry("list", "", lambda: self.fs.find(self.root, detail=True))
-        except NotFoundError:
-            return
+        self._backend.refresh()
         prefix = self.root.strip("/") + "/" if self.root.strip("/") else ""
-        while found:
-            path, info = found.popitem()
-            path = path.lstrip("/")
-            # Consoles mark an empty folder with an object whose name ends in a slash.
-            if info["type"] != "file" or not path.startswith(prefix) or path.endswith("/"):
-                continue
-            name = path.removeprefix(prefix)
-            parts = name.split("/")
-            if not any(skip("/".join(parts[: end + 1])) for end in range(len(parts))):
-                yield (info["size"] is None and self.stat(name)) or _file(name, info)  # a web page lists no sizes
+        folders, seen = [""], set[str]()
+        while folders:
+            folder = folders.pop()
+            entries = self._list(folder)
+            while entries:
+                info = entries.pop()
+                path = info["name"].lstrip("/")
+                name = path.removeprefix(prefix).rstrip("/")
+                parts = name.split("/")
+                if not path.startswith(prefix) or name in ("", folder):
+                    continue
+                if any(skip("/".join(parts[: end + 1])) for end in range(len(parts))):
+                    continue
+                if info["type"] == "directory":
+                    # A web page may also link to itself, to the folder above, or twice to one below.
+                    if not self._backend.lists_flat and parts[-1] != "." and ".." not in parts and name not in seen:
+                        folders.append(name)
+                        seen.add(name)
+                elif path.endswith("/"):  # consoles mark an empty folder with such an object
+                    continue
+                elif info["type"] == "file" and info["size"] is not None:
+                    yield _file(name, info)
+                else:  # a link, or an entry of a web page, which lists no sizes
+                    yield self.stat(name) or File(name, 0, "None-")
+
+    def _list(self, folder: str) -> list[Info]:
+        """A folder's entries, or all below it where that is one listing. fsspec's general `find` is not used,
+        since it leaves out a folder that it fails to list."""
+
+        def entries(request: Request) -> list[Info]:
+            path = Store._path(self, folder)
+            if self._backend.lists_flat:
+                found = self._backend.call(request, "find", path, detail=True)
+                return [{**found.pop(name), "name": name} for name in list(found)]
+            return list(self._backend.call(request, "ls", path, detail=True))
+
+        try:
+            return self._ask("list", folder, entries, may_be_silent=True)
+        except NotFoundError:
+            if folder:
+                raise
+            return []
+
+    def check_unchanged(self, *files: File) -> None:
+        self._backend.refresh()
+        known = [file for file in files if file.version or file.size]
+        for _ in map_on_threads(lambda file: self._check(file.name, file), known, 16 if self._backend.is_async else 1):
+            pass
+
+    def _check(self, name: str, listed: File) -> None:
+        now = self.stat(name)
+        if now is None:
+            raise self._changed(name, "has been deleted")
+        if now.size != listed.size or listed.version not in (0, now.version):
+            raise self._changed(name)
 
     def read(self, name: str) -> bytes:
-        data = self._read_signed(name)
-        return self._get(name, 1 << 20) if data is None else data
+        return self._get(name, None)
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
+        if self._blocks is None or size == 0:
+            return self._read_range(name, offset, size)
+        file = self._path(name), self._pin(name)
+        return self._blocks.read(file, offset, size, partial(self._read_range, name), partial(self._read_block, name))
+
+    def _read_block(self, name: str, offset: int, size: int) -> bytes:
+        """Blocks are asked for ahead, also past the end."""
+        path = self._path(name)
+        if path not in self._sizes:
+            file = self._pin(name) or self.stat(name)
+            self._sizes[path] = file.size if file else 0
+        return self._read_range(name, offset, max(0, min(size, self._sizes[path] - offset)))
+
+    def _read_range(self, name: str, offset: int, size: int) -> bytes:
         if size == 0:  # a Range header cannot say that
             return b""
-        if self._blocks and self._blocks.store.root == self.root:
-            return self._blocks.read(name, offset, size)
-        if data := self._read_signed(name, range(offset, offset + size)):
-            return data
-        get = partial(self._get, name, size, start=offset, end=offset + size)
         try:
-            return self._whole_files.read(self._path(name), offset, size, get) if self._whole_files else get()
-        except StorageError as error:  # A range that starts past the end is refused with 416, which s3fs calls EINVAL.
-            codes = {getattr(error.__cause__, part, None) for part in ("status", "code", "errno")}
-            if codes & {416, errno.EINVAL} and (file := self.stat(name)) and file.size <= offset:
+            return self._get(name, range(offset, offset + size))
+        except StorageError as error:
+            if http_status(error) != 416:  # the answer to a range that starts past the end
+                raise
+            if listed := self._pin(name):
+                self._check(name, listed)
+            if (file := self.stat(name)) and file.size <= offset:
                 return b""
             raise
 
+    def _get(self, name: str, span: range | None) -> bytes:
+        listed = self._pin(name)
+
+        def get(request: Request) -> bytes:
+            reply = self._backend.get(request, self._path(name), span, with_info=listed is not None)
+            if listed:
+                self._check_reply(name, listed, reply, span)
+            return reply.data
+
+        return self._ask("read", name, get)
+
+    def _check_reply(self, name: str, listed: File, reply: Reply, span: range | None) -> None:
+        """An answer that names its file's version is as good as If-Match, and holds on servers that ignore that."""
+        info = reply.info or {}
+        if listed.size and info.get("size", listed.size) != listed.size:
+            raise self._changed(name)
+        if not info or listed.version not in (0, _version(info)):
+            if "ETag" in info or "generation" in info:
+                raise self._changed(name)
+            self._check(name, listed)
+        expected = len(range(listed.size)[span.start : span.stop]) if span else listed.size
+        if len(reply.data) < expected:
+            self._backend.refresh()
+            self._check(name, listed)
+            raise ConnectionError(f"got {len(reply.data):,} bytes of {expected:,}")
+
     def forget(self, name: str) -> None:
         if self._blocks:
-            self._blocks.forget(name)
-        if self._whole_files:
-            self._whole_files.forget(self._path(name))
-
-    def _read_signed(self, name: str, span: range | None = None) -> bytes | None:
-        return self._signed.read(self._path(name), PATIENCE_S, span) if self.fs and self._signed else None
-
-    def _get(self, name: str, size: int, **span: int) -> bytes:
-        patience = PATIENCE_S + size / SLOW_BYTES_PER_S
-
-        def get() -> bytes:
-            nonlocal patience
-            try:
-                return bytes(
-                    self.fs.cat_file(self._path(name), **span, **{"timeout": patience} if self.fs.async_impl else {})
-                )
-            except TimeoutError:
-                patience *= 2
-                raise
-
-        return self._retry("read", name, get)
+            self._blocks.forget((self._path(name), self._pin(name)))
+        self._backend.forget(self._path(name))
 
     def open(self, name: str, buffer: int = 8 << 20) -> IO[bytes]:
-        if (file := self.stat(name)) is None:
+        if (file := self._pin(name) or self.stat(name)) is None:
             raise NotFoundError(f"cannot read {self.describe(name)}: not found")
-        return io.BufferedReader(ByRanges(self, name, file.size), buffer)
+        return io.BufferedReader(ByRanges(partial(self.read_range, name), file.size), buffer)
+
+    def _check_writable(self) -> None:
+        if self._http:
+            raise StorageError(f"cannot write to {self}: HTTP is for reading")
+        if self._protocol == "hf":
+            raise OptionError(
+                f"cannot write to {self}: on the Hugging Face hub every write is a commit. "
+                "Write to a local folder, and then upload that with `hf upload REPO FOLDER --repo-type dataset`"
+            )
 
     def stage(self, name: str) -> IO[bytes]:
-        return tempfile.TemporaryFile(buffering=1 << 20)  # it has no name, so a kill leaves nothing
+        self._check_writable()
+        try:
+            return tempfile.TemporaryFile(buffering=1 << 20)  # it has no name, so a kill leaves nothing
+        except OSError as error:
+            raise storage_error(error, f"cannot make a temporary file for {self.describe(name)}") from error
 
-    def publish(self, staged: IO[bytes], name: str) -> None:
-        def upload() -> None:
+    def publish(self, staged: IO[bytes], name: str, exclusive: bool = False) -> None:
+        def upload(request: Request) -> None:
             staged.seek(0)
-            self.fs.put_file(f"/dev/fd/{staged.fileno()}", self._path(name))
+            self._backend.put(request, f"/dev/fd/{staged.fileno()}", self._path(name), exclusive)
 
-        if self._lease:
-            self._lease.check()
-        self._retry("write", name, upload)
+        try:
+            staged.flush()
+        except OSError as error:
+            raise storage_error(error, f"cannot write a temporary file for {self.describe(name)}") from error
+        self._check_lease()
+        if not exclusive:
+            self._ask("write", name, upload, may_be_silent=True)
+        elif not self._create(name, upload, staged):
+            raise self._exists(name)
+
+    def _create(self, name: str, upload: Callable[[Request], None], content: IO[bytes]) -> bool:
+        """Whether `upload`, which asks the store not to overwrite, made the file."""
+        self._backend.refresh()
+        if self.stat(name):  # not every store heeds that condition
+            return False
+        try:
+            self._ask("write", name, upload, may_be_silent=True)
+        except StorageError as error:
+            if isinstance(error, AccessError) or (file := self.stat(name)) is None:
+                raise
+            return self._holds(file, content)  # it does if an earlier try worked, and only its reply was lost
+        return True
+
+    def _holds(self, file: File, content: IO[bytes]) -> bool:
+        if file.size != content.seek(0, os.SEEK_END):
+            return False
+        content.seek(0)
+        with self.open(file.name, _COMPARED_BYTES) as stored:
+            while part := content.read(_COMPARED_BYTES):
+                if stored.read(len(part)) != part:
+                    return False
+        return True
 
     def delete(self, name: str) -> None:
+        self._check_lease()
         with suppress(NotFoundError):
-            self._retry("delete", name, lambda: self.fs.rm_file(self._path(name)))
+            self._ask("delete", name, lambda request: self._backend.call(request, "rm_file", self._path(name)))
 
     def clear_unfinished(self) -> None:
-        """S3 keeps, and charges for, the parts of an upload that was killed."""
-        if hasattr(self.fs, "call_s3"):
-            bucket, _, prefix = (self.root.rstrip("/") + "/").partition("/")
-            with suppress(OSError):  # not every policy allows this
-                for one in self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", ()):
-                    if one["Key"].startswith(prefix + "shard-"):
-                        self.fs.call_s3(
-                            "abort_multipart_upload", Bucket=bucket, Key=one["Key"], UploadId=one["UploadId"]
-                        )
+        self._check_lease()
+        self._ask("clear", "", lambda request: self._backend.abort_uploads(request, self.root), may_be_silent=True)
+        if not self._backend.is_async:
+            for file in list(self.walk()):
+                if STAGED_NAME.fullmatch(file.name):
+                    self.delete(file.name)
 
     @contextmanager
     def lock(self) -> Generator[None]:
-        def put(content: bytes, only_if_absent: bool) -> bool:
-            try:
-                self.fs.pipe_file(self._path(LEASE), content, mode="create" if only_if_absent else "overwrite")
-            except FileExistsError:
-                return False
-            return True
+        self._check_writable()
+        with self._leased(self._put_lease):
+            yield
 
-        if self._http:
-            raise StorageError(f"cannot write to {self}: HTTP is for reading")
-        lease = Lease(self, lambda content, absent: self._retry("write", LEASE, lambda: put(content, absent)))
-        with lease:
-            self._lease = lease
-            try:
-                yield
-            finally:
-                self._lease = None
+    def _put_lease(self, content: bytes, only_if_absent: bool) -> bool:
+        def upload(request: Request) -> None:
+            self._backend.put_in_place(request, content, self._path(LEASE), only_if_absent)
+
+        if only_if_absent:
+            return self._create(LEASE, upload, io.BytesIO(content))
+        self._ask("write", LEASE, upload)
+        return True
 
 
-def _file(name: str, info: Mapping[str, Any]) -> File:
-    version = next((info[key] for key in _VERSION_KEYS if info.get(key)), "")
-    return File(name, info["size"] or 0, f"{info['size']}-{version}")
+def _tag(info: Info) -> object:
+    return next((info[key] for key in _STAMP_KEYS if info.get(key)), "")
+
+
+def _version(info: Info) -> int:
+    """Listings and answers differ in whether they quote an ETag, or call it weak."""
+    tag = str(info.get("generation") or _tag(info)).removeprefix("W/").strip('"')
+    return xxhash.xxh3_64_intdigest(tag.encode(errors="replace")) or 1
+
+
+def _file(name: str, info: Info) -> File:
+    return File(name, info["size"] or 0, f"{info['size']}-{_tag(info)}", _version(info))

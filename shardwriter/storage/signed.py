@@ -1,74 +1,139 @@
 """Reads from S3 by plain HTTP on a signed URL.
 
 s3fs signs, routes and parses every request on one event loop, which costs ten times what the request
-itself does, and it asks for the size of a file before it reads it whole. Here it only signs, once for
-each file. Anything but the expected answer is left to s3fs, which knows about errors, redirects and retries.
+itself does. Here it only signs, once for each file. Anything but the expected answer is left to s3fs,
+which knows about errors and redirects.
 """
 
 import http.client
+import io
+import socket
 import ssl
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from functools import cache
+from typing import Any, cast
 from urllib.parse import SplitResult, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+from shardwriter.errors import CancelledError
+from shardwriter.storage.backend import Reply, range_header
+from shardwriter.storage.request import Request
+from shardwriter.storage.retry import POLL_S
 
 VALID_S = 900
-MOST_FAILURES = 200  # in a row: more than the idle connections that a server may have closed
+CONNECT_S = 5.0
 MOST_URLS = 4096
+# After so many reads in a row that only s3fs could make, it makes all of them for a while.
+MOST_DETOURS, REST_S = 200, 30.0
 
 
 class SignedReads:
-    def __init__(self, sign: Callable[[str, int], str]) -> None:
+    def __init__(self, sign: Callable[[Request, str, int], str]) -> None:
         self._sign, self._signing = sign, threading.Lock()
         self._urls: dict[str, tuple[SplitResult, float]] = {}
-        self._idle: list[http.client.HTTPConnection] = []
-        self._failures = 0
+        self._idle: list[_Connection] = []
+        self._detours, self._resting_until = 0, 0.0
+        self._proxied: bool | None = None
 
-    def __del__(self) -> None:
-        for connection in self._idle:
-            connection.close()
-
-    def read(self, path: str, timeout_s: float, span: range | None = None) -> bytes | None:
-        if self._failures >= MOST_FAILURES:
+    def read(self, request: Request, path: str, span: range | None) -> Reply | None:
+        if self._proxied or time.monotonic() < self._resting_until:
             return None
-        connection = None
         try:
-            url = self._url(path)
-            connection = self._connection(url, timeout_s)
-            headers = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
-            connection.request("GET", f"{url.path}?{url.query}", headers=headers)
-            response = connection.getresponse()
-            if response.status == (206 if span else 200):
-                data = response.read()
-                self._idle.append(connection)
-                self._failures = 0
-                return data
+            url = self._url(request, path)
+            if self._proxied is None:
+                self._proxied = url.scheme in getproxies() and not proxy_bypass(url.netloc)
+            if self._proxied:
+                return None
+            connection = self._connection(request, url)
+            if reply := connection.get(request, url, span):
+                if connection.reusable:
+                    self._idle.append(connection)
+                self._detours = 0
+                return reply
+        except (CancelledError, TimeoutError):
+            raise
         except Exception:  # s3fs meets the same fault next, and reports it
             pass
-        self._failures += 1
         self._urls.pop(path, None)
-        if connection:
-            connection.close()
         return None
 
-    def _url(self, path: str) -> SplitResult:
+    def note_detour(self) -> None:
+        """s3fs has read what this could not. An outage, in which both fail, does not count."""
+        if time.monotonic() >= self._resting_until:
+            self._detours += 1
+            if self._detours >= MOST_DETOURS:
+                self._detours, self._resting_until = 0, time.monotonic() + REST_S
+
+    def _url(self, request: Request, path: str) -> SplitResult:
         with self._signing:
             url, renew_at = self._urls.get(path, (None, 0.0))
             if url is None or time.monotonic() > renew_at:
                 if len(self._urls) >= MOST_URLS:
                     self._urls.clear()
-                url = urlsplit(self._sign(path, VALID_S))
+                url = urlsplit(self._sign(request, path, VALID_S))
                 self._urls[path] = url, time.monotonic() + VALID_S / 2
             return url
 
-    def _connection(self, url: SplitResult, timeout_s: float) -> http.client.HTTPConnection:
+    def _connection(self, request: Request, url: SplitResult) -> "_Connection":
         try:
             return self._idle.pop()
         except IndexError:
-            if url.scheme == "https":
-                return http.client.HTTPSConnection(url.netloc, timeout=timeout_s, context=_tls())
-            return http.client.HTTPConnection(url.netloc, timeout=timeout_s)
+            return request.run(lambda: _Connection(url))
+
+
+class _Connection:
+    """`HTTPConnection` would wait for an answer out of a request's reach, so this sends its one line itself."""
+
+    def __init__(self, url: SplitResult) -> None:
+        secure = url.scheme == "https"
+        plain = socket.create_connection((url.hostname, url.port or (443 if secure else 80)), CONNECT_S)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = _tls().wrap_socket(plain, server_hostname=url.hostname) if secure else plain
+        self._socket.settimeout(POLL_S)
+        weakref.finalize(self, self._socket.close)
+        self.reusable = False
+
+    def get(self, request: Request, url: SplitResult, span: range | None) -> Reply | None:
+        # The signature covers the host without its scheme's usual port.
+        host = url.netloc.removesuffix(":443" if url.scheme == "https" else ":80")
+        headers = "".join(f"{name}: {value}\r\n" for name, value in {"Host": host, **range_header(span)}.items())
+        self._socket.sendall(f"GET {url.path}?{url.query} HTTP/1.1\r\n{headers}\r\n".encode())
+        with http.client.HTTPResponse(cast(socket.socket, _Watched(self._socket, request))) as response:
+            response.begin()
+            if response.status != (206 if span else 200):
+                return None
+            self.reusable = not response.will_close
+            tag = response.getheader("ETag")
+            return Reply(response.read(), {"ETag": tag} if tag else None)
+
+
+class _Watched(io.RawIOBase):
+    """A socket's incoming bytes. Between short waits for them, the request may give up."""
+
+    def __init__(self, connected: socket.socket, request: Request) -> None:
+        self._socket, self._request = connected, request
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        """All that `HTTPResponse` asks of a socket."""
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            try:
+                count = self._socket.recv_into(buffer)
+            except TimeoutError as error:
+                if error.errno:  # the kernel has given the connection up
+                    raise
+                self._request.check()
+            else:
+                self._request.heard()
+                return count
 
 
 @cache

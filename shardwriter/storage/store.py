@@ -1,24 +1,35 @@
 """What the rest of the project may ask of a folder."""
 
 import copy
+import os
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import IO, NamedTuple, Self, TypeVar
 
-from shardwriter.errors import StorageError
-from shardwriter.storage.retry import retry
+from shardwriter.errors import ChangedError, ExistsError, NotFoundError, StorageError
+from shardwriter.storage.lease import Lease
+from shardwriter.storage.retry import Patience, retry
 
 T = TypeVar("T")
 
 LEASE = ".shardwriter-lock"
+STAGED_NAME = re.compile(r".*\.[0-9a-f]{8}\.unfinished")
 
 
 class File(NamedTuple):
     name: str  # relative to the store, with forward slashes
     size: int
     stamp: str  # changes when the content does: size with modification time or ETag
+    # These serve `Store.pinned`, and are never stored. Zero stands for unknown.
+    version: int = 0  # 64 bits of the modification time or ETag
+    ctime: int = 0  # local only: unlike the modification time, no program can set it back
+
+
+def staged_name(name: str) -> str:
+    return f"{name}.{os.urandom(4).hex()}.unfinished"
 
 
 def redact(url: str) -> str:
@@ -37,6 +48,15 @@ class Store(ABC):
 
     def __init__(self, url: str) -> None:
         self.url = redact(url)
+        self._pins: Mapping[str, File] = {}  # by path, so that they hold in the stores above and below
+        self._patience: Patience | None = None
+        self._lease: Lease | None = None
+
+    def __copy__(self) -> Self:
+        """Several times faster than `copy`'s own way, and there is one for every file that a build reads."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __str__(self) -> str:
         return self.url
@@ -56,7 +76,43 @@ class Store(ABC):
         return f"{self.root.rstrip('/')}/{name}" if name else self.root
 
     def _retry(self, verb: str, name: str, action: Callable[[], T]) -> T:
-        return retry(action, lambda: f"cannot {verb} {self.describe(name)}", self.remote)
+        try:
+            return retry(action, lambda: f"cannot {verb} {self.describe(name)}", self.remote, self._patience)
+        except NotFoundError as error:
+            if verb == "read" and self._pin(name):
+                raise self._changed(name, "has been deleted") from error
+            raise
+
+    def _pin(self, name: str) -> File | None:
+        return self._pins.get(self._path(name)) if self._pins else None
+
+    def _changed(self, name: str, how: str = "has changed") -> ChangedError:
+        return ChangedError(f"{self.describe(name)} {how} since it was listed; run the command again")
+
+    def _exists(self, name: str) -> ExistsError:
+        return ExistsError(
+            f"cannot create {self.describe(name)}: it is there already, so another build has written to {self}; "
+            "once that has ended, run the command again"
+        )
+
+    def pinned(self, *files: File) -> Self:
+        """A copy whose reads of these files, as `walk` or `stat` gave them, raise ChangedError once they are
+        replaced, rewritten or deleted. Making it asks nothing of the store, and it can be pickled."""
+        pinned = copy.copy(self)
+        known = {self._path(file.name): file for file in files if file.version or file.size}
+        pinned._pins = {**self._pins, **known}
+        return pinned
+
+    @abstractmethod
+    def check_unchanged(self, *files: File) -> None:
+        """Raise ChangedError unless all are still as they were listed."""
+
+    def patient(self, seconds: float, cancelled: threading.Event) -> Self:
+        """A copy whose calls try again for so long, and raise CancelledError soon after `cancelled` is set.
+        In another process it keeps the time, and the event does not reach it."""
+        patient = copy.copy(self)
+        patient._patience = Patience(seconds, cancelled)
+        return patient
 
     def below(self, folder: str) -> Self:
         """The store of a folder inside this one."""
@@ -91,6 +147,10 @@ class Store(ABC):
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         """Fewer than `size` bytes only where the file ends first."""
 
+    def read_start(self, name: str, size: int) -> bytes:
+        """Like `read_range` from 0, and also for a file that cannot seek."""
+        return self.read_range(name, 0, size)
+
     def forget(self, name: str) -> None:  # noqa: B027
         """Drop any copy of a file, which has turned out to be damaged."""
 
@@ -103,8 +163,11 @@ class Store(ABC):
         """A local scratch file, which `publish` turns into `name` and `discard` removes."""
 
     @abstractmethod
-    def publish(self, staged: IO[bytes], name: str) -> None:
-        """Readers see the whole file or none of it, after a power cut too."""
+    def publish(self, staged: IO[bytes], name: str, exclusive: bool = False) -> None:
+        """Readers see the whole file or none of it, after a power cut too.
+
+        With `exclusive`, a file that is there already stays as it is, and ExistsError is raised.
+        """
 
     def discard(self, staged: IO[bytes]) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
@@ -121,18 +184,31 @@ class Store(ABC):
     def lock(self) -> AbstractContextManager[None]:
         """Claim the folder for one writer, creating it if need be."""
 
-    def write(self, name: str, data: bytes) -> None:
-        self.write_with(name, lambda file: file.write(data))
+    @contextmanager
+    def _leased(self, put: Callable[[bytes, bool], bool]) -> Generator[None]:
+        """While it lasts, this store and its copies write and delete only if the lease is still theirs."""
+        with Lease(copy.copy(self), LEASE, put) as self._lease:
+            try:
+                yield
+            finally:
+                self._lease = None
+
+    def _check_lease(self) -> None:
+        if self._lease:
+            self._lease.check()
+
+    def write(self, name: str, data: bytes, exclusive: bool = False) -> None:
+        self.write_with(name, lambda file: file.write(data), exclusive)
 
     def write_in_place(self, name: str, data: bytes) -> None:
         """For a new file of many, where a later one says that all are whole. A kill may leave a part of it."""
         self.write(name, data)
 
-    def write_with(self, name: str, fill: Callable[[IO[bytes]], object]) -> None:
+    def write_with(self, name: str, fill: Callable[[IO[bytes]], object], exclusive: bool = False) -> None:
         staged = self.stage(name)
         try:
             fill(staged)
-            self.publish(staged, name)
+            self.publish(staged, name, exclusive)
         except OSError as error:
             raise StorageError(f"cannot write {self.describe(name)}: {error.strerror}") from error
         finally:

@@ -1,5 +1,6 @@
 """A folder at any depth, local or remote."""
 
+from array import array
 from collections.abc import Iterable
 from functools import partial
 
@@ -15,17 +16,22 @@ class FolderTree(Tree):
     def __init__(self, store: Store, files: Iterable[File]) -> None:
         super().__init__()
         self.store, self.remote = store, store.remote
+        self._versions, self._ctimes = array("Q"), array("Q")
         for file in files:
+            self._versions.append(file.version)
+            self._ctimes.append(file.ctime)
             self.add(file.name, file.size, string_code(file.stamp) if file.stamp else 0)
 
     def file(self, number: int) -> File:
-        return File(self.stored_name(number), self.sizes[number], str(self.stamps[number] or ""))
+        stamp = str(self.stamps[number] or "")
+        return File(self.stored_name(number), self.sizes[number], stamp, self._versions[number], self._ctimes[number])
 
     def reader(self, file: int) -> Read:
-        return partial(read_file, self.store, self.stored_name(file), self.sizes[file], not self.stamps[file])
+        name, broken_link = self.stored_name(file), not self.stamps[file]
+        return partial(read_file, self.store, name, self.sizes[file], broken_link, self._versions[file])
 
 
-def read_file(store: Store, name: str, size: int, broken_link: bool = False) -> bytes:
+def read_file(store: Store, name: str, size: int, broken_link: bool = False, version: int = 0) -> bytes:
     # Any other failure stops the build, which then resumes. As a reject, an unplugged disk or an
     # expired token would silently cost the rest of the data.
     shown = name or store.url.rpartition("/")[2]
@@ -33,9 +39,8 @@ def read_file(store: Store, name: str, size: int, broken_link: bool = False) -> 
         raise Rejected("unreadable", f"{shown} is a broken link")
     check_file_size(shown, size)
     try:
-        # Knowing the size halves the system calls. The byte more shows whether the file has grown since.
-        known = b"" if store.remote else store.read_range(name, 0, size + 1)
-        return known if known and len(known) == size else store.read(name)
+        # It is read in one piece, so its size and modification time say all that a ledger will: no ctime is needed.
+        return store.pinned(File(name, size, "", version)).read(name)
     except AccessError:
         if store.remote:
             raise
