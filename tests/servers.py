@@ -18,7 +18,7 @@ from urllib.parse import unquote, urlsplit
 from helpers import free_port
 
 FAULTS = ("reset", "503", "stall", "short", "corrupt")
-S3_KEY, S3_SECRET = "dummy", "dummy-secret"
+S3_KEY, S3_SECRET = "the-key", "the-secret"
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def test_text_to_image_killed_and_resumed_gives_the_same_losses(text_to_image, f
     strip = Image.open(tmp_path / "run" / "samples.png")
     assert strip.width > 2 * strip.height
 
-    command += ["--work", f"{s3.url}/run", "--storage-options", '{"key": "k", "secret": "the-secret"}']
+    command += ["--work", f"{s3.url}/run", "--storage-options", '{"key": "the-key", "secret": "the-secret"}']
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if line.startswith("step 18/"))
         process.kill()

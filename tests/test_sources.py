@@ -61,7 +61,7 @@ def test_shards_on_s3_with_other_credentials_than_the_destination(s3, shards, ou
         f"{s3.url}/laion/*.tar",
         f"memory://{s3.url[5:]}",
         storage_options={"nonsense": 1},
-        source_storage_options={"key": "a", "secret": "b"},
+        source_storage_options={"key": "the-key", "secret": "the-secret"},
     )
     assert [sample["key"] for sample in Dataset(f"memory://{s3.url[5:]}")] == [sample["key"] for sample in Dataset(out)]
 
