@@ -6,8 +6,10 @@ import zlib
 
 import numpy as np
 import pytest
-from helpers import build, distance, encoded, picture, real_photo, rejects, stored, write
+from helpers import build, distance, encoded, picture, real_photo, rejects, stored, tarred, write
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
+
+from shardwriter.loaders import Dataset
 
 
 @pytest.fixture
@@ -146,6 +148,64 @@ def test_a_jpeg_with_stray_bytes_between_its_segments_is_read(built):
     at = clean.index(b"\xff\xdb")
     images = built({"stray.jpg": clean[:at] + b"\0\0\0" + clean[at:]}, image_format="auto")
     assert distance(images["stray.jpg"], picture(0)) < 3
+
+
+def segment(marker, content):
+    return struct.pack(">BBH", 0xFF, marker, len(content) + 2) + content
+
+
+THUMBNAIL = encoded(picture(1, (8, 8)), comment="SECRET")
+BEFORE_THE_EXIF = {
+    "JFXX thumbnail": segment(0xE0, b"JFXX\0\x10" + THUMBNAIL),
+    "Photoshop thumbnail": segment(0xED, b"Photoshop 3.0\0" + THUMBNAIL),
+    "comment": segment(0xFE, b"SECRET \xff\xda"),
+    "padding": segment(0xFE, b"SECRET \xff\xda") + b"\xff\xff",
+    "stray bytes": segment(0xFE, b"\xff\xda") + b"SECRET",
+}
+
+
+@pytest.mark.parametrize("first", BEFORE_THE_EXIF)
+def test_no_segment_hides_an_orientation_or_a_profile(built, cli, tmp_path, out, first):
+    photo = picture(0, (60, 40))
+    plain = encoded(photo)
+    files = {"plain.jpg": plain, "turned.jpg": encoded(photo, exif=exif(6))}
+    files["swapped.jpg"] = encoded(photo, icc_profile=swapped_profile())
+    files = {name: data[:20] + BEFORE_THE_EXIF[first] + data[20:] for name, data in files.items()}
+    expected = {"plain": photo, "turned": photo.rotate(-90, expand=True), "swapped": np.asarray(photo)[..., ::-1]}
+    for name, image in built(files, image_format="jpg").items():
+        assert distance(image, expected[name.removesuffix(".jpg")]) < 5, name
+    assert stored(out)["plain.jpg"]["raw"]["jpg"] == plain
+    shards = write(tmp_path / "theirs", {"0.tar": tarred(files)})
+    assert cli("index", shards).status == 0
+    for sample in Dataset(shards):
+        assert distance(sample["image"].permute(1, 2, 0).numpy(), expected[sample["key"].removeprefix("0/")]) < 5
+
+
+def test_nothing_private_survives_anywhere_in_a_jpeg(built, out):
+    clean = encoded(picture(0), progressive=True)
+    second_scan = clean.index(b"\xff\xda", clean.index(b"\xff\xda") + 2)
+    hidden = {
+        "exif": segment(0xE1, b"Exif\0\0SECRET"),
+        "jfif": segment(0xE0, b"JFIF\0\1\1\0\0\1\0\1\2\1SECRET"),
+        "lines": segment(0xDC, b"SECRET"),
+        "extension": segment(0xF7, b"SECRET"),
+        "stray": b"SECRET",
+    }
+    places = {"header": 20, "scans": second_scan, "end": len(clean) - 2}
+    files = {
+        f"{name} {place}.jpg": clean[:at] + data + clean[at:]
+        for name, data in hidden.items()
+        for place, at in places.items()
+    }
+    assert {"exif scans.jpg", "lines header.jpg", "stray header.jpg"} <= built(files, image_format="jpg").keys()
+    assert [name for name, sample in stored(out).items() if b"SECRET" in sample["raw"]["jpg"]] == []
+
+
+def test_a_thumbnail_does_not_stand_in_for_the_end_of_a_cut_jpeg(built, out):
+    whole = encoded(picture(0), progressive=True)
+    cut = whole[:20] + BEFORE_THE_EXIF["JFXX thumbnail"] + whole[20 : whole.rindex(b"\xff\xda")]
+    assert list(built({"whole.jpg": whole, "cut.jpg": cut}, image_format="jpg")) == ["whole.jpg"]
+    assert rejects(out)["cut.jpg"]["reason"] == "truncated or damaged"
 
 
 def chunk(kind, content):

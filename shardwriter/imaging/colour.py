@@ -1,12 +1,14 @@
 """Any mode, depth, profile and transparency to 8-bit sRGB, or to grey where the image is grey."""
 
 import io
+import struct
 from functools import lru_cache
 
 import numpy as np
 from PIL import Image, ImageCms
 
 from shardwriter.imaging.geometry import Colour
+from shardwriter.imaging.primaries import refuse_hdr
 
 Transform = ImageCms.ImageCmsTransform
 
@@ -28,10 +30,11 @@ def transform_for(profile: bytes, space: str) -> Transform | None:
     """None where the profile is sRGB in effect. That is measured, because names say little."""
     try:
         parsed = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        _refuse_hdr_profile(profile)
         if (space, parsed.profile.xcolor_space.strip()) == ("L", "RGB"):
             return None  # Editors leave the colour profile on when they save in grey.
         transform = ImageCms.buildTransform(parsed, _SRGB, space, "RGB")
-    except (OSError, ImageCms.PyCMSError, ValueError) as error:
+    except (OSError, ImageCms.PyCMSError, ValueError, struct.error) as error:
         raise BrokenProfile from error
     if space not in ("L", "RGB"):
         return transform
@@ -39,6 +42,14 @@ def transform_for(profile: bytes, space: str) -> Transform | None:
     probe = Image.fromarray(np.stack(np.meshgrid(levels, levels, levels), -1).reshape(18, -1, 3)).convert(space)
     shift = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"), int)
     return transform if np.abs(shift).mean() > 0.5 else None
+
+
+def _refuse_hdr_profile(profile: bytes) -> None:
+    """Since ICC 4.4, a profile may name its transfer function in a cicp tag."""
+    count = int.from_bytes(profile[128:132])
+    for name, offset, _ in struct.iter_unpack(">4sII", profile[132 : 132 + 12 * count]):
+        if name == b"cicp":
+            refuse_hdr(*struct.unpack_from(">9xB", profile, offset))
 
 
 def apply_transform(image: Image.Image, transform: Transform | None) -> Image.Image:

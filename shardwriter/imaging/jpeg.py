@@ -13,14 +13,27 @@ SIGNATURE = b"\xff\xd8\xff"
 
 _NEXT_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _PLAIN_JFIF = b"\xff\xe0\x00\x10JFIF\x00\x01\x01\x00\x00\x01\x00\x01\x00\x00"
-_NOT_PLAIN = re.compile(rb"\xff[\xe1\xe2\xee]")  # EXIF or XMP, a profile, and Adobe's colour transform
-_END, _JFIF, _ADOBE, _COMMENT = 0xD9, 0xE0, 0xEE, 0xFE
+_END, _SCAN, _JFIF, _EXIF, _PROFILE, _ADOBE, _COMMENT = 0xD9, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE, 0xFE
+_CODING = frozenset([*range(0xC0, 0xD0), _SCAN, 0xDB, 0xDD])  # frames, scans, tables and the restart interval
+_METADATA = frozenset([*range(0xE0, 0xF0), _COMMENT])
+_PLAIN = (_CODING | _METADATA) - {_SCAN, _EXIF, _PROFILE, _ADOBE}  # XMP has the marker of EXIF
 # libjpeg only warns of these and fills in grey, and Pillow lets some of them by.
 _LOST_DATA = re.compile("premature end|bad huffman code|bad arithmetic code|instead of RST", re.IGNORECASE)
 
 
 def is_plain(data: bytes) -> bool:
-    return data.startswith(SIGNATURE) and not _NOT_PLAIN.search(data, 0, data.find(b"\xff\xda"))
+    """Whether it is a JPEG in which nothing before the first scan can turn it or change its colours.
+
+    This steps from segment to segment, since a thumbnail inside one has markers of its own."""
+    if not data.startswith(SIGNATURE):
+        return False
+    at = 2
+    try:
+        while data[at] == 0xFF and data[at + 1] in _PLAIN:
+            at += 2 + 256 * data[at + 2] + data[at + 3]
+        return data[at] == 0xFF and data[at + 1] == _SCAN
+    except IndexError:
+        return False
 
 
 def header(data: bytes) -> Header | None:
@@ -44,22 +57,28 @@ def decode(data: bytes, size: Size, grey: bool, shrink: int) -> np.ndarray | Non
     return pixels if pixels.shape[:2] == (height, width) else None
 
 
-def strip(data: bytes) -> bytes:
-    """The same compressed image without EXIF, XMP, profiles, comments, thumbnails or a trailer."""
-    kept, position = [data[:2]], 2
+def strip(data: bytes) -> bytes | None:
+    """The same compressed image without EXIF, XMP, profiles, comments, thumbnails or a trailer.
+
+    None for a file that has no end, or a segment of unknown use."""
+    kept, position, in_scan = [data[:2]], 2, False
     while match := _NEXT_MARKER.search(data, position):
         start = match.start()
-        kept.append(data[position:start])  # compressed data, if a scan header came last
+        if in_scan:
+            kept.append(data[position:start])
         marker = data[start + 1]
         if marker == _END:
-            break
-        position = start + 2 + int.from_bytes(data[start + 2 : start + 4], "big")
+            return b"".join([*kept, b"\xff\xd9"])
+        position = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        in_scan = marker == _SCAN
         content = data[start + 4 : position]
+        if marker in _CODING:
+            kept.append(data[start:position])
         # These two say which colour transform applies, so they stay, cut down to that.
-        if marker == _JFIF and content.startswith(b"JFIF\0"):
+        elif marker == _JFIF and content.startswith(b"JFIF\0"):
             kept.append(_PLAIN_JFIF)
         elif marker == _ADOBE and content.startswith(b"Adobe") and len(content) >= 12:
             kept.append(b"\xff\xee\x00\x0e" + content[:12])
-        elif marker != _COMMENT and not 0xE0 <= marker <= 0xEF:
-            kept.append(data[start:position])
-    return b"".join([*kept, b"\xff\xd9"])
+        elif marker not in _METADATA:
+            return None
+    return None

@@ -11,6 +11,7 @@ from shardwriter.imaging import colour, formats, jpeg, png
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.budget import decoding
 from shardwriter.imaging.geometry import Geometry, Placement
+from shardwriter.imaging.profiles import profile_of
 from shardwriter.imaging.resize import Box, centre_on, resize
 
 # What makes each EXIF orientation upright: mirror left to right, mirror top to bottom, then transpose.
@@ -78,10 +79,11 @@ class Picture:
                 return stripped if png.is_sound(stripped := png.strip(self._source), self._plain) else None
         if image_format != "jpg" or not data:
             return None
-        stripped = jpeg.strip(data) if b"\xff\xd9" in data else data
+        if (bare := jpeg.strip(data)) is None:
+            return None
         with decoding(self._cost(8)):  # The smallest scale still decodes every compressed bit.
-            sound = jpeg.decode(stripped, self.size, grey=True, shrink=8 if min(self.size) >= 64 else 1)
-        return None if sound is None else stripped
+            sound = jpeg.decode(bare, self.size, grey=True, shrink=8 if min(self.size) >= 64 else 1)
+        return None if sound is None else bare
 
     def render(self, placement: Placement, geometry: Geometry) -> np.ndarray:
         # Turning and, on the fast paths, colour conversion come after the resize, where there are fewer pixels.
@@ -125,7 +127,9 @@ class Picture:
         image = self._image
         formats.check_size(*image.size)
         self._turn = _TURNS.get(self._orientation(), _UPRIGHT)
-        if profile := image.info.get("icc_profile"):
+        with _rejecting():
+            profile = profile_of(image, self._source if isinstance(self._source, bytes) else None)
+        if profile:
             self._use_profile(profile, colour.colour_space(image))
         return (image.height, image.width) if self._turn[2] else image.size
 

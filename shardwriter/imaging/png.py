@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 from isal import isal_zlib
 
+from shardwriter.imaging import primaries
 from shardwriter.imaging.formats import Header
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -17,6 +18,8 @@ _END = b"\0\0\0\0IEND\xaeB`\x82"
 _CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # by depth, colour type, compression, filtering and interlacing
 _NOT_PLAIN = (b"tRNS", b"acTL")
 _MAY_TURN = (b"exif\0", b"Raw profile", b"XML:com.adobe.xmp")  # how the text chunks with an orientation start
+_COLOUR_CHUNK_BYTES = {b"cICP": 4, b"sRGB": 1, b"cHRM": 32, b"gAMA": 4}
+_FIXED_POINT = 100_000
 _MOST_PROFILE_BYTES = 1 << 20
 _LAST_FILTER = 4
 
@@ -25,15 +28,46 @@ def header(data: bytes) -> Header | None:
     """None for any other file, which Pillow may read."""
     if not data.startswith(_START) or not (channels := _CHANNELS.get(data[24:29])):
         return None
-    size, profile = struct.unpack_from(">II", data, len(_START)), None
+    size, grey = struct.unpack_from(">II", data, len(_START)), channels == 1
+    embedded, described = None, False
     for kind, start, end in _chunks(data):
         if kind == b"IEND":
-            return Header(size, channels == 1, profile) if max(size) <= LONGEST_SIDE else None
+            if max(size) > LONGEST_SIDE:
+                return None
+            return Header(size, grey, profile(data, embedded, grey) if described else embedded)
         if kind in _NOT_PLAIN or _may_turn(data, kind, start):
             return None
-        if kind == b"iCCP" and (end - start > _MOST_PROFILE_BYTES or not (profile := _profile(data[start + 8 : end]))):
-            return None
+        if kind == b"iCCP":
+            embedded = _embedded_profile(data[start + 8 : end]) if end - start <= _MOST_PROFILE_BYTES else None
+            if not embedded:
+                return None
+        elif kind in (b"cICP", b"cHRM"):
+            described = True
     return None
+
+
+def profile(data: bytes, embedded: bytes | None, grey: bool) -> bytes | None:
+    """The ICC profile that applies, or None for sRGB. PNG ranks its chunks: cICP, iCCP, sRGB, and then cHRM.
+
+    gAMA counts only beside primaries other than sRGB's. Alone it is often a program's default, or marks
+    a depth map or a mask, whose values must stay as they are.
+    """
+    chunks: dict[bytes, bytes] = {}
+    for kind, start, end in _chunks(data):
+        if kind == b"IDAT":
+            break
+        if _COLOUR_CHUNK_BYTES.get(kind) == len(content := data[start + 8 : end - 4]):
+            chunks.setdefault(kind, content)
+    if b"cICP" in chunks:
+        primaries_code, transfer, _, full_range = chunks[b"cICP"]
+        points = primaries.CodePoints(primaries_code, transfer, bool(full_range))
+        if points.specified:
+            return primaries.profile_of_code_points(points, grey)
+    if embedded or grey or b"sRGB" in chunks or b"cHRM" not in chunks:
+        return embedded
+    chromaticities = tuple(value / _FIXED_POINT for value in struct.unpack(">8I", chunks[b"cHRM"]))
+    encoding_gamma = int.from_bytes(chunks.get(b"gAMA", b""))
+    return primaries.profile_of_primaries(chromaticities, _FIXED_POINT / encoding_gamma if encoding_gamma else None)
 
 
 def may_turn(data: bytes) -> bool:
@@ -82,7 +116,7 @@ def _may_turn(data: bytes, kind: bytes, start: int) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _profile(chunk: bytes) -> bytes:
+def _embedded_profile(chunk: bytes) -> bytes:
     return _inflated(chunk.partition(b"\0")[2][1:-4], _MOST_PROFILE_BYTES)
 
 

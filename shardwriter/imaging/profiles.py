@@ -1,0 +1,41 @@
+"""Which colour space an opened image is in, by whatever means its format has to say so."""
+
+from PIL import ExifTags, Image
+
+from shardwriter.imaging import colour, heif, png, primaries
+
+_UNCALIBRATED = 0xFFFF
+_ADOBE_RGB_INDEX = "R03"
+
+
+def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
+    """An ICC profile, or None for sRGB. `data` is the image's file, where that is at hand."""
+    embedded: bytes | None = image.info.get("icc_profile")
+    grey = colour.colour_space(image) == "L"
+    if image.format == "PNG" and data:
+        return png.profile(data, embedded, grey)
+    points = None
+    if image.format in ("AVIF", "HEIF") and data:
+        points = heif.code_points(data)
+    if not points and (nclx := image.info.get("nclx_profile")):
+        points = primaries.CodePoints(nclx["color_primaries"], nclx["transfer_characteristics"])
+    if points:
+        primaries.refuse_hdr(points.transfer)
+        return embedded or primaries.profile_of_code_points(points, grey)
+    if not embedded and image.mode == "RGB" and _is_camera_adobe_rgb(image):
+        return primaries.adobe_rgb()
+    return embedded
+
+
+def _is_camera_adobe_rgb(image: Image.Image) -> bool:
+    """A camera that is set to Adobe RGB embeds no profile, and says so in two EXIF tags."""
+    exif = image.info.get("exif")
+    if not isinstance(exif, bytes) or _ADOBE_RGB_INDEX.encode() not in exif:  # spares parsing nearly all
+        return False
+    try:
+        tags = image.getexif()
+        space = tags.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.ColorSpace)
+        index = tags.get_ifd(ExifTags.IFD.Interop).get(ExifTags.Interop.InteropIndex)
+    except Exception:  # Pillow reports bad EXIF through many kinds of exception.
+        return False
+    return bool(space == _UNCALIBRATED and index == _ADOBE_RGB_INDEX)
