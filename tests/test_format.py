@@ -12,7 +12,7 @@ import webdataset
 from braceexpand import braceexpand
 from helpers import members, stored
 
-from shardwriter.errors import DamagedError, DatasetError
+from shardwriter.errors import DamagedError, DatasetError, Rejected
 from shardwriter.format import tar
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.names import brace_pattern, sample_key, shard_name
@@ -79,6 +79,30 @@ def test_the_pattern_names_exactly_the_shards(numbers):
 def test_arrays_are_what_numpy_reads(array):
     assert np.array_equal(np.load(io.BytesIO(to_npy(array))), array)
     assert np.array_equal(from_npy(to_npy(array)), array)
+
+
+def npy_file(descr="'<f4'", shape="(2,)", values=bytes(8)):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}".encode()
+    return b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header + values
+
+
+@pytest.mark.parametrize(
+    ("data", "told"),
+    [
+        (b"", "not an npy file"),
+        (b"<html>404</html>", "not an npy file"),
+        (npy_file(values=bytes(7)), "too few"),
+        (npy_file(shape="(-1,)"), "not an npy file"),
+        (npy_file(shape="(2,"), "not an npy file"),
+        (npy_file(descr="'|O'", values=bytes(16)), "pickled"),
+        (npy_file(descr="'2i2'"), "no array has"),
+        (npy_file(descr="'V0'"), "no array has"),
+    ],
+)
+def test_a_bad_array_is_rejected_with_the_cause(data, told):
+    assert from_npy(npy_file()).tolist() == [0, 0]
+    with pytest.raises(Rejected, match=told):
+        from_npy(data)
 
 
 @pytest.mark.parametrize("pattern", ["manifest.json", "table-*", "shard-000001.index"])

@@ -8,12 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
+from shardwriter.errors import Rejected, one_line
+
 
 class Header(NamedTuple):
     raw: bytes
     dtype: np.dtype
     shape: tuple[int, ...]
     fortran_order: bool
+    size: int  # in bytes, of the header and the values
 
 
 def to_npy(array: np.ndarray) -> bytes:
@@ -30,8 +33,12 @@ def from_npy(data: bytes) -> np.ndarray:
 
 
 def read_header(data: bytes) -> Header:
-    start = 10 if data[6] == 1 else 12
-    return _parse_header(data[: start + int.from_bytes(data[8:start], "little")])
+    """Raises Rejected unless `data` holds a whole array. Other people's shards may have anything."""
+    start = 10 if data[6:7] == b"\1" else 12
+    header = _parse_header(data[: start + int.from_bytes(data[8:start], "little")])
+    if len(data) < header.size:
+        raise Rejected("bad array", f"it has {len(data):,} bytes, too few for {header.dtype} of shape {header.shape}")
+    return header
 
 
 @lru_cache(maxsize=1024)
@@ -45,7 +52,15 @@ def _write_header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
 @lru_cache(maxsize=1024)
 def _parse_header(raw: bytes) -> Header:
     file = io.BytesIO(raw)
-    major, _ = npy_format.read_magic(file)
-    read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-    shape, fortran_order, dtype = read(file)
-    return Header(raw, dtype, shape, fortran_order)
+    try:
+        major, _ = npy_format.read_magic(file)
+        read = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
+        np.broadcast_to(np.empty((), "u1"), shape)  # refuses a shape that no array can have
+    except Exception as error:  # numpy reads the header as Python source, and lets any error of that through.
+        raise Rejected("bad array", f"it is not an npy file: {one_line(error)}") from error
+    if dtype.hasobject:
+        raise Rejected("bad array", "it holds pickled objects, which are never loaded: save an array of numbers")
+    if dtype.shape or not dtype.itemsize:
+        raise Rejected("bad array", f"no array has values of the type {dtype}")
+    return Header(raw, dtype, shape, fortran_order, len(raw) + math.prod(shape) * dtype.itemsize)
