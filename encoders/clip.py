@@ -1,6 +1,5 @@
 """Image and text features from an open_clip model, as the model returns them."""
 
-import os
 import re
 import threading
 from collections import Counter
@@ -12,12 +11,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from shardwriter.encoders.clip_files import read_clip
 from shardwriter.encoders.clip_towers import encode_image, encode_text, place
-from shardwriter.encoders.locate import is_local, public_name, split_architecture
+from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.protocol import Encoder
-from shardwriter.encoders.runtime import Runtime, loading, weights_hash
-from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.encoders.runtime import Runtime, weights_hash
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.imaging.colour import as_image
 from shardwriter.options import BuildOptions
@@ -25,15 +24,15 @@ from shardwriter.options import BuildOptions
 
 def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
     runtime = Runtime.choose(options)
-    clip, preprocess, tokenizer = _read(model)
+    clip, preprocess, tokenizer = read_clip(model)
     activations = sorted({type(module).__name__ for module in clip.modules() if "GELU" in type(module).__name__})
     identity = {
         "model": public_name(model),
         "weights": weights_hash(clip.state_dict().items()),
         "activation": " ".join(activations),
-        "precision": runtime.precision,
+        "precision": runtime.precision_of(clip),
     }
-    network = Model(clip, lambda: _read(model)[0], partial(place, runtime.device), runtime)
+    network = Model(clip, lambda: read_clip(model)[0], partial(place, runtime.device), runtime)
     batch_size = options.batch_size or (32 if runtime.on_cpu else 256)
     side = getattr(clip.visual, "image_size", 224)
     crops = Crops(options.clip_crops, side if isinstance(side, int) else side[0])
@@ -139,27 +138,3 @@ class TextEncoder:
         middle = len(text) // 2
         cut = space if (space := text.rfind(" ", middle // 2, middle + 1)) > 0 else middle
         return self._halve(text[:cut].strip()) + self._halve(text[cut:].strip())
-
-
-def _read(model: str) -> tuple[Any, Any, Any]:
-    with loading("--clip", model):
-        import open_clip
-
-        architecture, weights = split_architecture(model)
-        local = os.path.expanduser(weights) if is_local(weights) else None
-        if architecture is None and (local or "/" in weights):
-            name, arguments = f"local-dir:{local}" if local else f"hf-hub:{weights}", {}
-        else:
-            name, arguments = architecture or weights, {"pretrained": local or weights}
-            if name not in open_clip.list_models():
-                hint = did_you_mean(name, open_clip.list_models())
-                raise OptionError(f"--clip {model}: open_clip has no architecture {name!r}{hint}")
-            tags = open_clip.list_pretrained_tags_by_model(name)
-            if not local and weights not in tags:
-                raise OptionError(
-                    f"--clip {model}: name the weights as {name}:TAG, with a file or one of {', '.join(tags)}"
-                )
-            # open_clip only warns when weights trained with QuickGELU meet an architecture without it.
-            arguments["force_quick_gelu"] = open_clip.get_pretrained_cfg(name, weights).get("quick_gelu", False)
-        clip, preprocess = open_clip.create_model_from_pretrained(name, **arguments)
-        return clip.eval(), preprocess, open_clip.get_tokenizer(name)

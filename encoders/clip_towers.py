@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from shardwriter.encoders.runtime import cast
+
 
 def place(device: torch.device, clip: Any, dtype: torch.dtype) -> Any:
     """The layer that reads the pixels stays in float32. It is cheap, and most of the error comes from it."""
     stem = _stem(clip)
     exact = {} if stem is None else {name: weights.to(device) for name, weights in stem.state_dict().items()}
-    clip.to(device, dtype)
+    cast(clip, device, dtype)
     if stem is not None:
         stem.float().load_state_dict(exact)
         stem.register_forward_hook(lambda module, inputs, output: output.to(dtype))

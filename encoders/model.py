@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator, Iterable
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class Model:
         next batch overlap with computing the present one.
         """
         started, given, queued = time.monotonic(), [], []
-        with torch.inference_mode(), _float32_exactly(self._exact):
+        with torch.inference_mode(), _float32_exactly() if self._exact else nullcontext():
             for batch in batches:
                 given.append(batch)
                 queued.append(self._forward(forward, batch))
@@ -84,11 +84,20 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextmanager
-def _float32_exactly(wanted: bool) -> Generator[None]:
-    """cuDNN rounds float32 convolutions to 10 bits unless it is told not to."""
-    allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = allowed and not wanted
-    try:
+def _float32_exactly() -> Generator[None]:
+    """cuDNN rounds float32 convolutions to 10 bits by default, and the host program may have allowed more rounding."""
+    backends: Any = torch.backends
+    wanted: list[tuple[Any, str, Any]]
+    if hasattr(backends, "fp32_precision"):  # from torch 2.9, where the older flags raise once these are set
+        # A setting that was never made reads as its parent's. Going from the top, those follow by themselves, and
+        # only what the host has set is changed and put back.
+        leaves = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+        wanted = [(level, "fp32_precision", "ieee") for level in (backends, backends.cudnn, *leaves)]
+    else:
+        wanted = [(backends.cudnn, "allow_tf32", False)]
+    with ExitStack() as restore:
+        for level, name, value in wanted:
+            if (before := getattr(level, name)) != value:
+                restore.callback(setattr, level, name, before)
+                setattr(level, name, value)
         yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = allowed

@@ -34,6 +34,35 @@ class Runtime:
     def on_cpu(self) -> bool:
         return self.device.type == "cpu"
 
+    def precision_of(self, network: torch.nn.Module) -> str:
+        """What an identity records for a network that goes through `cast`."""
+        return f"{self.precision}-mixed" if _kept_in_float32(network, self.dtype) else self.precision
+
+
+def cast(network: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    """Like `network.to`, but the layers that transformers keeps in float32, since they overflow, stay so."""
+    kept = _kept_in_float32(network, dtype)
+    exact = [(weights, weights.data) for layer in kept for weights in layer.parameters()]
+    for weights, _ in exact:
+        weights.data = torch.empty(0)  # or the device would have to hold them twice
+    network.to(device, dtype)
+    for weights, values in exact:
+        weights.data = values.to(device)
+    if kept:
+        # T5 hides an overflow of its residual stream by clamping it, if that stream is float16. In float32, one
+        # reaches the output, and the batch is redone.
+        for module in network.modules():
+            if type(module).__name__.endswith("T5Attention"):
+                module.get_submodule("o").register_forward_hook(lambda module, inputs, output: output.float())
+    return network
+
+
+def _kept_in_float32(network: torch.nn.Module, dtype: torch.dtype) -> list[torch.nn.Module]:
+    if dtype != torch.float16:
+        return []
+    names = {name for module in network.modules() for name in getattr(module, "_keep_in_fp32_modules", None) or ()}
+    return [module for path, module in network.named_modules() if path.rpartition(".")[2] in names]
+
 
 def weights_hash(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
     """Of the values, so that the file format and the place they came from do not matter."""

@@ -1,68 +1,52 @@
 """Per-token hidden states from transformers' CLIP and T5 encoders, alone or as a pipeline joins them."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from shardwriter.encoders.locate import public_name, split_architecture
+from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
-from shardwriter.encoders.runtime import Runtime, loading, weights_hash
+from shardwriter.encoders.runtime import Runtime, cast, loading, weights_hash
+from shardwriter.encoders.text_files import CLASSES, TextModel
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
 from shardwriter.options import BuildOptions
 
-# The class of each encoder, in the order of a pipeline's text_encoder/ and text_encoder_2/.
-_PRESETS = {
-    "sd": ("CLIPTextModel",),
-    "sdxl": ("CLIPTextModel", "CLIPTextModelWithProjection"),
-    "flux": ("CLIPTextModel", "T5EncoderModel"),
-    "clip": ("CLIPTextModel",),
-    "t5": ("T5EncoderModel",),
-}
-_PIPELINES = {"StableDiffusionPipeline": "sd", "StableDiffusionXLPipeline": "sdxl", "FluxPipeline": "flux"}
 _T5_LENGTH = 512
 
 
 def load_text_encoder(model: str, options: BuildOptions) -> list["HiddenStateEncoder"]:
     runtime = Runtime.choose(options)
-    preset, where = split_architecture(model)
-    where = os.path.expanduser(where)
     with loading("--text-encoder", model):
-        import transformers
-
-        preset = preset or _recognise(where)
-        if preset not in _PRESETS:
-            raise OptionError(f"--text-encoder {model}: the preset before the colon is one of {', '.join(_PRESETS)}")
-        folders = _folders("tokenizer", preset)
-        tokenizers = [transformers.AutoTokenizer.from_pretrained(where, subfolder=folder) for folder in folders]
-    read = partial(_read, model, where, preset)
-    networks = read()
+        files = TextModel.find(model)
+        networks = files.read_networks()
+        preset, tokenizers = files.preset, files.read_tokenizers(networks)
     lengths = [
         options.text_length or _T5_LENGTH
         if name == "T5EncoderModel"
         else min(tokenizer.model_max_length, network.config.max_position_embeddings)
-        for name, tokenizer, network in zip(_PRESETS[preset], tokenizers, networks)
+        for name, tokenizer, network in zip(CLASSES[preset], tokenizers, networks)
     ]
     if options.text_length and preset not in ("t5", "flux"):
         if options.text_length > min(lengths):
             raise OptionError(f"--text-length {options.text_length} is more than this model's {min(lengths)}")
         lengths = [options.text_length] * len(lengths)
-    identity = {
+    identity: dict[str, Any] = {
         "model": public_name(model),
         "weights": weights_hash(networks.state_dict().items()),
         "vocabularies": fingerprint([tokenizer.get_vocab() for tokenizer in tokenizers]),
         "activations": [getattr(network.config, "hidden_act", None) for network in networks],
         "preset": preset,
         "lengths": lengths,
-        "precision": runtime.precision,
+        "precision": runtime.precision_of(networks),
     }
-    network = Model(networks, read, lambda some, dtype: some.to(runtime.device, dtype), runtime)
+    if preset == "sd" and getattr(networks[0].config, "use_attention_mask", False):
+        identity["attention_mask"] = True
+    network = Model(networks, files.read_networks, lambda some, dtype: cast(some, runtime.device, dtype), runtime)
     return [HiddenStateEncoder(network, tokenizers, identity, options.batch_size or (4 if runtime.on_cpu else 32))]
 
 
@@ -97,50 +81,13 @@ class HiddenStateEncoder:
         return [{name: rows.numpy() for name, rows in zip(self.fields, own)} for own in zip(*columns)]
 
     def _forward(self, networks: Any, packed: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The pipelines pass no attention mask, and their models were trained on what comes of that."""
+        """The pipelines pass no attention mask unless a config asks for it, and their models were trained that way."""
         *ids, mask = packed.split([*self._lengths, self._lengths[-1]], dim=1)
         if self._preset == "t5":
             return networks[0](ids[0], attention_mask=mask).last_hidden_state, mask.bool()
         if self._preset == "sdxl":
             outputs = [network(some, output_hidden_states=True) for network, some in zip(networks, ids)]
             return torch.cat([one.hidden_states[-2] for one in outputs], dim=-1), mask.bool(), outputs[1].text_embeds
-        clip = networks[0](ids[0])
+        clip = networks[0](ids[0], attention_mask=mask if self.identity.get("attention_mask") else None)
         hidden = networks[1](ids[1]).last_hidden_state if self._preset == "flux" else clip.last_hidden_state
         return hidden, mask.bool(), clip.pooler_output
-
-
-def _recognise(where: str) -> str:
-    import diffusers
-    import transformers
-
-    try:
-        kind = diffusers.DiffusionPipeline.load_config(where)["_class_name"]
-    except OSError:
-        kind = transformers.AutoConfig.from_pretrained(where).model_type
-    preset = _PIPELINES.get(kind) or {"clip": "clip", "clip_text_model": "clip", "t5": "t5"}.get(kind)
-    if preset is None:
-        raise OptionError(
-            f"--text-encoder {where} is a {kind}: put its preset first, as in sdxl:{where}, from {', '.join(_PRESETS)}"
-        )
-    return preset
-
-
-def _folders(name: str, preset: str) -> list[str]:
-    return [""] if preset in ("clip", "t5") else [name, f"{name}_2"][: len(_PRESETS[preset])]
-
-
-def _read(model: str, where: str, preset: str) -> Any:
-    networks = torch.nn.ModuleList()
-    with loading("--text-encoder", model):
-        import transformers
-
-        for name, folder in zip(_PRESETS[preset], _folders("text_encoder", preset)):
-            network, report = getattr(transformers, name).from_pretrained(
-                where, subfolder=folder, output_loading_info=True
-            )
-            if report["missing_keys"]:
-                raise OptionError(
-                    f"--text-encoder {model} lacks weights of {name}, such as {min(report['missing_keys'])}"
-                )
-            networks.append(network.float())
-    return networks.eval()

@@ -11,8 +11,9 @@ import torch
 from shardwriter.encoders import autoencoders
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
+from shardwriter.encoders.normalisation import normalisation_of
 from shardwriter.encoders.runtime import Runtime, weights_hash
-from shardwriter.encoders.vae_files import read_vae
+from shardwriter.encoders.vae_files import pipeline_of, read_vae
 from shardwriter.errors import OptionError
 from shardwriter.imaging.codec import as_rgb
 from shardwriter.imaging.geometry import Geometry
@@ -26,6 +27,8 @@ BATCHES_PER_CHUNK = 8  # a chunk holds several buckets, and each should fill a b
 def load_vae(model: str, options: BuildOptions, geometry: Geometry) -> list["LatentEncoder"]:
     runtime, read = Runtime.choose(options), partial(read_vae, model, options.vae_family)
     vae = read()
+    if (channels := autoencoders.input_channels(vae)) != 3:
+        raise OptionError(f"--vae {model} takes {channels} channels, and an image has 3")
     _check_stride(autoencoders.stride_of(vae), geometry)
     if options.latent_std and type(vae).__name__ not in autoencoders.WITH_POSTERIOR:
         raise OptionError(f"--latent-std needs a variational autoencoder, and --vae {model} is {type(vae).__name__}")
@@ -34,7 +37,7 @@ def load_vae(model: str, options: BuildOptions, geometry: Geometry) -> list["Lat
         "weights": weights_hash(vae.state_dict().items()),
         "layers": f"{vae.config.get('act_fn')} {vae.config.get('norm_num_groups')}",  # what the weights do not show
         "precision": runtime.precision,
-        **autoencoders.normalisation_of(vae, model, options.vae_shift, options.vae_scale)._asdict(),
+        **normalisation_of(vae, pipeline_of(model, options.vae_family), options),
     }
     network = Model(vae, read, partial(_place, runtime.device), runtime, compiles=True)
     width, height = options.size or options.buckets or max(geometry.given)
@@ -73,7 +76,8 @@ class LatentEncoder:
     def _forward(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # The mirror of a latent is far from the latent of the mirror, so it is the pixels that flip.
         pixels = (pixels.flip(2) if self._flip else pixels).permute(0, 3, 1, 2) / 127.5 - 1
-        return autoencoders.encode(vae, pixels.to(next(vae.encoder.parameters()).dtype), len(self.fields) > 1)
+        pixels = pixels.to(next(vae.encoder.parameters()).dtype)
+        return autoencoders.encode(vae, pixels, len(self.fields) > 1, self.identity.get("packing"))
 
 
 def _check_stride(stride: int, geometry: Geometry) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from shardwriter.encoders.autoencoders import CLASSES
-from shardwriter.encoders.locate import is_local
+from shardwriter.encoders.locate import is_local, pipeline_above
+from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
 from shardwriter.errors import OptionError
 
@@ -22,6 +23,7 @@ _FAMILIES = {
     "flux": {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159},
 }
 _CHECKPOINT_PREFIXES = ("first_stage_model.", "vae.")
+_SUBFOLDERS = ("vae", "movq", "vqvae")  # where pipelines keep their autoencoder
 
 
 def read_vae(model: str, family: str | None, decoder: bool = False) -> Any:
@@ -48,20 +50,39 @@ def read_vae(model: str, family: str | None, decoder: bool = False) -> Any:
     return vae.eval()
 
 
+def pipeline_of(model: str, family: str | None) -> Pipeline | None:
+    """The pipeline that the autoencoder is a part of, as far as its place shows."""
+    if family in _FAMILIES:
+        return None
+    with loading("--vae", model):
+        where = os.path.expanduser(family or model)
+        if os.path.isfile(where):
+            where = os.path.dirname(os.path.abspath(where))
+        in_subfolder = _config(where)[2] is not None
+        if not is_local(where):
+            # Without the hub, a pipeline's index may be missing from the cache. Its VAE must not pass for a lone one.
+            return (pipeline_at(where) or Pipeline("pipeline of unknown class")) if in_subfolder else None
+        if in_subfolder:
+            return pipeline_at(where)
+        above = pipeline_above(where)
+        return pipeline_at(str(above)) if above else None
+
+
 def _config(where: str) -> tuple[Any, dict[str, Any], str | None]:
     """The class, its config, and the subfolder in which a pipeline keeps them."""
     import diffusers
 
-    try:
-        config, subfolder = diffusers.AutoencoderKL.load_config(where), None
-    except OSError as error:
+    errors = []
+    for subfolder in (None, *_SUBFOLDERS):
         try:
-            config, subfolder = diffusers.AutoencoderKL.load_config(where, subfolder="vae"), "vae"
-        except OSError:
-            raise error from None
-    if (name := config.get("_class_name")) not in CLASSES:
-        raise OptionError(f"{where} holds {name or 'no diffusers model'}, and --vae takes {', '.join(CLASSES)}")
-    return getattr(diffusers, name), config, subfolder
+            config = diffusers.AutoencoderKL.load_config(where, subfolder=subfolder)
+        except OSError as error:
+            errors.append(error)
+            continue
+        if (name := config.get("_class_name")) not in CLASSES:
+            raise OptionError(f"{where} holds {name or 'no diffusers model'}, and --vae takes {', '.join(CLASSES)}")
+        return getattr(diffusers, name), config, subfolder
+    raise errors[0]
 
 
 def _from_file(path: str, family: str | None) -> Any:

@@ -68,7 +68,7 @@ def inherit(
             fields = [field for field in identity["fields"] if field not in dropped and name not in dropped]
             # Both latents must come from one VAE.
             model = loaded.get(name) or loaded.get(name.removesuffix("_flip"))
-            same_model = model is None or meaning_of(identity) == meaning_of(model.identity)
+            same_model = model is None or _can_stand_for(identity, model.identity)
             if not same_model or not (same_pixels or identity["reads"] == "captions"):
                 if fields and name not in loaded:
                     say(f"Leaving out the {name} of {source.name}, since the pixels or the model change", options.quiet)
@@ -97,6 +97,12 @@ def inherit(
                 f"or pass --drop {name}"
             )
     return [*encoders, *(some[0] for some in offers.values())]
+
+
+def _can_stand_for(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Precision does not matter, unless a model that needs some layers in float32 ran without them."""
+    overflowed = stored.get("precision") == "fp16" and wanted.get("precision") == "fp16-mixed"
+    return meaning_of(stored) == meaning_of(wanted) and not overflowed
 
 
 def _keeps_pixels(source: OwnSource, geometry: Geometry) -> bool:

@@ -148,7 +148,8 @@ def _decoded(dataset: StoredDataset, model: str, places: Sequence[Place]) -> lis
         latent = sample.array("latent")
         assert latent is not None
         with torch.inference_mode():
-            pixels = autoencoders.decode(vae, torch.from_numpy(unnormalised(latent, identity))[None])[0]
+            latents = torch.from_numpy(unnormalised(latent, identity))[None]
+            pixels = autoencoders.decode(vae, latents, identity.get("packing"))[0]
         decoded = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).contiguous().numpy()
         pairs.append(
             {
