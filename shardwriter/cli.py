@@ -36,9 +36,28 @@ _BUILD_EXAMPLES = """examples:
 An interrupted build continues when you run the same command again."""
 
 
+class _Once(argparse.Action):
+    """Stores a value. argparse would keep the last of two, and drop the first unsaid."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        value = self.const if self.nargs == 0 else value
+        if option_string:
+            first_flag, first = parser.given.setdefault(self.dest, (option_string, value))
+            if first != value and self.nargs == 0:
+                raise OptionError(f"pass {first_flag} or {option_string}, not both")
+            if first != value:
+                shown = (
+                    "" if self.dest.endswith("storage_options") else f", {redact(str(first))} and {redact(str(value))}"
+                )
+                raise OptionError(f"{option_string} takes one value and was given two{shown}")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+        self.register("action", None, _Once)
+        self.given: dict[str, tuple[str, Any]] = {}  # the flag and value by option
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message} (see {self.prog} --help)")
@@ -63,6 +82,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ShardwriterError as error:
         print(f"shardwriter: error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, OptionError) else 1
+    except MemoryError:
+        print(
+            "shardwriter: error: out of memory; very large files need more of it, or fewer --workers", file=sys.stderr
+        )
+        return 1
     except KeyboardInterrupt:
         print("shardwriter: interrupted; run the same command to continue", file=sys.stderr)
         return 130
@@ -141,7 +165,7 @@ def _add_build_options(parser: argparse.ArgumentParser) -> None:
             continue
         if about["parse"] is values.flag:
             opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]  # to override a file
-            parser.add_argument(opposite, dest=option.name, action="store_false", default=SUPPRESS, help=SUPPRESS)
+            parser.add_argument(opposite, dest=option.name, nargs=0, const=False, default=SUPPRESS, help=SUPPRESS)
         groups[about["group"]].add_argument(flag, default=SUPPRESS, **_described(option))
 
 
@@ -153,7 +177,7 @@ def _described(option: Field[Any]) -> dict[str, Any]:
     if has_default and "(default" not in help:
         help += f" (default: {option.default})"
     if about["parse"] is values.flag:
-        kind = {"action": "store_true"}
+        kind = {"nargs": 0, "const": True}
     else:
         kind = {"metavar": about["metavar"]} | _KINDS.get(about["parse"], {})
     return kind | {"help": help.replace("%", "%%")}
