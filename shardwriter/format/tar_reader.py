@@ -1,18 +1,28 @@
 """Reads any tar in one forward pass. Unlike tarfile alone, it never takes a cut-off file for a whole one."""
 
 import bz2
+import errno
 import lzma
 import posixpath
 import struct
 import tarfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from isal import igzip, isal_zlib
 
-from shardwriter.errors import DamagedError
+from shardwriter.errors import BuildError, DamagedError, StorageError
 
+MAX_HEADER_BYTES = 1 << 20  # of a long name or a PAX header
+MAX_PADDING_BYTES = 4 << 20
+_EXTENSIONS = (
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+)
 READ_ERRORS: tuple[Any, ...] = (
     EOFError,
     OSError,
@@ -43,36 +53,67 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
     return next((wrap(file) for magic, wrap in _DECOMPRESSORS.items() if head.startswith(magic)), file)
 
 
+class _End(Exception):
+    """The file ends where a tar may."""
+
+
+class _Archive(tarfile.TarFile):
+    zeros = 0  # the bytes of zeros since the last member. They end a tar, and `cat` may have put another behind them.
+
+
 class _StrictInfo(tarfile.TarInfo):
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
+    def fromtarfile(cls, archive: Any) -> Any:
         try:
-            return super().fromtarfile(archive)
+            info = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":  # the block of zeros that ends a whole tar
+            if type(error).__name__ == "EOFHeaderError":  # a block of zeros, which tarfile is told to pass over
+                archive.zeros += tarfile.BLOCKSIZE
+                if archive.zeros > MAX_PADDING_BYTES:
+                    raise EOFError("it has megabytes of zeros, as a download that did not finish does") from error
                 raise
+            # Some programs leave old bytes in the rest of the last record.
+            if archive.zeros and len(archive.fileobj.read(tarfile.RECORDSIZE)) < tarfile.RECORDSIZE:
+                raise _End from error
             raise EOFError(error) from error
+        archive.zeros = 0
+        if info.size < 0:
+            raise ValueError(f"{info.name} has a negative size")
+        return info
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It would read a header's extension whole, whatever its size."""
+        if self.type in _EXTENSIONS and not 0 <= self.size <= MAX_HEADER_BYTES:
+            raise ValueError(f"a header has {self.size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 class TarReader:
     """Iterating gives the files and links. A member of a compressed tar must be read before the next."""
 
     def __init__(self, file: IO[bytes], name: str, encoding: str | None = None) -> None:
+        """`encoding` is that of the members' names, if it is not UTF-8."""
         self._name = name
-        with self._checked():
+        self._tar: tarfile.TarFile | None = None
+        with self._checked(), suppress(_End):
             self._file = decompressed(file)
             self.compressed = self._file is not file
-            self._tar = tarfile.TarFile(fileobj=self._file, tarinfo=_StrictInfo, encoding=encoding or "utf-8")
+            self._tar = _Archive(
+                fileobj=self._file, tarinfo=_StrictInfo, ignore_zeros=True, encoding=encoding or "utf-8"
+            )
 
     def __iter__(self) -> Iterator[TarMember]:
-        while True:
-            with self._checked():
-                info = self._tar.next()
-                while info is None and self.compressed and self._file.read(1 << 20):
-                    pass  # a compressed stream's checksum comes at its very end
+        while self._tar:
+            try:
+                with self._checked():
+                    info = self._tar.next()
+            except _End:
+                return
             if info is None:
                 return
             self._tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+            if info.issparse():  # its bytes do not lie in one piece
+                raise BuildError(f"{info.name} in {self._name} is a sparse file: pack the tar without --sparse")
             link = info.linkname if info.islnk() else ""
             if info.issym():
                 link = posixpath.normpath(posixpath.join(posixpath.dirname(info.name), info.linkname))
@@ -80,7 +121,7 @@ class TarReader:
                 yield TarMember(info.name, info.size, info.offset_data, link, info)
 
     def open(self, member: TarMember) -> IO[bytes]:
-        file = self._tar.extractfile(member.info)
+        file = self._tar and self._tar.extractfile(member.info)
         assert file
         return file
 
@@ -96,5 +137,7 @@ class TarReader:
     def _checked(self) -> Generator[None]:
         try:
             yield
-        except READ_ERRORS as error:
+        except (*READ_ERRORS, IndexError, OverflowError, RecursionError) as error:  # tarfile's, for odd headers
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the disk's, not the data's
+                raise StorageError(f"cannot read {self._name}: {error.strerror}") from error
             raise DamagedError(f"{self._name} is cut short, damaged or not a tar: {error}") from error
