@@ -2,8 +2,10 @@
 
 import io
 import json
+import struct
 import tarfile
 import zipfile
+import zlib
 
 import pytest
 from helpers import build, column, jpeg, rejects, stored, tarred, write, zipped
@@ -270,3 +272,94 @@ def test_numbered_class_folders_and_a_dated_kohya_project(tmp_path, out):
     assert labels(tmp_path / "named")["10/a.jpg"] == (10, "k")
     build(write(tmp_path / "k", {"2024_project/10_fox/a.jpg": jpeg(0)}), tmp_path / "kohya", source_type="kohya")
     assert Loader(tmp_path / "kohya").samples == 10
+
+
+@pytest.mark.parametrize("compression", ["", "gz"])
+def test_tars_joined_by_cat_are_read_to_the_end(tmp_path, out, compression):
+    joined = tarred({"a.jpg": jpeg(0)}, compression) + tarred({"b.jpg": jpeg(1)}, compression)
+    build(write(tmp_path, {"joined": joined}) / "joined", out)
+    assert {path: raw["jpg"] for path, raw in column(out, "raw").items()} == {"a.jpg": jpeg(0), "b.jpg": jpeg(1)}
+
+
+def test_zeros_in_a_tar_do_not_pass_for_its_end(tmp_path, out):
+    whole = tarred({f"{n}.jpg": jpeg(n) for n in range(40)})
+    with tarfile.open(fileobj=io.BytesIO(whole)) as tar:
+        cut = tar.getmembers()[10].offset
+    holes = {
+        "hole.tar": whole[:cut] + bytes(1024) + whole[cut + 1024 :],
+        "unfinished.tar": whole[:cut] + bytes(5 << 20),
+    }
+    for name in holes:
+        with pytest.raises(DamagedError, match=name):
+            build(write(tmp_path, holes) / name, out)
+    assert build(write(tmp_path, {"old.tar": whole + b"stale bytes"}) / "old.tar", out).samples == 40
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_every_way_that_a_zip_packs(tmp_path, out, method):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", method) as archive:
+        for name, data in {"a.jpg": jpeg(0), "a.txt": "fox " * 50, "b.jpg": jpeg(1), "b.txt": ""}.items():
+            archive.writestr(name, data)
+    build(tmp_path / "a.zip", out)
+    assert column(out, "caption") == {"a.jpg": ("fox " * 50).strip(), "b.jpg": ""}
+    assert stored(out)["a.jpg"]["raw"]["jpg"] == jpeg(0)
+
+
+def in_code_page(kind, contents, unicode_field=False):
+    """An archive as Japanese Windows writes it. The second byte of 表 and of ソ is a backslash."""
+    if kind == "tar":
+        file = io.BytesIO()
+        with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT, encoding="cp932") as tar:
+            for name, data in contents.items():
+                info = tarfile.TarInfo(name)
+                info.size = len(data)
+                tar.addfile(info, io.BytesIO(data))
+        return file.getvalue()
+    file, raw_names = io.BytesIO(), {}
+    with zipfile.ZipFile(file, "w") as archive:
+        for number, (name, data) in enumerate(contents.items()):
+            raw = name.encode("cp932")
+            info = zipfile.ZipInfo(f"~{number}".ljust(len(raw), "~"))
+            raw_names[info.filename.encode()] = raw
+            if unicode_field:
+                info.extra = struct.pack("<HHBI", 0x7075, 5 + len(name.encode()), 1, zlib.crc32(raw)) + name.encode()
+            archive.writestr(info, data)
+    data = file.getvalue()
+    for stand_in, raw in raw_names.items():
+        data = data.replace(stand_in, raw)
+    return data
+
+
+JAPANESE = {"表.jpg": jpeg(0), "表.txt": b"a table", "ソファ.jpg": jpeg(1), "plain.jpg": jpeg(2)}
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_names_in_a_legacy_code_page_lose_no_image(tmp_path, out, kind):
+    source = write(tmp_path, {f"a.{kind}": in_code_page(kind, JAPANESE)}) / f"a.{kind}"
+    manifest = build(source, out)
+    assert (sorted(column(out, "caption").values()), manifest.class_names) == (["", "", "a table"], [])
+    assert manifest.notes["names that are not UTF-8, which --name-encoding would spell rightly"] == 3
+    build(source, tmp_path / "named", name_encoding="cp932")
+    assert column(tmp_path / "named", "caption") == {"表.jpg": "a table", "ソファ.jpg": "", "plain.jpg": ""}
+
+
+def test_a_zips_unicode_names_need_no_option_and_a_wrong_option_is_named(tmp_path, out):
+    write(
+        tmp_path, {"a.zip": in_code_page("zip", JAPANESE, unicode_field=True), "b.zip": in_code_page("zip", JAPANESE)}
+    )
+    build(tmp_path / "a.zip", out)
+    assert sorted(stored(out)) == ["plain.jpg", "ソファ.jpg", "表.jpg"]
+    with pytest.raises(OptionError, match="is not ascii"):
+        build(tmp_path / "b.zip", tmp_path / "other", name_encoding="ascii")
+
+
+@pytest.mark.parametrize("kind", ["folder", "zip", "tar"])
+def test_hidden_images_are_counted_and_litter_is_not(tmp_path, out, kind):
+    contents = {"a.jpg": jpeg(0), ".b.jpg": jpeg(1), "._a.jpg": b"litter", ".DS_Store": b"litter"}
+    source = write(tmp_path / "in", contents if kind == "folder" else {"a": PACKERS[kind](contents)})
+    assert build(source if kind == "folder" else source / "a", out).notes["hidden images skipped"] == 1
+
+
+def test_files_beside_the_archives_of_a_folder_are_counted(tmp_path, out):
+    source = write(tmp_path / "in", {"a.tar": tarred({"a.jpg": jpeg(0)}), "more.zip": zipped({"b.jpg": jpeg(1)})})
+    assert build(source, out).notes["other files skipped"] == 1

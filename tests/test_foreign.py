@@ -7,6 +7,8 @@ import random
 import tarfile
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from helpers import build, column, distance, encoded, jpeg, picture, rejects, stored, tarred, write
 from PIL import Image
@@ -269,3 +271,31 @@ def test_a_folder_of_our_datasets_is_not_taken_for_foreign_shards(cli, photos, t
     ]
     assert (sample["captions"], sample["metadata"]) == (["one", "two"], {"score": 5})
     assert len(stored(tmp_path / "loose")) == 6
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_img2datasets_parquet_loses_its_exif_and_gives_the_original_size(tmp_path, out, nested):
+    record = {"key": "0", "status": "success", "exif": '{"GPS GPSLatitude": "[48, 51]"}', "url": "u"}
+    record |= {"width": 64, "height": 48, "original_width": 640, "original_height": 480}
+    row = {"jpg": jpeg(0), "caption": "a tile"} | ({"json": record} if nested else record)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "0.parquet")
+    build(tmp_path / "0.parquet", out)
+    (sample,) = Dataset(out, fields=["caption", "metadata", "original_size"])
+    assert (sample["caption"], sample["original_size"].tolist()) == ("a tile", [480, 640])
+    assert sample["metadata"] == ({"json": {"url": "u"}} if nested else {"url": "u"})
+
+
+def test_a_path_reaches_into_a_parquet_struct(tmp_path, out):
+    row = {"image": jpeg(0), "sentences": [{"raw": "one"}, {"raw": "two"}], "about": {"kind": "tile"}}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "0.parquet")
+    manifest = build(tmp_path / "0.parquet", out, caption_column="sentences[].raw", label_column="about.kind")
+    assert (column(out, "captions"), manifest.class_names) == ({"0.parquet/0": ["one", "two"]}, ["tile"])
+
+
+def test_a_table_for_shards_gets_advice_that_works(tmp_path, out):
+    source = shards(tmp_path / "in", *[{f"{n}.png": png(n), f"{n}.cls": "0"} for n in range(2)])
+    table = write(tmp_path, {"c.csv": "file_name,caption\n0.png,zero\n1.png,one"}) / "c.csv"
+    with pytest.raises(OptionError, match="--source-type tar"):
+        build(source, out, captions=table)
+    build(source, out, captions=table, source_type="tar")
+    assert sorted(column(out, "caption").values()) == ["one", "zero"]

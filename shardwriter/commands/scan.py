@@ -65,7 +65,7 @@ def scan(store: Store, shard: File, reading: Reading) -> Scanned:
     bad: list[BadSample] = []
     imageless: list[BadSample] = []
     gzipped: set[str] = set()
-    with store.open(shard.name, 8 << 20 if store.remote else 1 << 18) as stored:
+    with store.pinned(shard).open(shard.name, 8 << 20 if store.remote else 1 << 18) as stored:
         file: Any = _Hashing(stored)
         if file.peek(3).startswith((b"\x1f\x8b", b"BZh", b"\xfd7z")):
             raise OptionError(f"{where} is compressed, so it cannot be read in place: `shardwriter build` takes it")

@@ -94,19 +94,22 @@ def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | N
 
 def _check_use(sources: Sequence[Source], options: BuildOptions) -> None:
     """An option that no source can follow must not pass unnoticed."""
-    needs: dict[str, tuple[Any, Any, str]] = {
-        "captions": (options.captions, FilesSource, "folders, zips and plain tars"),
-        "labels": (options.labels not in ("auto", "none"), FilesSource, "folders, zips and plain tars"),
-        "image_column": (options.image_column, (ArrowSource, HuggingFaceSource, WebDatasetSource), "rows and shards"),
-        "file_column": (options.file_column, FilesSource, "tables"),
-        "where": (options.where, OwnSource, "a source that shardwriter built"),
+    files, rows = (FilesSource,), (ArrowSource, HuggingFaceSource, WebDatasetSource)
+    needs: dict[str, tuple[Any, tuple[type, ...], str]] = {
+        "captions": (options.captions, files, "folders, zips and plain tars"),
+        "labels": (options.labels not in ("auto", "none"), files, "folders, zips and plain tars"),
+        "file_column": (options.file_column, files, "tables"),
+        "rows": (options.rows, files, "tables"),
+        "caption_per": (options.caption_per != "auto", (*files, WebDatasetSource), "caption files"),
+        "image_column": (options.image_column, rows, "rows and shards"),
+        "where": (options.where, (OwnSource,), "a source that shardwriter built"),
     }
-    for name, (given, kind, described) in needs.items():
-        if given and not any(isinstance(source, kind) for source in sources):
-            raise OptionError(
-                f"{flag_of(name)} goes with {described}, and the source is a {sources[0].kind}"
-                + "; --source-type can overrule that"
-            )
+    for name, (given, kinds, described) in needs.items():
+        if given and not any(isinstance(source, kinds) for source in sources):
+            message = f"{flag_of(name)} goes with {described}, and the source is a {sources[0].kind}"
+            if kinds == files and isinstance(sources[0], WebDatasetSource):
+                message += ": --source-type tar reads its shards as plain tars"
+            raise OptionError(message)
 
 
 def check_tables(sources: Sequence[Source], may_miss: Collection[str]) -> None:

@@ -1,23 +1,35 @@
 """Parquet and Arrow files with an image column, and Hugging Face datasets, which are made of them."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from shardwriter.errors import BuildError, OptionError, import_extra, one_line
 from shardwriter.format import cells, columns
+from shardwriter.format.foreign import kept_metadata, original_size
+from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.options import BuildOptions
 from shardwriter.sources.iterable import IterableSource
 from shardwriter.sources.source import Record, classes_named, in_order
 from shardwriter.sources.splits import choose_split, files_of_split
-from shardwriter.storage import Store
+from shardwriter.storage import File, Store
 
 _BATCH_ROWS = 32
 
 
+class _Row(dict[str, Any]):
+    def __init__(self, item: dict[str, Any], original_size: tuple[int, int] | None) -> None:
+        super().__init__(item)
+        self.original_size = original_size
+
+
 class _RowsSource(IterableSource):
     paths_may_repeat = False
+
+    def _original_size(self, item: Any) -> tuple[int, int] | None:
+        return item.original_size if isinstance(item, _Row) else None
 
     def _settle(self, names: Sequence[str], images: Sequence[str], class_names: Mapping[str, Sequence[str]]) -> None:
         options = self._options
@@ -31,26 +43,39 @@ class _RowsSource(IterableSource):
                 f"{', '.join(names)}: name one with --image-column"
             )
         self._image = image or images[0]
-        self._caption = columns.pick(names, columns.CAPTION, options.caption_column, "--caption-column", self.name)
-        self._label = columns.pick(names, columns.LABEL, options.label_column, "--label-column", self.name)
+        self._caption = self._column(names, columns.CAPTION, options.caption_column, "--caption-column")
+        self._label = self._column(names, columns.LABEL, options.label_column, "--label-column")
         named = classes_named(class_names.get(self._label or "", ()))
         self._ids, self.classes = [class_id for class_id, _ in named], dict(named)
 
+    def _column(self, names: Sequence[str], usual: Sequence[str], given: str | None, flag: str) -> str | None:
+        """A column's name, or a path into one."""
+        if given and given not in names and re.search(r"[.[]", given) and compile_path(given):
+            return given
+        return columns.pick(names, usual, given, flag, self.name)
+
     def _item(self, row: dict[str, Any], path: str) -> dict[str, Any]:
-        item = {"id": path, "image": row.pop(self._image), "caption": row.pop(self._caption or "", None)}
-        if self._label and self._label in row and cells.is_label(row[self._label]):
-            label = cells.label(row.pop(self._label))
+        item = {"id": path, "image": row.pop(self._image)}
+        if self._caption:
+            item["caption"] = lookup(row, self._caption)
+            row.pop(self._caption, None)
+        # Several labels to an image, or a score, are metadata.
+        if self._label and cells.is_label(found := lookup(row, self._label)):
+            label = cells.label(found)
             item["label"] = self._ids[label] if isinstance(label, int) and label < len(self._ids) else label
-        return item | {"metadata": row}
+            row.pop(self._label, None)
+        # Where Hugging Face has read WebDataset shards, their JSON is a column.
+        record = row["json"] if isinstance(row.get("json"), dict) else row
+        return _Row(item | {"metadata": kept_metadata(row)}, original_size(record))
 
 
 class ArrowSource(_RowsSource):
-    def __init__(self, name: str, store: Store, files: Sequence[str], options: BuildOptions) -> None:
+    def __init__(self, name: str, store: Store, files: Sequence[File], options: BuildOptions) -> None:
         super().__init__(name, self._rows(), options)
-        self._store, self._every_file = store, sorted(files)
-        self._files, self.split = files_of_split(sorted(files), options.split, name)
+        self._store, self._every_file = store, {file.name: file for file in sorted(files)}
+        self._files, self.split = files_of_split(self._every_file, options.split, name)
         self.notes[f"files outside the split {self.split}"] = len(files) - len(self._files)
-        self.kind = "Arrow" if files[0].endswith(".arrow") else "Parquet"
+        self.kind = "Arrow" if files[0].name.endswith(".arrow") else "Parquet"
         if self.split and len(configurations := sorted({file.rpartition("/")[0] for file in self._files})) > 1:
             raise OptionError(f"{name} has several configurations: pass one of its folders {', '.join(configurations)}")
 
@@ -62,7 +87,7 @@ class ArrowSource(_RowsSource):
             images = [one.name for one in schema if "binary" in str(one.type) and not str(one.type).startswith("list")]
             self._settle(schema.names, images, {name: one["names"] for name, one in features.items() if "names" in one})
             self.total = rows if len(self._files) == 1 else None
-            text_labels = self._label and "string" in str(schema.field(self._label).type)
+            text_labels = self._label in schema.names and "string" in str(schema.field(self._label).type)
         if text_labels:  # of every split, so that all number their classes alike
             self.classes = {name: name for name in in_order(self._class_names())}
         return super().records()
@@ -89,7 +114,7 @@ class ArrowSource(_RowsSource):
     def _open(self, name: str, only: list[str] | None = None) -> Iterator[tuple[Any, Iterable[Any], int | None]]:
         arrow, parquet = (import_extra(module, "parquet", "Parquet") for module in ("pyarrow", "pyarrow.parquet"))
         try:
-            with self._store.open(name) as file:
+            with self._store.pinned(self._every_file[name]).open(name) as file:
                 magic = file.read(4)
                 file.seek(0)
                 if magic == b"PAR1":
@@ -134,5 +159,9 @@ class HuggingFaceSource(_RowsSource):
         self._settle(
             list(features), images, {name: one.names for name, one in features.items() if hasattr(one, "names")}
         )
-        if self._label and getattr(features[self._label], "dtype", "") == "string" and hasattr(dataset, "unique"):
+        if (
+            self._label in features
+            and getattr(features[self._label], "dtype", "") == "string"
+            and hasattr(dataset, "unique")
+        ):
             self.classes = {name: name for name in in_order(filter(None, dataset.unique(self._label)))}

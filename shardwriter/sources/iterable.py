@@ -46,14 +46,24 @@ class IterableSource(Source):
         captions, label = cells.captions(item.get("caption"), item.get("captions")), cells.label(item.get("label"))
         members, metadata = self._extras(item)
         stamp = fingerprint([captions, metadata, {name: checksum(data) for name, data in members.items()}])
-        image = _unwrapped(item["image"])
+        image, original = _unwrapped(item["image"]), self._original_size(item)
+        if original:
+            stamp += str(original)
         if isinstance(image, str | os.PathLike):
             store, size, file_stamp = self._file(image)
             return Record(
-                path, stamp + file_stamp, partial(_load, store, size, captions, members, metadata), size, label
+                path,
+                stamp + file_stamp,
+                partial(_load, store, size, captions, members, metadata, original),
+                size,
+                label,
             )
-        content = Content(_snapshot(image), captions, members, metadata)
+        content = Content(_snapshot(image), captions, members, metadata, original)
         return Record.holding(path, stamp + content.image_digest().hex(), content, _bytes_in(content.image), label)
+
+    def _original_size(self, item: Any) -> tuple[int, int] | None:
+        """The size from before another tool resized the image, for sources that know it."""
+        return None
 
     def _file(self, location: str | os.PathLike[str]) -> tuple[Store, int, str]:
         store = open_store(location, self._options.source_access)

@@ -46,7 +46,7 @@ def matching(store: Store) -> tuple[Store, list[File]]:
             return True
         parent = "/".join(name.split("/")[: depth + 1])
         if parent != name and any(_matches(parent, one) for one in patterns):
-            raise OptionError(f"{store} matches the folder {parent}: pass folders by name, or the one above them")
+            raise OptionError(f"{store} matches the folder {parent}: pass each folder by name")
         return parent != name
 
     if found := [file for file in folder.walk(skipped) if any(_matches(file.name, one) for one in patterns)]:

@@ -20,7 +20,7 @@ from shardwriter.sources.source import Source
 from shardwriter.sources.tables.join import is_own_table
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
-from shardwriter.sources.trees.tree import Tree, clean_path
+from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Tree, clean_path, is_hidden_image
 from shardwriter.sources.trees.zip import ZipTree
 from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden
@@ -36,7 +36,17 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
     if wanted == "shardwriter" or (wanted == "auto" and is_ours(store)):
         return OwnSource(name, StoredDataset.at(store), options)
     inside = os.path.relpath(destination.root, store.root)  # the destination may lie in the source
-    tree = FolderTree(store, store.walk(lambda path: is_hidden(path) or path == inside))
+    hidden: set[str] = set()
+
+    def skipped(path: str) -> bool:
+        if not is_hidden(path):
+            return path == inside
+        if is_hidden_image(path):
+            hidden.add(path)
+        return True
+
+    tree = FolderTree(store, store.walk(skipped))
+    tree.notes[HIDDEN_IMAGES] = len(hidden)
     images, image_bytes, others = 0, 0, []
     for file in range(len(tree)):
         path = tree.stored_name(file)
@@ -59,14 +69,23 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
                 refuse_datasets_inside(store, listed, "pass each as a source of its own")
             source = from_files(store, files, options, kind)
             source.notes["loose images skipped, which --source-type folder would take instead"] = images
+            rest = len(tree) - images - len(files)
+            source.notes["other files skipped"] += rest - _count_companions(tree, kind)
             return source
     if wanted not in ("auto", *_TREE_TYPES):
         raise OptionError(f"{store} holds nothing of --source-type {wanted}")
-    return FilesSource(name, tree, options)
+    return _files_source(name, tree, options)
 
 
 def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
     """Files of one kind in the folder `store`."""
+    source = _from_files(store, files, options, kind)
+    if kind != "image":
+        source.archives = store, files
+    return source
+
+
+def _from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
     files, name = sorted(files), store.name
     stem = re.sub(r"\.(zip|parquet|arrow|mdb|lmdb)$", "", TAR_SUFFIX.sub("", files[0].name), flags=re.IGNORECASE)
     if kind in ("zip", "lmdb") and len(files) > 1:
@@ -78,18 +97,34 @@ def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind:
     if kind == "mnist":
         return mnist.MnistSource(name, store, files, options)
     if kind == "parquet":
-        return ArrowSource(name, store, [file.name for file in files], options)
+        return ArrowSource(name, store, files, options)
     if kind == "tar" and _is_webdataset(store, files, options):
         return webdataset.WebDatasetSource(name, store, files, options)
-    tree: Tree = (
-        ZipTree(store, files[0].name) if kind == "zip" else (TarTree if kind == "tar" else FolderTree)(store, files)
-    )
+    tree: Tree
+    if kind == "zip":
+        tree = ZipTree(store, files[0], options.name_encoding)
+    elif kind == "tar":
+        tree = TarTree(store, files, options.name_encoding)
+    else:
+        tree = FolderTree(store, files)
     name = stem if len(files) == 1 else name
     batches = [file for file in range(len(tree)) if cifar.role_of(tree.path(file))]
     if options.source_type == "cifar" or (options.source_type == "auto" and cifar.is_cifar(map(tree.path, batches))):
         reads = ((tree.path(file), read) for file, read in tree.stream(batches.__contains__))
         return cifar.CifarSource(name, reads, " ".join(str(tree.stamps[file]) for file in batches), options)
-    return FilesSource(name, tree, options)
+    return _files_source(name, tree, options)
+
+
+def _files_source(name: str, tree: Tree, options: BuildOptions) -> FilesSource:
+    source = FilesSource(name, tree, options)
+    source.notes.update(tree.notes)
+    return source
+
+
+def _count_companions(tree: Tree, kind: str) -> int:
+    """The files of a folder that go with its LMDB or MNIST files."""
+    pattern = {"lmdb": r"lock\.mdb$", "mnist": r"labels[-.]idx1-ubyte(\.gz)?$"}.get(kind)
+    return sum(1 for file in range(len(tree)) if re.search(pattern, tree.path(file))) if pattern else 0
 
 
 def kind_of_file(store: Store, file: File, options: BuildOptions) -> str:

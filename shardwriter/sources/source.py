@@ -13,7 +13,7 @@ from PIL import Image
 
 from shardwriter.errors import Rejected
 from shardwriter.format.sample import Facts
-from shardwriter.storage import File
+from shardwriter.storage import File, Store
 
 
 class Finished(NamedTuple):
@@ -99,6 +99,8 @@ class Source(ABC):
     root = ""  # the folder that its paths start from, if there is one
     captions_are_classes = False  # whether a class's name is the caption of an image without one
 
+    archives: tuple[Store, Sequence[File]] | None = None  # the files that hold its records, as they were listed
+
     # A cluster sets this. A stream of several files may call it in place of `map`, to list them side by side.
     map_files: Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]] | None = None
 
@@ -119,8 +121,11 @@ class Source(ABC):
         """Called once. A sequence, sorted by path, is shuffled as a whole. A stream is read in its
         own order and shuffled within each shard."""
 
-    def check_unchanged(self) -> None:  # noqa: B027
+    def check_unchanged(self) -> None:
         """Called just before a dataset is published. It raises if the source has changed since it was listed."""
+        if self.archives:
+            store, files = self.archives
+            store.check_unchanged(*files)
 
 
 def classes_named(names: Iterable[str]) -> list[tuple[str, str]]:

@@ -63,7 +63,7 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
 
 def _scan(store: Store, options: BuildOptions, by_range: bool, shard: File) -> Iterator[Record | Counter[str]]:
     """The shard's records, and then its notes."""
-    where, count = store.describe(shard.name), 0
+    store, where, count = store.pinned(shard), store.describe(shard.name), 0
     reading = Reading.of(options)
     if options.labels == "none":
         reading = replace(reading, label_column="none")

@@ -1,5 +1,6 @@
 """A listing of files, and a way to read each."""
 
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from array import array
@@ -21,7 +22,8 @@ LARGE_MEMBER_BYTES, MAX_PACKING_RATIO = 64 << 20, 100
 def clean_path(name: str) -> str:
     """One spelling for a path, whichever system wrote it."""
     if not name.isascii():
-        name = unicodedata.normalize("NFC", name)
+        # In Shift JIS, GBK and Big5, a backslash after a byte that is not ASCII is half of a character.
+        name = re.sub(r"(?<=[\udc80-\udcff])\\", "%5C", unicodedata.normalize("NFC", name))
     if "\\" in name or "./" in name or "//" in name or name.startswith("/"):
         name = "/".join(part for part in name.replace("\\", "/").split("/") if part not in ("", "."))
     return name
@@ -78,6 +80,10 @@ class Tree(ABC):
         self._ends.append(len(self._names))
         self.sizes.append(size)
         self.stamps.append(stamp)
+
+    def note_garbled(self, name: str) -> None:
+        self.garbled_name = self.garbled_name or name
+        self.notes["names that are not UTF-8, which --name-encoding would spell rightly"] += 1
 
     def stored_name(self, file: int) -> str:
         return self._names[self._ends[file] : self._ends[file + 1]].decode(errors="surrogatepass")
