@@ -299,3 +299,12 @@ def test_a_table_for_shards_gets_advice_that_works(tmp_path, out):
         build(source, out, captions=table)
     build(source, out, captions=table, source_type="tar")
     assert sorted(column(out, "caption").values()) == ["one", "zero"]
+
+
+def test_the_advice_for_pictures_that_only_some_samples_have_works(tmp_path, out):
+    members = {"a.1.png": png(0), "a.json": "{}", "b.1.png": png(1), "b.2.png": png(2), "b.json": "{}"}
+    source = shards(tmp_path / "in", members, members)
+    with pytest.raises(OptionError, match=r"--image-column.*--drop"):
+        build(source, out)
+    manifest = build(source, out, image_column="1.png", drop="2.png")
+    assert (manifest.samples, manifest.rejects) == (4, {})

@@ -39,6 +39,7 @@ class CifarSource(Source):
             {role for name in files if (role := role_of(name))} - {"names"}, self._options.split, self.name
         )
         names = sorted(name for name in files if role_of(name) == split)
+        self.notes[f"files outside the split {split}"] = sum(role_of(name) not in (split, "names") for name in files)
         coarse = (self._options.label_column or "").startswith("coarse")
         try:
             batches = [_unpickle(files[name]()) for name in names]

@@ -30,6 +30,7 @@ class MnistSource(Source):
             for file in sorted(files)
         }
         self.split = choose_split(by_split, options.split, name)
+        self.notes[f"files outside the split {self.split}"] = len(by_split) - 1
         self._store, self._file = store, by_split[self.split]
 
     def records(self) -> Sequence[Record]:

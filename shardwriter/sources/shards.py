@@ -223,8 +223,9 @@ class ShardSamples:
         pictures = [one for one in pictures if self._never_images.isdisjoint((one, _field(one)))]
         if len(pictures) > 1:
             raise OptionError(
-                f"{key} in {self._shard} has the pictures {', '.join(pictures)}: name the image with --image-column, "
-                f"or, if each is an image whose name has a dot, take them all with {_AS_PLAIN_TARS}"
+                f"{key} in {self._shard} has the pictures {', '.join(pictures)}: name the image with --image-column "
+                "(a build also needs --drop for each picture that only some samples have), "
+                f"or take every picture as a sample with {_AS_PLAIN_TARS}"
             )
         return pictures[0] if pictures else None
 
