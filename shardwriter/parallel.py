@@ -1,26 +1,75 @@
 """Work on threads, with results in order and a bound on how far ahead it runs."""
 
+import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_worker = threading.local()
+
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """The cores' worth of time that a container may use. It still sees all the cores of its host."""
+    try:
+        groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return None
+    quotas = []
+    for _, controllers, group in groups:
+        if not controllers:  # version 2
+            mount, files = root / "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # Every group above ours limits us too, and a container may see its own group as the top one.
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                quota, period = map(int, " ".join((mount / folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return min(quotas, default=None)
+
+
+def abandoned() -> bool:
+    """Whether this thread works for a pool whose results nobody waits for any more, as after Ctrl-C."""
+    event = getattr(_worker, "abandoned", None)
+    return event is not None and event.is_set()
 
 
 @contextmanager
 def threads(count: int, start: Callable[[], object] | None = None) -> Generator[Executor]:
     """A pool that, on the way out, drops the work not yet begun and waits for the rest."""
-    pool = ThreadPoolExecutor(count, "shardwriter", start)
+    interrupted = threading.Event()
+
+    def begin() -> None:
+        _worker.abandoned = interrupted
+        if start:
+            start()
+
+    pool = ThreadPoolExecutor(count, "shardwriter", begin)
     try:
         yield pool
+        pool.shutdown(cancel_futures=True)  # Ctrl-C may come during this wait too
+    except (KeyboardInterrupt, GeneratorExit):
+        interrupted.set()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 BEAT_S = 3.0
 STALE_S = 15.0
+RELEASE_S = 3.0  # how long Ctrl-C waits for the lease to be given back
+
+_held: set[bytes] = set()  # the tokens in use in this process
 
 
 class Lease:
@@ -38,26 +41,41 @@ class Lease:
         return {"_store": self._store, "_name": self._name, "_token": self._token, "_renewing_since": None}
 
     def __enter__(self) -> Self:
-        if not self._put(self._token, True):
-            self._take_over()
-        self.check()
+        _held.add(self._token)
+        try:
+            if not self._put(self._token, True):
+                self._take_over()
+            if not self._is_ours():
+                raise self._taken()
+        except BaseException:
+            _held.discard(self._token)
+            raise
         self._beating.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._ended.set()
-        self._beating.join()
-        with suppress(StorageError):
-            if self._is_ours():
-                self._store.delete(self._name)
+        if kind is KeyboardInterrupt:  # the store may be what the user got tired of waiting for
+            releasing = threading.Thread(target=self._release, name="shardwriter-lease", daemon=True)
+            releasing.start()
+            releasing.join(RELEASE_S)
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        try:
+            self._beating.join()
+            with suppress(StorageError):  # then it runs out
+                if self._is_ours():
+                    self._store.delete(self._name)
+        finally:
+            _held.discard(self._token)
 
     def check(self) -> None:
-        if not self._is_ours():
-            raise self._taken()
-        if self._renewal_is_late():
+        if not self._is_ours() or self._renewal_is_late():
             raise StorageError(
-                f"this build stood still for so long that another may have written to {self._store}; "
-                "run the command again"
+                f"this build has lost its claim on {self._store}, and another build may be writing there; "
+                "once that has ended, run the command again"
             )
 
     def _take_over(self) -> None:
@@ -95,9 +113,12 @@ class Lease:
 
     def _holder_is_gone(self, content: bytes) -> bool:
         machine, process, *_ = [*content.split(), b"", b""]
+        if machine != self._machine:
+            return False
         try:
-            if machine == self._machine:
-                os.kill(int(process), 0)
+            if int(process) == os.getpid():  # a container that starts again gets the same id
+                return not any(content.startswith(token) for token in _held.copy())
+            os.kill(int(process), 0)
         except (OSError, ValueError) as error:
             return isinstance(error, ProcessLookupError)
         return False

@@ -122,6 +122,20 @@ class LocalStore(Store):
 
         return self._retry("read", name, whole)
 
+    def read_listed(self, name: str, size: int, version: int) -> bytes:
+        # A build does this for every image and caption, so the usual case is four system calls and little else.
+        try:
+            descriptor = os.open(self._path(name), os.O_RDONLY)
+            try:
+                data, status = os.pread(descriptor, size, 0), os.fstat(descriptor)
+            finally:
+                os.close(descriptor)
+            if len(data) == size == status.st_size and version == status.st_mtime_ns:
+                return data
+        except OSError:
+            pass  # the general way retries, and names the fault
+        return super().read_listed(name, size, version)
+
     def read_start(self, name: str, size: int) -> bytes:
         def start() -> bytes:
             data = bytearray()

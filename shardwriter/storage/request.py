@@ -10,13 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from shardwriter.storage.retry import POLL_S, Patience
+from shardwriter.storage.retry import POLL_S, Patience, check_abandoned
 
 T = TypeVar("T")
 
 SLOW_BYTES_PER_S = 200_000
 STARVED = 12  # A request that hears nothing while others do is dropped after this many times the usual silence.
 MOST_DOUBLINGS = 3
+GRACE_S = 2.0  # After Ctrl-C, a request that is not silent for longer than this may finish.
 
 
 class Traffic:
@@ -46,13 +47,15 @@ class Request:
     def check(self) -> None:
         if self._patience:
             self._patience.check()
+        now = time.monotonic()
+        silent_s = now - self._heard_at
+        if silent_s > GRACE_S:
+            check_abandoned()
         if self._silence_s is None:
             return
         allowed_s = self._silence_s * 2 ** min(self._stalls, MOST_DOUBLINGS)
         if self in self._traffic.unseen:
             allowed_s += sum(self._traffic.unseen.copy().values()) / SLOW_BYTES_PER_S * 2**self._stalls
-        now = time.monotonic()
-        silent_s = now - self._heard_at
         if silent_s > STARVED * allowed_s or min(silent_s, now - self._traffic.heard_at) > allowed_s:
             raise TimeoutError(f"no answer for {silent_s:.0f} s")
 

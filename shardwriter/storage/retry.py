@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from shardwriter.errors import AccessError, CancelledError, NotFoundError, ShardwriterError, StorageError, one_line
+from shardwriter.parallel import abandoned
 
 T = TypeVar("T")
 
@@ -45,13 +46,6 @@ class Patience:
         if self._cancelled is not None and self._cancelled.is_set():
             raise CancelledError("the wait for the store was cancelled")
 
-    def sleep(self, seconds: float) -> None:
-        until = time.monotonic() + seconds
-        while (left := until - time.monotonic()) > 0:
-            self.check()
-            time.sleep(min(left, POLL_S))
-        self.check()
-
     def warn(self, fault: str, waited_s: float) -> None:
         """Once for all the threads that meet the same outage."""
         if time.monotonic() - self._warned_at > WARNING_SPACING_S:
@@ -81,11 +75,25 @@ def retry(action: Callable[[], T], doing: Callable[[], str], remote: bool, patie
             elif failures >= QUIET_TRIES or waited_s >= QUIET_S or isinstance(error, TimeoutError):
                 patience.warn(f"{doing()}: {_quote(error)}", waited_s)
         pause_s = PAUSES_S[min(failures, len(PAUSES_S) - 1)] * random.SystemRandom().uniform(0.5, 1.5)
-        if patience is None:
-            time.sleep(pause_s)
-        else:
-            patience.sleep(min(pause_s, patience.seconds - waited_s))
+        _sleep(min(pause_s, patience.seconds - waited_s) if patience else pause_s, patience)
         failures += 1
+
+
+def _sleep(seconds: float, patience: Patience | None) -> None:
+    until = time.monotonic() + seconds
+    while True:
+        if patience:
+            patience.check()
+        check_abandoned()
+        if (left := until - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, POLL_S))
+
+
+def check_abandoned() -> None:
+    """A pool waits for its threads, so Ctrl-C would otherwise last as long as an outage."""
+    if abandoned():
+        raise CancelledError("the wait for the store was interrupted")
 
 
 def storage_error(error: Exception, doing: str) -> StorageError:

@@ -53,7 +53,7 @@ class Store(ABC):
         self._lease: Lease | None = None
 
     def __copy__(self) -> Self:
-        """Several times faster than `copy`'s own way, and there is one for every file that a build reads."""
+        """Several times faster than `copy`'s own way, and there is one for every remote file that a build reads."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         return twin
@@ -142,6 +142,11 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, name: str) -> bytes: ...
+
+    def read_listed(self, name: str, size: int, version: int) -> bytes:
+        """All of a file, which must still have this size and version. It is read in one piece, so those say
+        all that a ledger will, and its ctime does not matter."""
+        return self.pinned(File(name, size, "", version)).read(name)
 
     @abstractmethod
     def read_range(self, name: str, offset: int, size: int) -> bytes:

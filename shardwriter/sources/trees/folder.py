@@ -39,8 +39,7 @@ def read_file(store: Store, name: str, size: int, broken_link: bool = False, ver
         raise Rejected("unreadable", f"{shown} is a broken link")
     check_file_size(shown, size)
     try:
-        # It is read in one piece, so its size and modification time say all that a ledger will: no ctime is needed.
-        return store.pinned(File(name, size, "", version)).read(name)
+        return store.read_listed(name, size, version)
     except AccessError:
         if store.remote:
             raise
