@@ -4,8 +4,8 @@ A build in one process runs this once. On Ray, each worker runs it on the shards
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -42,7 +42,12 @@ class Pipeline:
         layout = self.preparer.layout
         # Shards commit in order, one while the next fills.
         commits: list[Future[Committed]] = []
-        with self._prepared(work) as outcomes, threads(1) as committer:
+        # On the way out, a full shard is committed even if its turn had not come, and only then are any closed.
+        with (
+            self._prepared(work) as outcomes,
+            ExitStack() as filling,
+            ThreadPoolExecutor(1, "shardwriter") as committer,
+        ):
             first: list[Outcome] = []
             if not layout.inputs_per_shard:
                 first = list(self._encode(islice(outcomes, SIZING_SAMPLES)))
@@ -50,15 +55,14 @@ class Pipeline:
             counted, outcomes = len(first), _drained(first, outcomes)
             for head in outcomes:
                 shard = OpenShard(self.store, next(numbers), self.preparer)
-                with ExitStack() as filling:
-                    filling.enter_context(closing(shard))
-                    for outcome in self._encode(chain([head], islice(outcomes, layout.inputs_per_shard - 1)), counted):
-                        shard.add(outcome)
-                    counted = max(0, counted - layout.inputs_per_shard)
-                    for commit in commits[-1:]:
-                        commit.result()
-                    commits.append(committer.submit(shard.commit))
-                    filling.pop_all()
+                filling.callback(shard.close)
+                for outcome in self._encode(chain([head], islice(outcomes, layout.inputs_per_shard - 1)), counted):
+                    shard.add(outcome)
+                counted = max(0, counted - layout.inputs_per_shard)
+                if commits:
+                    commits[-1].result()
+                commits.append(committer.submit(shard.commit))
+                filling.pop_all()  # a commit closes its shard
             return [commit.result() for commit in commits]
 
     def measure(self, work: Iterable[Work]) -> float | None:
