@@ -4,6 +4,8 @@ import sys
 import time
 from datetime import timedelta
 
+from shardwriter.summary import printable
+
 LINE_EVERY_S = 10
 
 
@@ -45,4 +47,4 @@ class Progress:
 
 def say(message: str, quiet: bool) -> None:
     if not quiet:
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)

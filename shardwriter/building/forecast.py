@@ -7,7 +7,7 @@ from itertools import islice
 from shardwriter.building.comparison import Comparison
 from shardwriter.building.holdings import Holdings
 from shardwriter.building.pipeline import Pipeline, Work
-from shardwriter.summary import human_bytes
+from shardwriter.summary import human_bytes, printable
 
 MEASURED_SAMPLES = 8
 
@@ -24,13 +24,14 @@ class Forecast:
 
     def __str__(self) -> str:
         lines = [f"Source {name}: {kind}" for name, kind in self.sources.items()]
+        removal = f"remove {self.removed:,} (with --prune)" if self.removed else "remove 0"
+        shards = "1 shard" if self.shards == 1 else f"{self.shards:,} shards"
         lines += [
             f"Of the samples, a build would add {self.new:,}, redo {self.changed:,}, keep {self.unchanged:,} "
-            f"and remove {self.removed:,}" + " (with --prune)" * bool(self.removed) + ".",
-            f"The dataset would be about {human_bytes(self.bytes)} in {self.shards:,} shard{'s' * (self.shards != 1)}, "
-            "less any rejects. Nothing was written.",
+            f"and {removal}.",
+            f"The dataset would be about {human_bytes(self.bytes)} in {shards}, less any rejects. Nothing was written.",
         ]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 def forecast(
