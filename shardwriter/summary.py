@@ -34,6 +34,8 @@ def human_bytes(count: float) -> str:
 def _lines(store: Store, manifest: Manifest, indexes: Store) -> Iterator[str]:
     shards = f"{manifest.shards:,} shard{'s' * (manifest.shards != 1)}"
     yield f"{store}: {manifest.samples:,} samples in {shards}, {human_bytes(manifest.bytes)}"
+    if manifest.changes is not None:
+        yield "Changes:  {:,} added, {:,} changed, {:,} removed".format(*manifest.changes)
     yield "Sources:  " + ", ".join(f"{name} ({kind})" for name, kind in manifest.sources.items())
     yield "Shards:   " + store.describe(manifest.pattern)
     yield "Fields:   " + ", ".join(manifest.fields)

@@ -11,13 +11,15 @@ import time
 import pytest
 from helpers import build, encoded, photo_folder, picture, rejects, stored, tree, write
 
+from shardwriter.building.prepare import Preparer
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads
+from shardwriter.sources import Content, Record, Source
 
 
 def test_summary_and_info_tell_the_same(cli, photos, out):
-    write(photos, {"bad.jpg": b"junk", "001.txt": "one\n\n two \n", "uncaptioned.jpg": picture(99)})
+    write(photos, {"bad.jpg": b"junk", "001.txt": "one\n two \n", "uncaptioned.jpg": picture(99)})
     result = cli("build", photos, out, "--buckets", 64, "--bucket-step", 16, "--shard-samples", 5)
     assert result.status == 0
     for line in ("13 samples in 3 shards", "1  not an image, such as bad.jpg", "1  images without a caption"):
@@ -66,7 +68,7 @@ def test_sidecars(tmp_path, out):
         "a.txt": "shared",
         "a.png.txt": "the png's own",
         "x/same.txt": "in x",
-        "y/same.txt": "in y\r\n\r\nagain\r\n",
+        "y/same.txt": "in y\r\nagain\r\n",
         "LOUD.TXT": "loud",
         "both.txt": "tags",
         "both.caption": "a sentence",
@@ -249,3 +251,55 @@ def test_results_keep_their_order_whichever_way_is_faster(slow_on_threads):
     with threads(2) as pool:
         results = list(paced_map(work, ([n, n + 1] for n in range(0, 1000, 2)), pool, 4))
     assert results == [-number for number in range(1000)]
+
+
+def test_a_sources_name_cannot_drive_the_terminal(cli, tmp_path):
+    source, out = photo_folder(tmp_path / "\x1b[2Jin", 2), tmp_path / "\x1b[2Jout"
+    for flags in (["--dry-run"], [], []):  # the last says that it is up to date
+        result = cli("build", source, out, *flags)
+        assert r"\x1b[2Jin" in result.out
+        assert "\x1b" not in result.out + result.err
+
+
+def test_what_limit_leaves_out_is_counted_where_that_is_known(photos, tmp_path):
+    items = [{"image": picture(n)} for n in range(5)]
+    counts = [
+        build(source, tmp_path / str(at), limit=3).notes.get("inputs left out by --limit")
+        for at, source in enumerate([photos, items, iter(items), [photos, items]])
+    ]
+    assert counts == [9, 2, None, 14]
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_a_build_that_loses_an_input_publishes_nothing(photos, out, monkeypatch, update):
+    if update:
+        build(photos, out, limit=2)
+    prepare = Preparer.__call__
+
+    def leaky(preparer, work):
+        return [outcome for outcome in prepare(preparer, work) if outcome.path != "007.jpg"]
+
+    monkeypatch.setattr(Preparer, "__call__", leaky)
+    with pytest.raises(BuildError, match="photos listed 12 inputs, but gave 11 samples and 0 rejects"):
+        build(photos, out, update=update, limit=None)
+    assert (out / "manifest.json").exists() == update
+
+
+def test_a_source_that_changed_under_the_build_is_not_published(out):
+    class Changing(Source):
+        def records(self):
+            return [Record.holding("a", "", Content(picture(0)), 0)]
+
+        def check_unchanged(self):
+            raise BuildError("it has changed")
+
+    with pytest.raises(BuildError, match="it has changed"):
+        build(Changing("custom"), out)
+    assert not (out / "manifest.json").exists()
+
+
+def test_a_remote_config_is_read_with_the_storage_options(photos, out, s3, monkeypatch):
+    s3.fs.pipe(f"{s3.url}/run.toml", b"size = 8")
+    access = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
+    assert build(photos, out, config=f"{s3.url}/run.toml", storage_options=access).buckets == {"8x8": 12}

@@ -1,14 +1,16 @@
 """Builds that are killed, interrupted, starved of disk, or run twice at once."""
 
-import multiprocessing
 import os
 import random
 import resource
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import Counting, build, column, jpeg, photo_folder, tree, write
+from kills import attempt, kill
 from servers import Server
 
 from shardwriter.cli import main
@@ -17,42 +19,11 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.storage import LocalStore, lease, open_store, retry
 
 OPTIONS = {"buckets": 64, "bucket_step": 16, "shard_size": "30kB", "workers": 2}
-# A fresh, light process for each attempt. Forking the test process would copy its threads' locks.
-processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["helpers", "s3fs", "pytest", "shardwriter.building.run", "shardwriter.storage.remote"]
-)
 
 
 @pytest.fixture
 def source(tmp_path):
     return write(photo_folder(tmp_path / "photos", 40), {f"bad{n}.jpg": b"junk" for n in range(5)})
-
-
-def killed_build(source, dest, moment, environment, options):
-    """Dies by SIGKILL at the nth step that changes the destination, just before it or just after."""
-    os.environ.update(environment)
-    kind, steps = type(open_store(dest)), iter(range(10_000))
-
-    def deadly(method):
-        def step(*arguments):
-            for after in (False, True):
-                result = method(*arguments) if after else None
-                if next(steps) == moment:
-                    os.kill(os.getpid(), signal.SIGKILL)
-            return result
-
-        return step
-
-    kind.publish, kind.delete = deadly(kind.publish), deadly(kind.delete)
-    build(source, dest, encoders=[Counting()], **options)
-
-
-def attempt(*arguments, target=killed_build):
-    process = processes.Process(target=target, args=arguments)
-    process.start()
-    process.join()
-    return process.exitcode
 
 
 def samples_seen(dest):
@@ -118,14 +89,87 @@ def test_a_generator_that_fails_continues_where_it_was(tmp_path, out):
     assert tree(out) == tree(tmp_path / "unbroken")
 
 
+def test_a_full_shard_is_committed_even_if_the_build_fails_before_its_turn(out, monkeypatch):
+    """On a busy machine, the thread that commits may not have started by then."""
+    run = threading.Thread.run
+
+    def late(thread):
+        if submitted:
+            time.sleep(0.3)
+        run(thread)
+
+    def submit(pool, function, *arguments, submit=ThreadPoolExecutor.submit):
+        if getattr(function, "__name__", "") == "commit":
+            submitted.append(function)
+        return submit(pool, function, *arguments)
+
+    class Failing(Counting):
+        def encode(self, prepared):
+            if submitted:
+                raise KeyboardInterrupt
+            return super().encode(prepared)
+
+    submitted = []
+    monkeypatch.setattr(threading.Thread, "run", late)
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", submit)
+    with pytest.raises(KeyboardInterrupt):
+        build([{"image": jpeg(n, (8, 8))} for n in range(6)], out, encoders=[Failing()], shard_samples=3, workers=1)
+    assert not list(out.rglob("*.unfinished"))
+    assert (out / "ledger/shard-000000.ledger").exists()
+
+
+def test_an_append_does_not_take_the_number_of_a_killed_updates_shard(cli, photos, tmp_path, out):
+    build(photos, out, size=8, encoders=[Counting()])
+    more = photo_folder(tmp_path / "more", 12, start=20)  # its shard has the size of the update's
+    kill(write(photos, {"001.txt": "edited"}), out, "manifest.json", update=True)
+    kill(more, out, ("000001.ledger", "000002.ledger"), append=True)
+    build(photos, out, update=True, encoders=[Counting()])
+    assert cli("verify", out).status == 0
+    assert column(out, "caption")["001.jpg"] == "edited"
+
+
+@pytest.mark.parametrize("moment", ["manifest.json", "000001.index", "000001.ledger"])
+def test_an_update_that_was_killed_and_given_up_leaves_nothing(cli, source, out, moment):
+    build(source, out, size=8, encoders=[Counting()])
+    before = tree(out)
+    kill(write(source, {"new.jpg": jpeg(99), "worse.jpg": b"junk"}), out, moment, update=True)
+    for name in ("new.jpg", "worse.jpg"):
+        (source / name).unlink()
+    build(source, out, size=8, encoders=[Counting()])
+    assert all(tree(out)[name] == data for name, data in before.items())
+    build(source, out, update=True, encoders=[Counting()])
+    assert cli("verify", out).status == 0
+    assert len(tree(out)) == len(before)
+
+
+def test_an_append_keeps_the_rejects_that_a_killed_update_overwrote(source, tmp_path, out):
+    build(source, out, size=8, encoders=[Counting()])
+    kill(write(source, {"bad0.jpg": jpeg(99)}), out, "manifest.json", update=True)
+    assert build(photo_folder(tmp_path / "more", 1), out, append=True, encoders=[Counting()]).rejects == {
+        "not an image": 5
+    }
+
+
+@pytest.mark.parametrize("name", ["shard-000000.tar", "shard-000000.index", "ledger/shard-000000.ledger"])
+def test_a_file_that_another_builder_has_published_is_not_overwritten(out, name):
+    def items():
+        yield from ({"image": jpeg(n, (8, 8))} for n in range(70))
+        write(out, {name: "theirs"})
+
+    with pytest.raises(StorageError, match="another build has written"):
+        build(items(), out)
+    assert (out / name).read_text() == "theirs"
+    assert samples_seen(out) is None
+
+
 def hindered_command(hindrance, arguments):
     if hindrance == "disk":
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
     else:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         publish = LocalStore.publish
-        LocalStore.publish = lambda *given: (
-            publish(*given),
+        LocalStore.publish = lambda *given, **more: (
+            publish(*given, **more),
             "1.index" in given[2] and os.kill(os.getpid(), signal.SIGINT),
         )
     raise SystemExit(main(arguments))

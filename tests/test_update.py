@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import Counting, build, column, jpeg, keys_of, photo_folder, rejects, stored, tree, write
+from helpers import Counting, build, column, jpeg, keys_of, photo_folder, rejects, stored, tarred, tree, write
 
 from shardwriter.errors import BuildError, DatasetError, OptionError
 from shardwriter.loaders import Dataset, DropCaption, Loader
@@ -373,3 +373,129 @@ def test_a_copy_never_pairs_latents_of_two_models(photos, tiny_vae, tmp_path, ou
     build(out, tmp_path / "bare", image_format="none")
     with pytest.raises(OptionError, match="--image-format none"):
         build([tmp_path / "bare", out], tmp_path / "mixed")
+
+
+def test_an_append_does_not_hide_a_deleted_image_from_the_next_update(photos, out):
+    build(photos, out)
+    write(photos, {"new.jpg": jpeg(50)}).joinpath("001.jpg").unlink()
+    assert build(photos, out, append=True).samples == 13
+    with pytest.raises(BuildError, match="1 removed"):
+        build(photos, out)
+    assert build(photos, out, update=True, prune=True).changes == (0, 0, 1)
+    assert "001.jpg" not in stored(out)
+
+
+def test_an_updates_summary_counts_what_it_did(cli, photos, out):
+    assert "Changes" not in cli("build", photos, out).out
+    write(photos, {"new.jpg": jpeg(50), "001.txt": "edited", "002.jpg": jpeg(51)})
+    for n in (3, 4, 5):
+        (photos / f"00{n}.jpg").unlink()
+    assert "Changes:  1 added, 2 changed, 3 removed" in cli("build", photos, out, "--update", "--prune").out
+    assert "Changes:  0 added, 0 changed, 0 removed" in cli("build", photos, out, "--update").out
+    assert "Changes:  0 added, 10 changed, 0 removed" in cli("build", photos, out, "--update", "--size", 8).out
+
+
+def test_exclude_lists_add_up_until_none_clears_them(cli, photos, tmp_path, out):
+    write(tmp_path, {"first/bad.txt": "001.jpg", "second/bad.txt": "002.jpg\n003.jpg"})
+    update = ["build", photos, out, "--update", "--prune"]
+    cli("build", photos, out)
+    cli(*update, "--exclude", tmp_path / "first/bad.txt")
+    assert "0 added, 0 changed, 2 removed" in cli(*update, "--exclude", tmp_path / "second/bad.txt").out
+    assert "up to date" in cli(*update, "--exclude", tmp_path / "second/bad.txt").err
+    assert "1 added" in cli(*update, "--exclude", "none", "--exclude", tmp_path / "second/bad.txt").out
+    assert "2 added" in cli(*update, "--exclude", "none").out
+
+
+def test_what_an_append_excluded_stays_out(photos, tmp_path, out):
+    write(tmp_path, {"taken.txt": "000.jpg\n001.jpg", "bad.txt": "020.jpg"})
+    build(photos, out, include=[tmp_path / "taken.txt", "02*"])
+    more = photo_folder(tmp_path / "more", 2, start=20)
+    build(more, out, append=True, include="none", exclude=tmp_path / "bad.txt")
+    build([photos, more], out, update=True)
+    assert sorted(stored(out)) == ["000.jpg", "001.jpg", "021.jpg"]
+
+
+def test_a_list_that_matches_nothing_is_refused_unless_it_is_a_stored_one(cli, photos, tmp_path, out):
+    write(tmp_path, {"wrong.txt": "elsewhere/001.jpg", "right.txt": "001.jpg\nother.jpg"})
+    for lists in ([tmp_path / "wrong.txt"], [tmp_path / "right.txt", tmp_path / "wrong.txt"], ["01.jpg"]):
+        with pytest.raises(OptionError, match=r"--exclude .*01\.jpg.*leave it out"):
+            build(photos, out, exclude=lists)
+    build(photos, out, exclude=[tmp_path / "right.txt", "*_thumb.jpg"])
+    assert cli("build", photos, out, "--update", "--prune", "--exclude", tmp_path / "wrong.txt").status == 2
+    (photos / "001.jpg").unlink()
+    assert build(photos, out, update=True).samples == 11
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_deleted_duplicate_does_not_pass_for_a_rename(photos, out, stream):
+    def source():
+        files = sorted(photos.glob("*.jpg"))
+        return [{"id": one.name, "image": one, "caption": caption} for one in files] if stream else photos
+
+    caption = "old"
+    shutil.copy(photos / "001.jpg", photos / "copy.jpg")
+    build(source(), out)
+    caption = "edited"
+    write(photos, {"001.txt": caption, "new.jpg": jpeg(50)}).joinpath("copy.jpg").unlink()
+    with pytest.raises(BuildError, match=r"remove 1 of.*copy\.jpg"):
+        build(source(), out, update=True)
+
+
+def test_an_append_goes_without_the_options_that_its_source_cannot_follow(photos, tmp_path, out):
+    write(tmp_path, {"first.tar": tarred({"a.jpg": jpeg(50)}), "table.csv": "file_name,text\na.jpg,of a"})
+    build(tmp_path / "first.tar", out, source_type="tar", captions=tmp_path / "table.csv")
+    assert build(photos, out, append=True).samples == 13
+    manifest = build([{"image": jpeg(51)}], out, append=True)
+    assert (manifest.samples, manifest.settings["source_type"], manifest.settings["captions"]) == (
+        14,
+        "tar",
+        ["table.csv"],
+    )
+    assert build(tmp_path / "first.tar", out, append=True, update=True).changes == (0, 0, 0)
+
+
+def test_an_append_with_its_own_labels_keeps_the_numbers_of_the_classes(tmp_path, out):
+    build(write(tmp_path / "a", {"cat/1.jpg": jpeg(0), "dog/2.jpg": jpeg(1)}), out)
+    labels = write(tmp_path, {"b/3.jpg": jpeg(2), "labels.txt": "3.jpg ant"}) / "labels.txt"
+    assert build(tmp_path / "b", out, append=True, labels=labels).class_names == ["cat", "dog", "ant"]
+
+
+def test_a_renamed_dataset_goes_on_being_updated_as_a_source(photos, tmp_path, out):
+    build(photos, tmp_path / "old")
+    build(tmp_path / "old", out)
+    renamed = (tmp_path / "old").rename(tmp_path / "new")
+    build(renamed, out, update=True)
+    build(write(photos, {"001.txt": "edited"}), renamed, update=True)
+    assert build(renamed, out, update=True, append=True).changes == (0, 1, 0)
+
+
+def test_copies_at_two_sizes_are_not_merged_and_load_together(photos, tmp_path, out):
+    copies = [tmp_path / "small", tmp_path / "large"]
+    for copy, size in zip(copies, (16, 32)):
+        build(photos, copy, size=size)
+    with pytest.raises(BuildError, match="small and large hold the same images"):
+        build(copies, out)
+    build(copies[0], out)
+    with pytest.raises(BuildError, match="--append --source-name"):
+        build(copies[1], out, append=True)
+    train, val = (set(keys_of(Loader(copies, split=split, val_share=0.5))) for split in ("train", "val"))
+    assert (len(train | val), train & val) == (12, set())
+    assert build(copies[1], out, append=True, source_name="other").samples == 24
+
+
+def test_a_shard_of_another_dataset_is_not_taken_for_a_killed_updates(photos, tmp_path, out):
+    build(photos, out)
+    shutil.copy(out / "shard-000000.tar", out / "shard-000001.tar")
+    build(photos, out, update=True)
+    with pytest.raises(BuildError, match="move it away"):
+        build(write(photos, {"001.txt": "edited"}), out, update=True)
+    (out / "shard-000001.tar").rename(tmp_path / "mine.tar")
+    assert build(photos, out, update=True).changes == (0, 1, 0)
+
+
+def test_an_update_does_not_drop_a_forgotten_encoder_along_with_another_field(out):
+    items = [{"image": jpeg(0), "secret": 1}]
+    build(items, out, encoders=[Counting()])
+    with pytest.raises(BuildError, match="--update --drop secret --drop mean"):
+        build(items, out, update=True, drop="secret")
+    assert not {"mean", "secret"} & set(build(items, out, update=True, drop=["secret", "mean"]).fields)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import count
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from shardwriter.building.ledger import ROW, Ledger
 from shardwriter.building.recipe import Layout, Recipe
 from shardwriter.building.reuse import Copy, Twin
 from shardwriter.building.work import Job
+from shardwriter.errors import DamagedError
 from shardwriter.format.index import Index
 from shardwriter.storage import Store
 
@@ -31,8 +31,14 @@ class Holdings:
         self._keys, first = np.unique(rows["key"], return_index=True)
         self.rows, self.numbers = rows[first], numbers[first]
         self.positions = np.concatenate([np.empty(0, int), *map(np.arange, sizes)])[first]
-        self.current = np.repeat([ledger.recipe == recipe for ledger in preferred], sizes).astype(bool)[first]
-        self.published = np.isin(self._keys, rows["key"][numbers < published_below])
+        current = np.repeat([ledger.recipe == recipe for ledger in preferred], sizes).astype(bool)
+        self.current = current[first]
+        # The rows as they were published, by key, since an interrupted update's may have taken their places above.
+        old = np.flatnonzero(numbers < published_below)
+        old = old[np.unique(rows["key"][old], return_index=True)[1]]
+        self.published = np.isin(self._keys, rows["key"][old])
+        self.published_rows = self.rows if len(old) == len(rows) else rows[old]
+        self.published_current = current[old]
         self.in_published_shard = self.numbers < published_below
         self._by_digest = np.argsort(self.rows["digest"], kind="stable")
         self._digests = self.rows["digest"][self._by_digest]
@@ -55,9 +61,6 @@ class Holdings:
                 retried.append(job)
             else:
                 yield job
-
-    def free_numbers(self) -> Iterator[int]:
-        return (number for number in count(self._published_below) if number not in self.ledgers)
 
     def find(self, key: str) -> int | None:
         return _search(self._keys, key.encode())
@@ -84,7 +87,11 @@ class Holdings:
     def _read_index(self, number: int) -> Index:
         entry = self.ledgers[number].entry
         assert entry
-        return Index.read(self._store, entry.name, entry.index_checksum)
+        try:
+            return Index.read(self._store, entry.name, entry.index_checksum)
+        except DamagedError as error:
+            remedy = "`shardwriter index` rebuilds it" if number < self._published_below else "delete it, and run again"
+            raise DamagedError(f"{error}; {remedy}") from None
 
 
 def _search(ordered: np.ndarray, value: bytes) -> int | None:

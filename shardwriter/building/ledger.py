@@ -46,7 +46,7 @@ class Ledger:
 
     def write(self, store: Store) -> None:
         data = pack({**vars(self), "layout": vars(self.layout)})
-        store.write(ledger_name(self.number), sealed(data))
+        store.write(ledger_name(self.number), sealed(data), exclusive=True)
 
     @classmethod
     def read(cls, store: Store, number: int) -> "Ledger | None":

@@ -1,12 +1,13 @@
 """The inputs of a build, as jobs in the order in which they fill shards."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from shardwriter.building.classes import Classes
+from shardwriter.building.namesakes import NEW_KEY
 from shardwriter.building.revision import reading_of
 from shardwriter.building.sieve import Sieve
 from shardwriter.building.work import Job
@@ -29,10 +30,14 @@ class Listing:
         stored_classes: Mapping[str, str],
         revision: int,
         doubts_classes: bool,
+        must_match: Collection[str],
     ) -> None:
-        """`doubts_classes` says that an earlier revision found the stored classes, and may have misread them."""
-        self.sources, self._options = sources, options
+        """`doubts_classes` says that an earlier revision found the stored classes, and may have misread them.
+        `must_match` are the values of --include and --exclude that are a slip if they match nothing."""
+        self.sources, self._options, self._must_match = sources, options, must_match
         self.fingerprints: dict[str, int] = {}  # of each source's records, once all have been seen
+        self.listed: Counter[str] = Counter()  # the records of each source
+        self.left_out: Counter[str] = Counter()  # those of them that are no jobs, which the source's notes count too
         self._sieve = Sieve(options)
         self._reading = reading_of(options, revision)
         given = [(source, source.records()) for source in sources]
@@ -88,10 +93,11 @@ class Listing:
             for _, job in self._taken(source, stream, count):
                 count += 1
                 if merging and job.record.key and seen.get(int(job.key, 16)) == job.stamp:
-                    source.notes["samples that another source has too, taken once"] += 1
+                    self._leave_out(source, "samples that another source has too, taken once")
                     continue
                 if merging and job.record.key and (int(job.key, 16) in seen or self._is_listed(job.key)):
                     job.set_apart()
+                    source.notes[NEW_KEY] += 1
                 if merging or source.paths_may_repeat:
                     if (number := int(job.key, 16)) in seen:
                         _duplicate(job)
@@ -101,25 +107,34 @@ class Listing:
     def _taken(self, source: Source, records: Iterable[Record], before: int) -> Iterator[tuple[int, Job]]:
         """The one pass over a source that counts what is left out, and takes its fingerprint."""
         room = self._options.limit and self._options.limit - before
-        total, found = 0, False
-
-        def kept() -> Iterator[tuple[int, Job]]:
-            for position, record in enumerate(records):
-                if not self._sieve.takes(source.root, record.path, position):
-                    source.notes["images left out by a list"] += 1
-                elif job := self._job(source, record):
-                    yield position, job
-                else:
-                    source.notes["images outside --classes"] += 1
-
-        for position, job in islice(kept(), room):
-            total, found = total + job.stamp, True
-            yield position, job
-        if not found and room != 0:
+        total, taken, read = 0, 0, 0
+        for read, record in enumerate(() if room == 0 else records, 1):
+            if not self._sieve.takes(source.root, record.path, read - 1):
+                self._leave_out(source, "images left out by a list")
+            elif job := self._job(source, record):
+                total += job.stamp
+                taken += 1
+                yield read - 1, job
+                if taken == room:
+                    break
+            else:
+                self._leave_out(source, "images outside --classes")
+        if not taken and room != 0:
             raise _empty(source)
+
+        listed = len(records) if isinstance(records, Sequence) else read
+        if taken == room:
+            listed = max(listed, source.total or 0)
+            self._leave_out(source, "inputs left out by --limit", listed - read)
+        self.listed[source.name] = listed
         self.fingerprints[source.name] = total % 2**64
-        if len(self.fingerprints) == len(self.sources) and not self._options.limit:
+        if len(self.fingerprints) == len(self.sources) and taken != room:
+            self._sieve.refuse_idle_lists(self._must_match)
             source.notes["entries of --include or --exclude that match no input"] = self._sieve.unmatched()
+
+    def _leave_out(self, source: Source, note: str, count: int = 1) -> None:
+        source.notes[note] += count
+        self.left_out[source.name] += count
 
     def _job(self, source: Source, record: Record) -> Job | None:
         key = record.key

@@ -1,17 +1,18 @@
 """Which published samples an update would remove, told before any work where that is possible."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from shardwriter.building.holdings import Holdings
+from shardwriter.building.request import Request
 from shardwriter.building.work import Job
 from shardwriter.errors import BuildError, Rejected, ShardwriterError
+from shardwriter.format.sample import string_code
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
 from shardwriter.parallel import map_on_threads
-from shardwriter.storage import Store
 
 _NAMED = 3
 
@@ -37,14 +38,25 @@ def foresee(jobs: Iterable[Job], holdings: Holdings, geometry: Geometry, workers
     return list(filter(None, map_on_threads(identify, jobs, workers)))
 
 
-def refuse_losses(store: Store, holdings: Holdings, lost: Sequence[int] | np.ndarray, after_work: bool = False) -> None:
-    if len(lost):
-        named = ", ".join(_name(holdings, at) for at in lost[:_NAMED]) + ", ..." * (len(lost) > _NAMED)
-        raise BuildError(
-            f"this would remove {len(lost):,} of the samples in {store}, whose inputs are gone or now rejected "
-            f"({named}), so the dataset is unchanged: pass --update --prune to allow it, or --append to keep the "
-            "samples of other sources" + "; the shards written so far are kept for that run" * after_work
-        )
+def refuse_losses(request: Request, holdings: Holdings, lost: np.ndarray, after_work: bool = False) -> None:
+    if not len(lost):
+        return
+    named = [_name(holdings, at) for at in lost[:_NAMED]]
+    if len(lost) > _NAMED:
+        named.append("...")
+    remedy = f"pass {'--prune' if request.options.update else '--update --prune'} to allow it"
+    others = np.array([string_code(name) for name in request.sources_not_given()], np.uint64)
+    of_others = np.isin(holdings.rows["source"][lost], others)
+    if (of_others & ~holdings.current[lost]).any():  # an append cannot make these again
+        remedy += ", or run --update with all of its sources, and without --append"
+    elif of_others.any():
+        remedy += ", or --append to keep the samples of other sources"
+    if after_work:
+        remedy += "; the shards written so far are kept for that run"
+    raise BuildError(
+        f"this would remove {len(lost):,} of the samples in {request.store}, whose inputs are gone or now rejected "
+        f"({', '.join(named)}), so the dataset is unchanged: {remedy}"
+    )
 
 
 def _name(holdings: Holdings, at: int) -> str:

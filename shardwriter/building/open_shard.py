@@ -1,6 +1,7 @@
 """The third stage: a shard being filled, and the ledger that commits it."""
 
 from array import array
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from shardwriter.storage import Store
 class Committed(NamedTuple):
     ledger: Ledger
     rejects: list[Reject]
+    sources: Counter[int]  # how many samples each source has in it, by the code of its name
 
 
 class OpenShard:
@@ -55,9 +57,8 @@ class OpenShard:
         rejected = [reject.key for reject in self._rejects]
         ledger = Ledger(self._number, preparer.recipe, preparer.layout, entry, rows, notes, aspect_error, rejected)
         ledger.write(self._store)
-        return Committed(
-            ledger if preparer.options.update or preparer.options.append else ledger.brief(), self._rejects
-        )
+        compared = preparer.options.update or preparer.options.append
+        return Committed(ledger if compared else ledger.brief(), self._rejects, Counter(rows["source"].tolist()))
 
     def close(self) -> None:
         self._writer.close()

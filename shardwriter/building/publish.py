@@ -19,7 +19,12 @@ _MOST_NAMED_SHARDS = 1000
 
 
 def edition_of(
-    request: Request, ledgers: Sequence[Ledger], rejects: Sequence[Reject], encoders: Sequence[Encoder], next_shard: int
+    request: Request,
+    ledgers: Sequence[Ledger],
+    rejects: Sequence[Reject],
+    encoders: Sequence[Encoder],
+    next_shard: int,
+    outlived: Sequence[str],
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files to write."""
     bucketed, layout, classes = request.geometry.bucketed, ledgers[0].layout, request.listing.classes.names
@@ -47,7 +52,7 @@ def edition_of(
         repeats=notes[REPEATS] > 0,
     )
     return manifest, {
-        names.inputs_name(manifest.checksum): sealed(json.dumps(request.inputs(), sort_keys=True).encode()),
+        names.inputs_name(manifest.checksum): sealed(json.dumps(request.inputs(outlived), sort_keys=True).encode()),
         **files,
     }
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
 from shardwriter.building.sieve import is_list_file
@@ -19,7 +20,7 @@ _PATH_OPTIONS = (*MODEL_OPTIONS, *_LIST_OPTIONS, "captions", "labels", "class_na
 def public_settings(options: BuildOptions) -> dict[str, Any]:
     settings = options.settings()
     for name in _PATH_OPTIONS:
-        values = [public_name(one) if _local_path(name, one) else redact(one) for one in _each(settings[name])]
+        values = [public_name(one) if local_path(name, one) else redact(one) for one in _each(settings[name])]
         settings[name] = _like(settings[name], values)
     return settings
 
@@ -28,33 +29,51 @@ def model_stamps(options: BuildOptions) -> dict[str, str]:
     """Enough to see that a model is unchanged without importing torch."""
     stamps = {name: weights_stamp(model) for name in MODEL_OPTIONS if (model := getattr(options, name))}
     return stamps | {
-        f"own {encoder.name}": fingerprint([encoder.identity, list(encoder.fields)]) for encoder in options.encoders
+        own_encoder_name(encoder.name): fingerprint([encoder.identity, list(encoder.fields)])
+        for encoder in options.encoders
     }
+
+
+def own_encoder_name(name: str) -> str:
+    return f"own {name}"
 
 
 def ways_back(options: BuildOptions, store: Store) -> dict[str, list[str | None]]:
     """For each value: None if it is no local path, and empty if it is one that cannot be kept."""
     ways = {
-        name: [_way_back(_local_path(name, one), store) for one in _each(getattr(options, name))]
+        name: [_way_back(local_path(name, one), store) for one in _each(getattr(options, name))]
         for name in _PATH_OPTIONS
     }
     return {name: some for name, some in ways.items() if some.count(None) < len(some)}
 
 
 def inherited_settings(
-    stored: Mapping[str, Any], ways: Mapping[str, list[str | None]], given: Mapping[str, Any], store: Store
+    stored: Mapping[str, Any],
+    ways: Mapping[str, list[str | None]],
+    given: Mapping[str, Any],
+    added: Mapping[str, list[str]],
+    store: Store,
 ) -> dict[str, Any]:
+    """The stored settings, with their local paths found again. The values in `added` join the stored ones."""
     settings = dict(stored)
-    for name in ways.keys() - (given.keys() - {"captions"} if given.get("append") else given.keys()):
-        values = _each(settings[name])
-        for at, way in enumerate(ways[name]):
+    for name in ways.keys() - (given.keys() - added.keys()):
+        values = []
+        for value, way in zip_longest(_each(settings[name]), ways[name]):
+            if value is None:
+                break
+            path = os.path.normpath(os.path.join(store.root, os.path.expanduser(way or "")))
             if way is None:
-                continue
-            path = os.path.normpath(os.path.join(store.root, os.path.expanduser(way)))
-            if not way or not os.path.exists(path):
-                raise OptionError(f"{store} was built with {flag_of(name)} {values[at]}, a local path: pass it again")
-            architecture = split_architecture(values[at])[0] if name in MODEL_OPTIONS else None
-            values[at] = f"{architecture}:{path}" if architecture else path
+                values.append(value)
+            elif way and os.path.exists(path):
+                architecture = split_architecture(value)[0] if name in MODEL_OPTIONS else None
+                values.append(f"{architecture}:{path}" if architecture else path)
+            elif passed_again := [one for one in added.get(name, ()) if public_name(one) == value]:
+                values.append(passed_again[0])
+            else:
+                raise OptionError(
+                    f"{store} was built with {flag_of(name)} {value}, a local path that cannot be found from here: "
+                    f"pass it again, or pass {flag_of(name)} none to go without it"
+                )
         settings[name] = _like(settings[name], values)
     return settings
 
@@ -67,7 +86,7 @@ def _like(original: Any, values: list[str]) -> Any:
     return values[0] if isinstance(original, str) else values or None
 
 
-def _local_path(name: str, value: str) -> str | None:
+def local_path(name: str, value: str) -> str | None:
     path = split_architecture(value)[1] if name in MODEL_OPTIONS else value
     if "://" in value or value in ("auto", "none", "folders", "alpha"):
         return None

@@ -1,14 +1,14 @@
 """The ways in which a build declines to go on, each with its cause and its remedy."""
 
 import json
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwriter.building.revision import PRESENT
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
-from shardwriter.errors import BuildError
-from shardwriter.format.manifest import Manifest
+from shardwriter.errors import BuildError, ShardwriterError
 from shardwriter.format.names import REJECTS
 from shardwriter.format.rejects import Reject
 from shardwriter.options import BuildOptions, flag_of
@@ -18,58 +18,92 @@ if TYPE_CHECKING:
     from shardwriter.building.comparison import Comparison
     from shardwriter.building.request import Request
 
-_UPDATE = "pass --update to bring it in line, or build into a new folder"
+UPDATE_FIRST = "first run --update with all of its sources, and without --append"
+# How errors speak of an option without naming its flag.
+_WORDS_FOR = {"split": "no split|--split", "include": "left out by a list|--include"}
 
 
-def same_settings(store: Store, stored: Mapping[str, Any], wanted: Mapping[str, Any], appending: bool) -> None:
-    differences = [
-        f"{flag_of(name)} was {_show(stored[name])} and is now {_show(value)}"
-        for name, value in wanted.items()
-        if stored.get(name, value) != value
-    ]
-    if differences:
-        remedy = "append first, and then change them with --update and every source" if appending else _UPDATE
-        raise BuildError(f"{store} was built with other settings ({'; '.join(differences)}): {remedy}")
+def same_settings(request: "Request", wanted: Mapping[str, Any]) -> None:
+    stored = request.old_settings
+    differing = [name for name, value in wanted.items() if stored[name] != value]
+    if not differing:
+        return
+    told = "; ".join(f"{flag_of(one)} was {_show(stored[one])} and is now {_show(wanted[one])}" for one in differing)
+    if request.options.append:
+        remedy = "append with the stored ones, which need no flag, and then change them with --update and every source"
+    else:
+        # An update keeps the stored value of a flag that is left out, and adds to the stored --exclude.
+        unset = [_unsetting(name) for name in differing if name not in request.given or name == "exclude"]
+        remedy = f"pass {' '.join(['--update', *unset])} to change them, or build into a new folder"
+    raise BuildError(f"{request.store} was built with other settings ({told}): {remedy}")
 
 
-def same_encoders(
-    store: Store, old: Manifest, encoders: Sequence[Encoder], settings: Mapping[str, Any], may_change: bool
-) -> None:
+def with_inherited(error: ShardwriterError, request: "Request", inherited: Collection[str]) -> ShardwriterError:
+    """An error about an option that the user did not pass says where it came from."""
+    for name in inherited:
+        if re.search(_WORDS_FOR.get(name, rf"{flag_of(name)}(?![\w-])"), str(error)):
+            remedy = f"{_unsetting(name)} goes without it"
+            if request.old and len(request.old.sources) > 1 and not request.options.append:
+                remedy = "sources that are read in different ways are updated one at a time, with --update --append"
+            return type(error)(f"{error} ({flag_of(name)} is a stored setting of {request.store}: {remedy})")
+    return error
+
+
+def same_encoders(request: "Request", encoders: Sequence[Encoder]) -> None:
+    store, old, options = request.store, request.old, request.options
+    assert old
     now = {encoder.name: encoder.identity for encoder in encoders}
-    unset = any(old.settings.get(name) != settings[name] for name in (*MODEL_OPTIONS, "flip", "drop"))
-    for name in old.encoders.keys() - now.keys():
-        if not (may_change and unset):
+    dropped = list(options.drop or ())
+    unset = any(request.old_settings[name] != request.settings[name] for name in (*MODEL_OPTIONS, "flip", "drop"))
+    for name in sorted(old.encoders.keys() - now.keys()):
+        # No option stands for a user's own encoder, so only --drop shows that it was not forgotten.
+        is_dropped = name in dropped or set(old.encoders[name]["fields"]) <= set(dropped)
+        meant = is_dropped if request.had_own_encoder(name) else unset
+        if not (request.may_change and meant):
+            drop = " ".join(f"--drop {field}" for field in [*dropped, name])
+            remedy = f"{UPDATE_FIRST}, with {drop}" if options.append else f"pass --update {drop}"
             raise BuildError(
-                f"{store} has {name} from an encoder that this build lacks: pass that encoder again, "
-                f"or pass --update --drop {name}"
+                f"{store} has {name} from an encoder that this build lacks: pass that encoder again, or {remedy}"
             )
-    for name, identity in () if may_change else now.items():
+    for name, identity in () if request.may_change else now.items():
         then = old.encoders.get(name, {})
         if differing := [key for key, value in json.loads(json.dumps(identity)).items() if then.get(key) != value]:
+            remedy = UPDATE_FIRST if options.append else "pass --update to encode again, or build into a new folder"
             raise BuildError(
                 f"the model for {name} differs in {' and '.join(differing)} from the one that {store} "
-                f"was built with: {_UPDATE}"
+                f"was built with: {remedy}"
             )
 
 
 def changed_source(request: "Request", comparison: "Comparison") -> BuildError:
     store = request.store
-    if lost_shards := request.destination.lost_files():
-        return BuildError(f"{store.describe(lost_shards[0])} is missing or cut short: pass --update to make it again")
+    if lost := request.destination.lost_files():
+        return BuildError(f"{store.describe(lost[0])} is missing or cut short: pass --update to make it again")
     counts = {"new": comparison.new[False], "changed": comparison.changed, "removed": comparison.missing()}
     changes = ", ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     cause = "has changed" if request.revision == PRESENT else "has changed, or is read in another way,"
+    remedy = f"pass {'--update --prune' if counts['removed'] else '--update'} to bring it in line"
+    if others := request.sources_not_given():
+        remedy = f"pass --update --append to keep the samples of {', '.join(others)}, or --update --prune to drop them"
     return BuildError(
-        f"the source {cause} since {store} was built ({changes or 'its name, rejects or classes'}): {_UPDATE}"
+        f"the source {cause} since {store} was built ({changes or 'its name, rejects or classes'}): {remedy}"
     )
 
 
-def append_only_adds(store: Store, comparison: "Comparison", options: BuildOptions) -> None:
+def append_only_adds(request: "Request", comparison: "Comparison") -> None:
+    options = request.options
     if options.append and not options.update and comparison.changed:
+        rename = "pass another --source-name" if options.source_name else "pass --source-name"
+        if len(request.sources) > 1:
+            rename = "append one source at a time with --source-name"
         raise BuildError(
-            f"{store} already has {comparison.changed:,} other samples under the same source and file names: "
-            "pass --source-name to add these beside them, or --update as well to replace them"
+            f"{request.store} already has {comparison.changed:,} other samples under the same source and file names: "
+            f"{rename} to add these beside them, or --update as well to replace them"
         )
+
+
+def lost_rejects(store: Store) -> BuildError:
+    return BuildError(f"{store.describe(REJECTS)} is missing or was edited: {UPDATE_FIRST}, which writes it again")
 
 
 def too_many_rejects(
@@ -88,7 +122,20 @@ def too_many_rejects(
     )
 
 
+def _unsetting(name: str) -> str:
+    """The flag that restores an option's default."""
+    flag, default = flag_of(name), getattr(BuildOptions, name)
+    if default is False:
+        return flag.replace("--no-", "--") if flag.startswith("--no-") else flag.replace("--", "--no-")
+    if name == "background":
+        return f"{flag} white"
+    return f"{flag} {'none' if default is None else default}"
+
+
 def _show(value: Any) -> str:
     if isinstance(value, list):
-        return ("x" if len(value) == 2 and isinstance(value[0], int) else ",").join(map(str, value))
-    return "not set" if value is None or value is False else "set" if value is True else str(value)
+        separator = "x" if len(value) == 2 and isinstance(value[0], int) else ","
+        return separator.join(map(str, value))
+    if value is None or value is False:
+        return "not set"
+    return "set" if value is True else str(value)

@@ -40,4 +40,5 @@ class Copy:
         try:
             return Draft(self.twin.read(), self.origin, self.notes)
         except DamagedError as error:
-            raise DamagedError(f"{error}; delete that shard, and --update makes it again from the source") from None
+            remedy = "delete that shard, and --update with all of the dataset's sources makes it again"
+            raise DamagedError(f"{error}; {remedy}") from None

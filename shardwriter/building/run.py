@@ -1,6 +1,6 @@
 """The outline of a build: check everything, compare with what is there, fill shards, publish."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwriter.building import losses, refusals, revision
+from shardwriter.building import losses, namesakes, refusals, revision
 from shardwriter.building.comparison import Comparison
 from shardwriter.building.destination import Destination
 from shardwriter.building.engine import Engine
@@ -23,12 +23,13 @@ from shardwriter.building.probe import probe
 from shardwriter.building.publish import edition_of
 from shardwriter.building.recipe import recipe_of
 from shardwriter.building.request import Request
+from shardwriter.building.tally import check_tally
 from shardwriter.building.work import Job
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format import names
 from shardwriter.format.edition import write_edition
-from shardwriter.format.manifest import Manifest
+from shardwriter.format.manifest import Changes, Manifest
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.sample import string_code
 from shardwriter.parallel import map_on_threads, usable_cores
@@ -66,22 +67,26 @@ class Build:
             loaded = engine.start(options, request.geometry, request.sources)
             encoders = inherit(request.sources, loaded, request.geometry, options)
             if old:
-                refusals.same_encoders(self._store, old, encoders, request.settings, request.may_change)
+                refusals.same_encoders(request, encoders)
+            only_compares = old and not options.update and not options.append
+            if not only_compares:
+                namesakes.refuse_copies_at_other_sizes(request.sources, options.where)
             if options.dry_run:
-                holdings = self._holdings(request.destination, encoders)
+                holdings = self._holdings(request.destination, request.destination.ledgers(), encoders)
                 comparison = Comparison(self._request, holdings)
                 pipeline, jobs = self._pipeline(holdings, encoders, comparison.jobs())
                 result = forecast(pipeline, jobs, comparison, holdings, request.source_kinds())
                 foreseen = len(holdings) and request.listing.repeatable
                 return replace(result, removed=len(self._foreseen_losses(holdings))) if foreseen else result
-            if old and not options.update and not options.append:
-                return self._confirm_unchanged(self._holdings(request.destination, encoders))
+            if only_compares:
+                ledgers = request.destination.ledgers()
+                return self._confirm_unchanged(self._holdings(request.destination, ledgers, encoders))
             with self._store.lock():
                 destination = Destination(self._store)
                 if destination.manifest != old:
                     raise BuildError(f"another build has just changed {self._store}; run this command again")
                 self._store.clear_unfinished()
-                return self._write(engine, destination, self._holdings(destination, encoders), encoders)
+                return self._write(engine, destination, encoders)
 
     def _engine(self) -> Engine:
         if not self._options.ray or self._options.dry_run:
@@ -90,31 +95,41 @@ class Build:
 
         return Cluster()
 
-    def _holdings(self, destination: Destination, encoders: Sequence[Encoder]) -> Holdings:
-        ledgers, below = destination.ledgers(), destination.published_below
-        recipe = recipe_of(self._options, encoders, self._request.metadata_types(), self._request.revision)
+    def _holdings(self, destination: Destination, ledgers: dict[int, Ledger], encoders: Sequence[Encoder]) -> Holdings:
+        request, below = self._request, destination.published_below
+        recipe = recipe_of(self._options, encoders, request.metadata_types(), request.revision)
         if self._options.append and self._old:
-            # The published shards fix the columns. An interrupted update of other sources is not this run's to finish.
-            recipe["columns"] = next(
-                (one.recipe["columns"] for n, one in ledgers.items() if n < below and one.recipe), ""
-            )
-            given = np.array([string_code(source.name) for source in self._request.sources], np.uint64)
-            ledgers = {n: one for n, one in ledgers.items() if n < below or np.isin(one.rows["source"], given).all()}
+            published = {number: ledger for number, ledger in ledgers.items() if number < below}
+            # The published shards fix the columns.
+            recipe["columns"] = next((one.recipe["columns"] for one in published.values() if one.recipe), "")
+            pending = [ledger for number, ledger in ledgers.items() if number >= below]
+            ledgers = published | {one.number: one for one in self._of_this_append(pending, published.values())}
         return Holdings(self._store, ledgers, below, recipe)
 
+    def _of_this_append(self, pending: list[Ledger], published: Iterable[Ledger]) -> list[Ledger]:
+        """An interrupted change to other sources is not an append's to finish, nor is an interrupted update."""
+        given = np.array([string_code(source.name) for source in self._request.sources], np.uint64)
+        pending = [ledger for ledger in pending if np.isin(ledger.rows["source"], given).all()]
+        if self._options.update or not pending:
+            return pending
+        keys = np.concatenate([ledger.rows["key"] for ledger in published])
+        rewritten = np.intersect1d(keys, np.concatenate([ledger.rows["key"] for ledger in pending]))
+        return [ledger for ledger in pending if not np.isin(ledger.rows["key"], rewritten).any()]
+
     def _leave_as_is(self) -> Manifest:
+        options = self._options
         assert self._old
         # A build was killed just after it published, or an update was given up.
-        if self._request.destination.needs_clearing(unpublished=self._options.update):
+        if self._request.destination.needs_clearing(unpublished=options.update):
             with self._store.lock():
-                Destination(self._store).clear_away(unpublished=self._options.update)
-        say(f"{self._store} is up to date", self._options.quiet)
-        return self._old
+                Destination(self._store).clear_away(unpublished=options.update)
+        say(f"{self._store} is up to date", options.quiet)
+        return self._old.with_changes(Changes()) if options.update or options.append else self._old
 
     def _confirm_unchanged(self, holdings: Holdings) -> Manifest:
         request = self._request
         comparison = Comparison(self._request, holdings)
-        for _ in comparison.jobs({reject.key for reject in request.destination.rejects()}):
+        for _ in comparison.jobs({reject.key for reject in request.destination.rejects() or ()}):
             pass
         if not request.same_sources():
             raise refusals.changed_source(request, comparison)
@@ -127,10 +142,10 @@ class Build:
             return None if len(holdings) else listing.total
         comparison = Comparison(self._request, holdings)
         total = sum(1 for _ in comparison.jobs())
-        refusals.append_only_adds(self._store, comparison, self._options)
+        refusals.append_only_adds(self._request, comparison)
         if holdings.published.any() and not self._options.prune and (comparison.missing() or not self._options.ray):
-            losses.refuse_losses(self._store, holdings, self._foreseen_losses(holdings))
-        return total + comparison.survivor_count()
+            losses.refuse_losses(self._request, holdings, self._foreseen_losses(holdings))
+        return total + comparison.survivors_by_source().total()
 
     def _foreseen_losses(self, holdings: Holdings) -> np.ndarray:
         comparison = Comparison(self._request, holdings)
@@ -152,16 +167,16 @@ class Build:
         preparer = Preparer(options, self._request.geometry, layout, holdings.recipe, encoders)
         return Pipeline(self._store, preparer, self._remote), jobs
 
-    def _write(
-        self, engine: Engine, destination: Destination, holdings: Holdings, encoders: Sequence[Encoder]
-    ) -> Manifest:
+    def _write(self, engine: Engine, destination: Destination, encoders: Sequence[Encoder]) -> Manifest:
         request, options = self._request, self._options
+        found = destination.ledgers()
+        holdings = self._holdings(destination, found, encoders)
+        others_rejects = self._rejects_of_other_sources(destination)
         total = self._look_ahead(holdings)
         comparison = Comparison(request, holdings)
         retried: list[Job] = []
         pipeline, jobs = self._pipeline(holdings, encoders, holdings.without_placed(comparison.jobs(), retried))
-        destination.claim()
-        numbers = holdings.free_numbers()
+        numbers = destination.claim(committed=found.keys())
         with closing(Progress(total, options.quiet)) as progress:
             pipeline = replace(pipeline, advance=progress.advance)
             committed = engine.run(pipeline, chain(jobs, comparison.survivors()), numbers)
@@ -169,37 +184,38 @@ class Build:
 
         made = [one.ledger for one in committed if one.ledger.entry]
         ledgers = sorted(comparison.standing() + made, key=lambda ledger: ledger.number)
+        for source in request.sources:
+            source.check_unchanged()
+        check_tally(request.listing, comparison, committed, ledgers)
         rejects = self._accept_rejects(committed, sum(one.samples for one in ledgers) - comparison.left_alone)
-        refusals.append_only_adds(self._store, comparison, options)
+        refusals.append_only_adds(request, comparison)
         if self._old and not options.prune:
             lost = comparison.lost([pair for ledger in made for pair in ledger.rows[["key", "digest"]].tolist()])
-            losses.refuse_losses(self._store, holdings, lost, after_work=True)
-        return self._publish(destination, ledgers, rejects, encoders, [*holdings.ledgers.values(), *made])
+            losses.refuse_losses(request, holdings, lost, after_work=True)
+
+        # A number that only rejects took never named a shard, so it stays free.
+        used = [ledger.number for ledger in (*found.values(), *made) if ledger.entry]
+        next_shard = max(destination.published_below, max(used) + 1)
+        outlived = comparison.outlived_sources()
+        manifest, files = edition_of(request, ledgers, rejects + others_rejects, encoders, next_shard, outlived)
+        write_edition(self._store, files)
+        Destination(self._store).clear_away(unpublished=True)
+        return manifest.with_changes(comparison.changes(ledgers)) if self._old else manifest
+
+    def _rejects_of_other_sources(self, destination: Destination) -> list[Reject]:
+        others = self._request.sources_not_given()
+        if not self._options.append or not others:
+            return []
+        if (rejects := destination.rejects()) is None:
+            raise refusals.lost_rejects(self._store)
+        return [reject for reject in rejects if reject.source in others]
 
     def _accept_rejects(self, committed: Sequence[Committed], samples: int) -> list[Reject]:
-        """This run's rejects, unless they are too many, with those of the sources that an append leaves alone."""
+        """This run's rejects, unless they are too many."""
         rejects = [reject for one in committed for reject in one.rejects]
         faults = [reject for reject in rejects if reject.reason != SKIPPED]
         if not samples or len(faults) > self._options.max_rejects * (samples + len(faults)):
             if not self._old:
                 self._store.write(names.REJECTS, rejects_file(rejects))
             raise refusals.too_many_rejects(self._store, faults or rejects, samples, self._options, not self._old)
-        given = {source.name for source in self._request.sources}
-        earlier = self._request.destination.rejects() if self._options.append else []
-        return rejects + [reject for reject in earlier if reject.source not in given]
-
-    def _publish(
-        self,
-        destination: Destination,
-        ledgers: list[Ledger],
-        rejects: list[Reject],
-        encoders: Sequence[Encoder],
-        every: Sequence[Ledger],
-    ) -> Manifest:
-        # A number that only rejects took never named a shard, so it stays free.
-        next_shard = max(destination.published_below, *(ledger.number + 1 for ledger in every if ledger.entry))
-        manifest, files = edition_of(self._request, ledgers, rejects, encoders, next_shard)
-        write_edition(self._store, files)
-        self._store.clear_unfinished()
-        Destination(self._store).clear_away(unpublished=True)
-        return manifest
+        return rejects

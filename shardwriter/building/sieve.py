@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shardwriter.building.classes import parse_numbers
 from shardwriter.errors import OptionError
@@ -13,7 +13,7 @@ from shardwriter.options import BuildOptions
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.tables.read import text_of
 from shardwriter.sources.trees.tree import clean_path
-from shardwriter.storage import read_location
+from shardwriter.storage import read_location, redact
 
 
 def is_list_file(value: str) -> bool:
@@ -22,8 +22,8 @@ def is_list_file(value: str) -> bool:
 
 class Sieve:
     def __init__(self, options: BuildOptions) -> None:
-        self._include = _Names(options.include, "--include", options) if options.include else None
-        self._exclude = _Names(options.exclude, "--exclude", options) if options.exclude else None
+        self._include = _lists(options.include or (), "--include", options)
+        self._exclude = _lists(options.exclude or (), "--exclude", options)
         self._positions = None
         if options.positions:
             self._positions = set(
@@ -31,11 +31,31 @@ class Sieve:
             )
 
     def takes(self, root: str, path: str, position: int) -> bool:
-        included, excluded = (names and names.has(root, path) for names in (self._include, self._exclude))
-        return (self._positions is None or position in self._positions) and included is not False and not excluded
+        takes = self._positions is None or position in self._positions
+        # Every list is asked, because each keeps track of its entries that have matched.
+        if self._include:
+            takes &= sum(names.has(root, path) for names in self._include) > 0
+        if self._exclude:
+            takes &= sum(names.has(root, path) for names in self._exclude) == 0
+        return takes
 
     def unmatched(self) -> int:
-        return sum(len(names.unmatched) for names in (self._include, self._exclude) if names)
+        return sum(len(names.unmatched) for names in (*self._include, *self._exclude))
+
+    def refuse_idle_lists(self, must_match: Collection[str]) -> None:
+        """Once every input has been seen."""
+        for names in (*self._include, *self._exclude):
+            names.refuse_if_idle(must_match)
+
+
+def _lists(given: Sequence[str], flag: str, options: BuildOptions) -> list["_Names"]:
+    """Each file is a list, and the entries that are given directly make one more."""
+    files = [value for value in given if is_list_file(value)]
+    direct = [value for value in given if value not in files]
+    groups = [[file] for file in files]
+    if direct:
+        groups.append(direct)
+    return [_Names(group, flag, options) for group in groups]
 
 
 class _Names:
@@ -43,7 +63,9 @@ class _Names:
     starts from the source, or is one that leads there from here."""
 
     def __init__(self, given: Sequence[str], flag: str, options: BuildOptions) -> None:
+        self._given, self._flag = given, flag
         self.unmatched = {line for value in given for line in _lines(value, flag, options)}
+        self._entries = len(self.unmatched)
         self._exact = {
             clean_path(form).rstrip("/"): line for line in self.unmatched for form in (os.path.abspath(line), line)
         }
@@ -61,6 +83,23 @@ class _Names:
         found.update(line for glob, line in self._globs if any(map(glob.match, (path, parts[-1], f"{root}/{path}"))))
         self.unmatched -= found
         return bool(found)
+
+    def refuse_if_idle(self, must_match: Collection[str]) -> None:
+        """A pattern on its own is let through: scripts pass one such as `*_thumb.jpg` in case it matches."""
+        checked = [value for value in self._given if value in must_match]
+        if checked and is_list_file(checked[0]):
+            if self.unmatched and len(self.unmatched) == self._entries:
+                raise self._idle(f"{redact(checked[0])}: none of its entries, such as {min(self.unmatched)!r}, matches")
+            return
+        names = [value for value in checked if not re.search(r"[*?[]", value)]
+        if names and self.unmatched.issuperset(checked):
+            raise self._idle(f"{names[0]} does not match")
+
+    def _idle(self, what: str) -> OptionError:
+        return OptionError(
+            f"{self._flag} {what} an input: an entry is a file's name, or its path from the source. "
+            "Correct it, or leave it out"
+        )
 
 
 def _lines(value: str, flag: str, options: BuildOptions) -> list[str]:

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError
 from shardwriter.format.checksum import fingerprint
@@ -12,6 +12,14 @@ from shardwriter.storage import Store
 
 FORMAT = "shardwriter"
 VERSION = 1
+
+
+class Changes(NamedTuple):
+    """What an update or an append did, in samples. A renamed file is one removed and one added."""
+
+    added: int = 0
+    changed: int = 0
+    removed: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,14 @@ class Manifest:
     repeats: bool = False  # whether an epoch delivers some samples more than once
     foreign: bool = False  # whether another tool wrote the shards, and this only indexes them
     longest_key: int = KEY_LENGTH
+
+    # No field, because it is not stored: only the manifest that an update or an append returns has it.
+    changes: ClassVar[Changes | None] = None
+
+    def with_changes(self, changes: Changes) -> "Manifest":
+        manifest = replace(self)
+        object.__setattr__(manifest, "changes", changes)
+        return manifest
 
     @property
     def checksum(self) -> str:

@@ -13,6 +13,7 @@ HUGGING_FACE = ".huggingface.yaml"
 LEDGER_FOLDER = "ledger/"
 MARKER = LEDGER_FOLDER + "about.txt"  # written first: a folder with it and no manifest is unfinished
 MARKER_TEXT = b"shardwriter keeps this folder to resume and update the dataset. Readers do not need it.\n"
+UNDO = LEDGER_FOLDER + "undo.ledger"  # there from the start of an update or append to its end
 FOREIGN_FOLDER = ".shardwriter"  # holds the indexes of other people's shards
 
 KEY_LENGTH = 24

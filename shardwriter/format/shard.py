@@ -65,9 +65,9 @@ class ShardWriter:
             rows = self._reorder(rows, order)
         self._write(tar.END)
         assert self._file
-        self._store.publish(self._file, self._name)
+        self._store.publish(self._file, self._name, exclusive=True)
         packed = Index(self._name, self._members, rows).to_bytes()
-        self._store.write(index_name(self._name), packed)
+        self._store.write(index_name(self._name), packed, exclusive=True)
         size, counts = self._starts[-1] + len(tar.END), count_sizes(rows, self._bucketed)
         return ShardEntry(self._name, size, self._checksum.intdigest(), checksum(packed), counts), rows, order
 
