@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import uuid
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -261,6 +262,13 @@ def test_a_folder_that_cannot_be_listed_is_never_left_out(web, tmp_path):
         web.fault = lambda method, path, fault=fault: fault if path == "/dogs" else None
         with pytest.raises(StorageError, match=r"cannot list .*/dogs"):
             list(store.walk())
+
+
+def test_a_chained_url_is_listed_to_the_bottom(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("cats/black/1.jpg", DIGITS)
+    store = open_store(f"zip://::{tmp_path}/a.zip")
+    assert [(file.name, store.read_range(file.name, 8, 5)) for file in store.walk()] == [("cats/black/1.jpg", b"89")]
 
 
 @at("http")

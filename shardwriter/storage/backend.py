@@ -46,7 +46,8 @@ class Backend:
         self.fs, root = fsspec.core.url_to_fs(url, **options)
         self.root, self.pid, self.traffic = str(root), os.getpid(), Traffic()
         self.lists_flat = url.partition("://")[0] in _FLAT_LISTINGS
-        self.is_async = isinstance(self.fs, fsspec.asyn.AsyncFileSystem) and self.fs.mirror_sync_methods
+        layers = self.fs, getattr(self.fs, "fs", self.fs)  # a wrapper is async only if what it wraps is too
+        self.is_async = all(isinstance(fs, fsspec.asyn.AsyncFileSystem) and fs.mirror_sync_methods for fs in layers)
         self._refreshed_at = -math.inf
 
     def call(self, request: Request, method: str, *arguments: Any, unseen_bytes: int = 0, **options: Any) -> Any:

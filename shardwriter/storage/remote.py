@@ -162,7 +162,7 @@ class RemoteStore(Store):
         since it leaves out a folder that it fails to list."""
 
         def entries(request: Request) -> list[Info]:
-            path = Store._path(self, folder)
+            path = Store._path(self, folder) if self.root else folder  # an archive's paths start with no slash
             if self._backend.lists_flat:
                 found = self._backend.call(request, "find", path, detail=True)
                 return [{**found.pop(name), "name": name} for name in list(found)]
