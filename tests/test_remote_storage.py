@@ -175,6 +175,30 @@ def test_an_exclusive_write_whose_reply_is_lost_succeeds(place):
     assert (place.owner.read("b.tar"), place.server.injected["lost"]) == (b"mine", 1)
 
 
+def test_a_builder_that_is_frozen_past_its_lease_overwrites_nothing(photos, s3, proxy, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_S", 600)
+    dest, frozen = f"{s3.url}/out", threading.Event()
+
+    def freeze(method, path):
+        if method == "PUT" and path.endswith(".tar") and not frozen.is_set():
+            proxy.running.clear()
+            frozen.set()
+
+    proxy.fault = freeze
+    with ThreadPoolExecutor() as pool:
+        try:
+            late = pool.submit(build, photos, dest, size=32, storage_options={"endpoint_url": proxy.url})
+            assert frozen.wait(120)
+            s3.fs.rm(f"{dest}/{LEASE}")  # it has run out
+            build(photos, dest, size=48)
+            published = s3.fs.cat(s3.fs.find(dest))
+        finally:
+            proxy.running.set()
+        with pytest.raises(StorageError, match="another build"):
+            late.result()
+    assert s3.fs.cat(s3.fs.find(dest)) == published
+
+
 def test_a_store_without_conditional_writes_can_be_built_to(photos, s3, proxy, out):
     proxy.fault = lambda method, path: "501" if "If-None-Match" in proxy.log[-1][2] else None
     assert build(photos, f"{s3.url}/out", storage_options={"endpoint_url": proxy.url}) == build(photos, out)
