@@ -18,6 +18,8 @@ SHARDS = "shards"
 RUN = "this run"
 GROUPS = GEOMETRY, IMAGES, INPUTS, CAPTIONS, CLASSES, ENCODERS, SHARDS, RUN
 
+LABEL_WORDS = ("auto", "folders", "subfolders", "none")  # any other value of --labels is a file
+
 _SOURCE_TYPES = "auto|folder|zip|tar|kohya|imagenet|webdataset|shardwriter|parquet|lmdb|cifar|mnist"
 _NONE_IS_A_VALUE = ("captions", "caption_column", "label_column")
 _ALTERNATIVES = (("size", "buckets"), ("shard_size", "shard_samples"))
@@ -69,8 +71,8 @@ class BuildOptions:
 
     image_format: str = choice(IMAGES, "auto|jpg|png|webp|none", "auto is png for a lossless source, else jpg")
     quality: int = option(IMAGES, "N", whole(1, 100), "for jpg and webp", 95)
-    conditioning: str | None = option(IMAGES, "FOLDER|COLUMN", text, "store a conditioning image with each")
-    mask: str | None = option(IMAGES, "FOLDER|COLUMN|alpha", text, "store a mask with each")
+    conditioning: str | None = option(IMAGES, "FOLDER|*_NAME.png|COLUMN", text, "store a conditioning image with each")
+    mask: str | None = option(IMAGES, "FOLDER|*_NAME.png|COLUMN|alpha", text, "store a mask with each")
     drop: Sequence[str] | None = option(
         IMAGES, "FIELD", texts, "leave out a member, a stored feature or a metadata key"
     )
@@ -102,7 +104,7 @@ class BuildOptions:
     png_key: str = option(CAPTIONS, "KEY", text, "the PNG text chunk that captions an image without another", "tags")
     skip_uncaptioned: bool = switch(CAPTIONS, "leave out images without a caption")
 
-    labels: str = option(CLASSES, "auto|folders|none|FILE", text, "a file has lines of 'image class'", "auto")
+    labels: str = option(CLASSES, "|".join(LABEL_WORDS) + "|FILE", text, "a file has lines of 'image class'", "auto")
     label_column: str | None = option(CLASSES, "COLUMN|none", text, "(default: label, class and the like)")
     class_names: str | None = option(CLASSES, "FILE|DATASET", text, "lines of 'id name', or a dataset's numbering")
     classes: str | None = option(CLASSES, "30-32,281|NAME,...", text, "take only these; a range leaves out its end")

@@ -1,6 +1,12 @@
 """Captions, labels and metadata from tables, as programs write them and as spreadsheets save them."""
 
+import csv
+import gzip
 import json
+import os
+import re
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -198,3 +204,166 @@ def test_a_folders_own_tables_add_up_or_can_be_ignored(images, with_table, tmp_p
 def test_label_files(images, tmp_path, out, content):
     assert build(images, out, labels=write(tmp_path, {"l": content}) / "l").class_names == ["ant", "red fox"]
     assert column(out, "label") == {"a.jpg": 1, "c.jpg": 0, "sub/é.jpg": -1}
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("a.jpg#0\tone, two\na.jpg#1\tthree\nc.jpg#0\timage", {}),
+        ("My photos\n\na.jpg;one, two;\na.jpg;three;\nc.jpg;image;", {}),
+        ('a.jpg,"one, two"\na.jpg,three\nfile_name,caption\nc.jpg,image', {}),
+        ("7|a.jpg|one, two\n8|a.jpg|three\n9|c.jpg|image", {"caption_column": "3"}),
+        ("one, two\ta\nthree\ta\nimage\tc", {"file_column": "2", "caption_column": "1"}),
+        ("Bild;Text\na.jpg;one, two\na.jpg;three\nc.jpg;image", {"file_column": "1", "caption_column": "2"}),
+        ("0;1\na.jpg;one, two\na.jpg;three\nc.jpg;image", {"file_column": "0", "caption_column": "1"}),
+        ('[["a.jpg", "one, two"], ["a.jpg", "three"], ["c.jpg", "image"]]', {}),
+        ('{"image": ["a.jpg", "c.jpg"], "text": [["one, two", "three"], "image"]}', {}),
+        ('{"file": {"0": "a.jpg", "1": "c.jpg"}, "text": {"0": ["one, two", "three"], "1": "image"}}', {}),
+        ('{"v": 1, "data": [{"file": "a", "text": ["one, two", "three"]}, {"file": "c", "text": "image"}]}', {}),
+        (
+            '{"x": {"y": [{"at": {"p": "a"}, "s": [{"raw": "one, two"}, {"raw": "three"}]}, {"at": {"p": "c"}, '
+            '"s": [{"raw": "image"}]}]}}',
+            {"rows": "x.y", "file_column": "at.p", "caption_column": "s[].raw"},
+        ),
+    ],
+)
+def test_tables_without_a_header_or_with_rows_elsewhere(with_table, out, content, options):
+    assert "table rows without an image" not in with_table(content, **options).notes
+    assert column(out, "captions") == {"a.jpg": ["one, two", "three"], "c.jpg": ["image"], "sub/é.jpg": [""]}
+
+
+def as_parquet(rows):
+    file = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue().to_pybytes()
+
+
+TURNS = [{"from": "human", "value": "<image> What is it?"}, {"from": "gpt", "value": "a fox"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (json.dumps([{"id": "x1", "image": "a.jpg", "conversations": TURNS}]), {}),
+        (json.dumps([{"image": "a.jpg", "conversations": TURNS}]), {"caption_column": "conversations"}),
+        (json.dumps({"file": "a.jpg", "Task 2": {"Caption": "a fox"}}), {}),
+        (json.dumps([{"file": "a.jpg", "captions": [{"text": "a fox"}]}]), {}),
+        (as_parquet([{"file": "a.jpg", "sentences": {"raw": "a fox", "id": 1}}]), {}),
+        (json.dumps([{"about": {"name": "a.jpg"}, "text": "a fox"}]), {}),
+        (json.dumps({"one": [{"file": "a.jpg", "text": "a fox"}], "two": [{"file": "c.jpg"}]}), {}),
+        (
+            json.dumps({"images": [{"id": 1, "name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "a fox"}]}),
+            {},
+        ),
+        (
+            json.dumps({"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "say": "a fox"}]}),
+            {},
+        ),
+        ("a.jpg,x1,a fox", {}),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_the_first_column_that_a_message_offers_is_the_right_one(with_table, out, content, options):
+    with pytest.raises(OptionError) as error:
+        with_table(content, **options)
+    flag, value = re.search(r"--([a-z-]+) with one of ([^,]+)", str(error.value)).groups()
+    with_table(content, **{flag.replace("-", "_"): value})
+    assert column(out, "captions")["a.jpg"] == ["a fox"]
+
+
+@pytest.mark.parametrize(
+    ("content", "told", "mended", "options"),
+    [
+        ("a,a fox", "or its number from 1", None, {"file_column": "1"}),
+        ("Bild,text\na.jpg,a fox", "--file-column with the name", None, {"file_column": "Bild"}),
+        ("file,text,prompt\na.jpg,a fox,x", "choose one with --caption-column", None, {"caption_column": "text"}),
+        ("a.jpg a fox", "put a tab or a comma after", "a.jpg\ta fox", {}),
+        ("file,text\na.jpg,a fox\nc.jpg,x, y", "put quotes around", 'file,text\na.jpg,a fox\nc.jpg,"x, y"', {}),
+        ('file,text,n\na.jpg,a fox,"5" x', "double a quote", 'file,text,n\na.jpg,a fox,"""5"" x"', {}),
+        ("file,text,n,n\na.jpg,a fox,1,2", "rename one", "file,text,n,m\na.jpg,a fox,1,2", {}),
+        ("file,,text\na.jpg,1,a fox", "no name: give it one", "file,n,text\na.jpg,1,a fox", {}),
+        ('file,text,n\na.jpg,a fox,"1,234"', "no separators", "file,text,n\na.jpg,a fox,1.234", {}),
+        ("file,text,é\na.jpg,a fox,1".encode("cp1252"), "--caption-encoding", None, {"caption_encoding": "cp1252"}),
+        (gzip.compress(b"a.jpg,a fox", mtime=0), "unpack it", "a.jpg,a fox", {}),
+    ],
+)
+def test_advice_works(with_table, out, content, told, mended, options):
+    with pytest.raises(OptionError, match=told):
+        with_table(content)
+    with_table(mended or content, **options)
+    assert column(out, "caption")["a.jpg"] == "a fox"
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "told"),
+    [
+        ('[{"file": "a.jpg", "x": {"y": "z"}}]', {"caption_column": "x.q"}, "gives nothing .* has file, x.y"),
+        ('{"data": []}', {"rows": "date"}, "leads to no rows .* keys are data"),
+        ("a.jpg,x", {"rows": "data"}, "--rows goes with JSON"),
+        ("a.jpg,x", {"caption_column": "3"}, "numbered 1 to 2"),
+    ],
+)
+def test_an_option_that_leads_nowhere(with_table, content, options, told):
+    with pytest.raises(OptionError, match=told):
+        with_table(content, **options)
+
+
+@pytest.mark.parametrize("name", ["image", "file", "labels", "images"])
+@pytest.mark.parametrize("value", ["a fox", {"caption": "a fox"}, ["a fox"]])
+def test_an_image_may_be_called_like_a_column(images, with_table, out, name, value):
+    write(images, {f"{name}.jpg": jpeg(0)})
+    with_table(json.dumps({name: value, "c": value}))
+    assert [column(out, "caption")[path] for path in (f"{name}.jpg", "c.jpg")] == ["a fox", "a fox"]
+
+
+def test_json_gives_the_numbers_that_csv_does(images, with_table, out):
+    write(images, {"0.jpg": jpeg(0)})
+    rows = [{"file": 0, "text": "12", "score": "6.5", "code": "007", "at": "10,20"}, {"file": "c", "score": 7}]
+    with_table("\n".join(map(json.dumps, rows)))
+    assert result(out)["0.jpg"] == ("12", {"score": 6.5, "code": "007", "at": "10,20"})
+
+
+def test_short_rows_are_counted_and_bars_need_no_quoting(with_table, out):
+    manifest = with_table('image| n| text\na.jpg| 0| " Blue " is painted\nc.jpg| 1   a lost bar\n')
+    assert manifest.notes["table rows that lack their last cells, such as line 3 of table"] == 1
+    assert column(out, "caption")["a.jpg"] == '" Blue " is painted'
+
+
+def test_coco_annotations_of_no_image_are_counted(with_table):
+    annotations = [{"image_id": "4", "caption": "x"}, {"image_id": 5, "caption": "lost"}]
+    manifest = with_table(json.dumps({"images": [{"id": 4, "file_name": "c.jpg"}], "annotations": annotations}))
+    assert (manifest.notes["table rows without an image"], manifest.notes["images without a caption"]) == (1, 2)
+
+
+@pytest.mark.parametrize("form", ["file,text\na.jpg,{}", 'file,text\na.jpg,"{}"', '{{"file": "a.jpg", "text": "{}"}}'])
+def test_a_caption_past_the_limit(with_table, form):
+    limit = csv.field_size_limit()
+    with pytest.raises(OptionError, match="more than 16,777,216 characters$"):
+        with_table(form.format("x" * 17_000_000))
+    assert csv.field_size_limit() == limit
+
+
+def test_json_that_is_nested_too_deep(with_table):
+    with pytest.raises(OptionError, match="nested more than 100 deep"):
+        with_table("[" * 100_000 + "]" * 100_000)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a limit on address space")
+@pytest.mark.parametrize(
+    ("name", "start", "size", "told"),
+    [
+        ("table", "file,text\na.jpg,", 3 << 30, "a line of more than"),
+        ("table", '[{"file": "a.jpg", "text": "', 3 << 30, "write it as JSON Lines"),
+        ("images/metadata.csv", "file,text\na.jpg,", 900 << 20, "a line of more than"),
+        ("images/a.txt", "", 900 << 20, "a.txt has more than 1,048,576 bytes"),
+        ("images/a.json", "", 900 << 20, "a.json has more than 16,777,216 bytes"),
+    ],
+)
+def test_huge_files_are_refused_in_little_memory(images, tmp_path, out, name, start, size, told):
+    os.truncate(write(tmp_path, {name: start}) / name, size)
+    command = [sys.executable, "-m", "shardwriter", "build", images, out, "--max-rejects", "0", "--workers", "1"]
+    command += ["--captions", tmp_path / name] if name == "table" else []
+    limited = ["sh", "-c", 'ulimit -v 2000000; exec "$@"', "sh", *command]
+    ended = subprocess.run(limited, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    assert told in ended.stderr
+    assert "Traceback" not in ended.stderr

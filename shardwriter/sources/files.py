@@ -1,28 +1,34 @@
 """Image files in a folder, a zip or a tar, with captions and labels from what lies around them."""
 
+import os
 import re
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from shardwriter.errors import OptionError, Rejected
-from shardwriter.format.captions import SIDECAR_EXTENSIONS, read_sidecar
-from shardwriter.format.sample import COMPANIONS, string_code
-from shardwriter.imaging.formats import is_image, is_image_name
+from shardwriter.errors import OptionError
+from shardwriter.format.captions import check_caption_size, read_sidecar
+from shardwriter.format.foreign import Reading
+from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import BuildOptions, flag_of
-from shardwriter.sources import folders
-from shardwriter.sources.companions import CompanionFolder
-from shardwriter.sources.sidecars import ByName, stem_of
+from shardwriter.sources import folders, json_sidecars
+from shardwriter.sources.companions import ONETRAINER_SUFFIXES, WHAT, CompanionFolder
+from shardwriter.sources.file_count import FileCount
+from shardwriter.sources.file_kinds import SortedFiles, sort_files
+from shardwriter.sources.file_labels import FileLabels, synset_of
+from shardwriter.sources.sidecars import ByName, Sidecar, Sidecars, name_codes, pair, stem_of
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
-from shardwriter.sources.tables.join import Joined, TableUse, is_own_table
+from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
+from shardwriter.sources.tables.join import Joined, TableUse
 from shardwriter.sources.trees.folder import FolderTree
-from shardwriter.sources.trees.tree import Read, Tree
+from shardwriter.sources.trees.tar import TAR_SUFFIX
+from shardwriter.sources.trees.tree import Read, Tree, clean_path
+from shardwriter.storage import open_store, redact
 
-_ARCHIVES = ("zip", "tar", "tgz", "gz", "7z", "rar")
-_SYNSET = re.compile(r"n\d{8}(?=$|_)")
 _LEFT_OUT_OF_IMAGENET = "n06596364_9591.JPEG"  # as latent-diffusion does
 
 
@@ -32,113 +38,193 @@ class FilesSource(Source):
         self.kind, self.remote, self.paths_may_repeat = tree.kind, tree.remote, tree.sequential
         self._tree, self._options, self._own_name = tree, options, name
         self.table_uses: dict[str, TableUse] = {}
+        self.label_numbers: set[int] = set()  # the labels that are numbers, in any split
         self.root = tree.store.root if isinstance(tree, FolderTree) else ""
-        named = {name: getattr(options, name) for name in COMPANIONS if getattr(options, name) not in (None, "alpha")}
-        self._companions = {name: CompanionFolder(location, tree, options) for name, location in named.items()}
+        self._companion_folders: list[CompanionFolder] = []
+        self._sidecars = Sidecars()
 
     def records(self) -> Sequence[Record] | Iterator[Record]:
         tree, options = self._tree, self._options
-        images, sidecars, tables = self._sort_files()
-        if not len(images):
+        count = FileCount(tree, self.notes)
+        named = list(named_tables(tree, self._open_folders(), options))
+        files = sort_files(tree, named, self._companion_folders, options, count)
+        self._images = files.images
+        if not len(files.images):
             return []
-        self._joined = Joined(tree, images, tables, self._own_name, options, self.notes)
-        self.metadata_types, self.table_uses = self._joined.types, self._joined.uses
+        self._join_tables(files.tables, named)
+        taken = self._choose(files, count)
+        self._pair_sidecars(files.sidecars, count)
+        self._pair_folders(taken, count)
+        count.check(self._own_name)
 
-        # a.jpg.txt comes before a.txt, so that a.jpg and a.png can differ.
-        names, stems = (_codes(tree, images, form) for form in (str, stem_of))
-        own = [some.find(names) for some in sidecars]
-        self._sidecars = np.where(np.max(own, axis=0) >= 0, own, [some.find(stems) for some in sidecars]).T
-        claimed = np.zeros(len(tree), bool)
-        claimed[self._sidecars[self._sidecars >= 0]] = True
-        self.notes["caption files without an image"] += sum(map(len, sidecars)) - int(claimed.sum())
-        del names, stems, own, sidecars, claimed
+        self._labels = FileLabels(tree, files, self._sidecars, options, self.notes)
+        labels = self._labels.settle(taken, self._parts, self._folders, self._joined)
+        self.label_numbers = {label for label in labels if isinstance(label, int)}
+        self.classes = {name: name for name in in_order(label for label in labels if isinstance(label, str))}
+        self._describe()
 
-        self._images = images
-        taken = self._choose(images)
         if tree.sequential:
             self.total = len(taken)
             return self._stream(taken)
         return LazyRecords(len(taken), lambda at: self._record(int(taken[at])))
 
-    def _sort_files(self) -> tuple[np.ndarray, list[ByName], list[int]]:
-        """The images in the order of their paths, the sidecars of each extension, and the tables."""
-        tree, options = self._tree, self._options
-        found, tables, longest = array("q"), [], 1
-        sidecars = {extension: ByName() for extension in SIDECAR_EXTENSIONS}
-        apart = tuple(folder.inside for folder in self._companions.values() if folder and folder.inside)
-        for file in range(len(tree)):
-            path = tree.path(file)
-            stem = stem_of(path)
-            if apart and path.startswith(apart):
+    def _open_folders(self) -> list[str]:
+        """List the folders of masks, conditioning images and captions. What remains of --captions are tables."""
+        tree, options, tables = self._tree, self._options, []
+        for option in COMPANIONS:
+            location = getattr(options, option)
+            if location not in (None, "alpha") and (folder := CompanionFolder(option, location, tree, options)):
+                self._companion_folders.append(folder)
+        for location in options.captions or ():
+            if location == "none":
                 continue
-            if is_image_name(path) or (stem == path and not tree.sequential and _is_image(tree.reader(file))):
-                found.append(file)
-                longest = max(longest, len(_sortable(path)))
-            elif (extension := path[len(stem) + 1 :].lower()) in sidecars:
-                sidecars[extension].add(stem, file)
-            elif is_own_table(path) and "none" not in (options.captions or ()):
-                tables.append(file)
-            else:
-                self.notes["archives skipped" if extension in _ARCHIVES else "other files skipped"] += 1
-        paths = np.fromiter((_sortable(tree.path(file)) for file in found), f"S{longest}", len(found))
-        return np.array(found, np.int32)[np.argsort(paths, kind="stable")], list(sidecars.values()), tables
+            store = open_store(location, options.source_access)
+            if store.stat(""):
+                tables.append(location)
+            elif folder := CompanionFolder("captions", location, tree, options):
+                self._companion_folders.append(folder)
+            elif folder.is_source:
+                continue  # its sidecars are read anyway
+            elif not store.remote and os.path.isdir(store.root):
+                raise OptionError(
+                    f"--captions {location} is a folder without .txt, .caption or .json files: "
+                    "for a table, pass the file itself"
+                )
+            else:  # a path in the source, or a file that is missing
+                tables.append(location)
+        return tables
 
-    def _choose(self, images: np.ndarray) -> np.ndarray:
-        """Settle the split and what each folder means, and give the positions of the images to take."""
-        tree, options, joined = self._tree, self._options, self._joined
-        for name, companions in self._companions.items():
-            if not companions and (value := getattr(options, name)) not in joined.companion_columns:
-                raise OptionError(f"{flag_of(name)} {value} is neither a folder of images nor a column of a table")
-        listed = (
-            [at for at in range(len(images)) if int(images[at]) not in joined.companion_files]
-            if joined.companion_files
-            else range(len(images))
-        )
-        parts, split = folders.in_split(
-            {tree.path(images[at]).rpartition("/")[0] for at in listed}, options.split, self.name
-        )
+    def _join_tables(self, own: Sequence[int], named: Sequence[FoundTable]) -> None:
+        tree, options = self._tree, self._options
+        tables = [own_table(tree, file) for file in own]
+        if self.archives and not own and not options.captions:
+            tables += tables_beside(self.archives[0])
+        self._joined = Joined(tree, self._images, self._own_name, options, self.notes)
+        self._joined.join([*tables, *named])
+        self.metadata_types, self.table_uses = self._joined.types, self._joined.uses
+
+        served = {"alpha", None}
+        served.update(getattr(options, option) for option in self._joined.companion_options)
+        served.update(folder.location for folder in self._companion_folders)
+        for option in COMPANIONS:
+            if (value := getattr(options, option)) not in served:
+                raise OptionError(
+                    f"{flag_of(option)} {redact(value)} is neither a folder of images nor a column of a table"
+                )
+
+    def _choose(self, files: SortedFiles, count: FileCount) -> np.ndarray:
+        """Settle the split and the repeats, and give the positions of the images to take."""
+        tree, options, images = self._tree, self._options, self._images
+        listed = np.flatnonzero(~self._set_aside_companions(files.like_companions, count))
+        parts = folders.parts_of({tree.path(images[at]).rpartition("/")[0] for at in listed.data})
+        archives = self._archive_folders()
+        insists = options.labels in ("folders", "subfolders") or options.source_type == "kohya"
+        if not insists and options.split not in archives:
+            parts = folders.without_shard_numbers(parts, archives)
+        self._parts, self.split = folders.in_split(parts, options.split, self.name)
+        self._folders = dict.fromkeys(self._parts, folders.Folder())
         if options.source_type == "kohya":
-            self._folders = folders.kohya_folders(parts, self._own_name)
-        elif options.labels in ("auto", "folders") and not (joined.has_labels and options.labels == "auto"):
-            self._folders = folders.class_folders(parts, insist=options.labels == "folders")
-        else:
-            self._folders = dict.fromkeys(parts, folders.Folder())
+            self._folders = folders.kohya_folders(self._parts, self._own_name)
 
-        taken, synsets, plain = array("i"), set(), options.source_type == "kohya" or options.labels != "auto"
-        for at in listed:
-            folder, _, name = tree.path(images[at]).rpartition("/")
+        taken, in_split = array("i"), np.zeros(len(images), bool)
+        left_out: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        for at in listed.data:
+            file = images[at]
+            folder, _, name = tree.path(file).rpartition("/")
             if folder not in self._folders:
-                self.notes[f"images outside the split {split}"] += 1
-            elif name == _LEFT_OUT_OF_IMAGENET:
-                self.notes[f"images left out: {name}"] += 1
+                left_out[f"images outside the split {self.split}"].append(file)
+                continue
+            in_split[at] = True
+            if name == _LEFT_OUT_OF_IMAGENET:
+                left_out[f"images left out: {name}"].append(file)
             elif not self._folders[folder].repeats:
-                self.notes["images left out by 0 repeats"] += 1
+                left_out["images left out by 0 repeats"].append(file)
             else:
                 taken.append(at)
-                if not plain:
-                    synsets.add(_synset(self._folders[folder].label or name))
-        self._by_synset = bool(synsets) and None not in synsets and not joined.has_labels
-        ids = synsets if self._by_synset else {one.label for one in self._folders.values()} | joined.class_ids
-        self.classes = {name: name for name in in_order(filter(None, ids))}
-        self._describe(split, [some[-1] for some in parts.values() if some])
+        for note, some in left_out.items():
+            count.skip(some, note)
+        count.images(images[taken])
+        self._joined.settle(in_split, self.split, count)
         return np.frombuffer(taken, np.int32)
 
-    def _describe(self, split: str | None, last_parts: list[str]) -> None:
-        by_synset = bool(self.classes) and all(map(_synset, self.classes))
+    def _archive_folders(self) -> list[str]:
+        """Several tars appear in the tree as folders of their names."""
+        archives = self.archives[1] if self.archives else ()
+        return [clean_path(TAR_SUFFIX.sub("", archive.name)) for archive in archives] if len(archives) > 1 else []
+
+    def _set_aside_companions(self, like_companions: Sequence[int], count: FileCount) -> np.ndarray:
+        """For each image, whether it belongs to another, whether or not an option asks for it."""
+        tree, images = self._tree, self._images
+        aside = np.zeros(len(images), bool)
+        aside[self._joined.companions()] = True
+        count.companions(images[aside])
+        for column, named in self._joined.named_by_other_columns().items():
+            aside[named] = True
+            count.skip(images[named], f"images skipped that --mask or --conditioning {column} would store")
+        for option, suffix in ONETRAINER_SUFFIXES.items() if like_companions else ():
+            named = [file for file in like_companions if stem_of(tree.path(file)).endswith(suffix)]
+            skipped = np.isin(images, named) & ~aside
+            count.skip(images[skipped], f"{WHAT[option]} skipped that {flag_of(option)} '*{suffix}' would store")
+            aside |= skipped
+
+        # face_mask.jpg may well be a photo, so it stays one.
+        maybe_masks = images[np.isin(images, like_companions) & ~aside]
+        if len(maybe_masks):
+            owners = name_codes(tree, maybe_masks, lambda path: stem_of(path).removesuffix("_mask"))
+            note = "images named like another's mask, which --mask '*_mask' would pair with it"
+            self.notes[note] += int(np.isin(owners, name_codes(tree, images, stem_of)).sum())
+        return aside
+
+    def _pair_sidecars(self, sidecars: Mapping[str, ByName], count: FileCount) -> None:
+        tree, images = self._tree, self._images
+        found = pair(tree, images, list(sidecars.values()))
+        self._sidecars.add(tree, list(sidecars), found)
+        count.companions(found.ravel())
+        for extension, kind in sidecars.items():
+            if not len(unused := count.unsettled(kind.files)):
+                continue
+            names = np.concatenate([name_codes(tree, images, form) for form in (str, stem_of)])
+            has_image = np.isin(name_codes(tree, unused, stem_of), names)
+            count.skip(unused[has_image], "sidecars passed over for another of the same image")
+            note = "other files skipped" if extension == "json" else "caption files without an image"
+            count.skip(unused[~has_image], note)
+
+    def _pair_folders(self, taken: np.ndarray, count: FileCount) -> None:
+        for folder in self._companion_folders:
+            folder.pair_with(self._images)
+            if len(taken):
+                folder.refuse_doubtful_pairs(self._images, taken)
+            if folder.tree is self._tree:
+                count.companions(folder.found.ravel())
+        for folder in self._companion_folders:
+            note = f"{WHAT[folder.option]} without an image"
+            if folder.tree is self._tree:
+                count.skip(count.unsettled(folder.files), note)
+            else:  # they may be for another source
+                self.notes[f"{note} in {self.name}"] += len(np.setdiff1d(folder.files, folder.found))
+            if folder.option == "captions":
+                self._sidecars.add(folder.tree, list(folder.kinds), folder.found)
+                self.table_uses[folder.location] = TableUse(
+                    np.array([(folder.found[taken] >= 0).any()]),
+                    f"--captions {redact(folder.location)} matches no image: it has "
+                    f"{folder.tree.path(folder.files[0])!r}, and {self.name} has {self._tree.path(self._images[0])!r}. "
+                    "A caption file has its image's path, with another extension; for a table, pass the file itself",
+                )
+        self._companion_folders = [one for one in self._companion_folders if one.option != "captions"]
+
+    def _describe(self) -> None:
+        kohya = self._options.source_type == "kohya"
+        by_synset = bool(self.classes) and all(map(synset_of, self.classes))
         self.captions_are_classes = self._options.source_type == "imagenet" or by_synset
-        if self._options.source_type == "kohya":
+        if kohya:
             self.kind += " with kohya's repeats"
         elif self.captions_are_classes:
             self.kind = f"ImageNet {self.kind}"
-        elif any(folder.label for folder in self._folders.values()):
+        elif any(self._labels.by_folder.values()):
             self.kind += " of class folders"
         self.kind += "".join(f" with {name}" for name in self._joined.names[:1])
-        self.split = split
-        if (
-            self._options.source_type != "kohya"
-            and last_parts
-            and all(re.match(r"[1-9]\d{0,2}_", one) for one in last_parts)
-        ):
+        last_parts = [some[-1] for some in self._parts.values() if some]
+        if not kohya and last_parts and all(re.match(r"[1-9]\d{0,2}_", one) for one in last_parts):
             self.notes["folders named like kohya's, whose repeats need --source-type kohya"] = len(last_parts)
 
     def _stream(self, taken: np.ndarray) -> Iterator[Record]:
@@ -152,55 +238,51 @@ class FilesSource(Source):
         path = tree.path(file)
         folder_name, _, name = path.rpartition("/")
         folder, row = self._folders[folder_name], self._joined.row(at)
-        sidecars = [(tree, one) for one in self._sidecars[at].tolist() if one >= 0]
-        companions = {name: (tree, one) for name, one in row.companions.items()}
-        for companion, beside in self._companions.items():
-            if found := beside.find(path):
-                companions[companion] = found
-        stamps = [some.stamps[one] for some, one in [(tree, file), *sidecars, *companions.values()]]
+        sidecars = self._sidecars.of(at)
+        stamps = [tree.stamps[file], *(sidecar.stamp for sidecar in sidecars)]
+        companions = {option: (tree, one) for option, one in row.companions.items()}
+        for beside in self._companion_folders:
+            if (found := int(beside.found[at, 0])) >= 0:
+                companions[beside.option] = beside.tree, found
+        members = {}
+        for option, (holder, companion) in companions.items():
+            stamps.append(holder.stamps[companion])
+            members[f"{option}.bin"] = holder.reader(companion)
+
         load = partial(
             _load,
             read or tree.reader(file),
-            [(tree.path(one), tree.reader(one)) for _, one in sidecars],
-            {f"{name}.bin": some.reader(one) for name, (some, one) in companions.items()},
+            sidecars,
+            members,
             row.captions,
             folder.caption,
             row.metadata,
-            (self._options.caption_encoding, self._options.caption_per),
+            self._labels.reading,
         )
-        label = _synset(folder.label or name) if self._by_synset else folder.label if row.label is None else row.label
+        label = self._labels.of(at, folder_name, name) if row.label is None else row.label
         return Record(path, f"{stamps} {row.stamp} {folder.caption}", load, tree.sizes[file], label, folder.repeats)
 
 
 def _load(
     image: Read,
-    sidecars: Sequence[tuple[str, Read]],
+    sidecars: Sequence[Sidecar],
     members: Mapping[str, Read],
     listed: Sequence[str],
     fallback: str,
     metadata: Mapping[str, Any],
-    reading: tuple[str, str],
+    reading: Reading,
 ) -> Content:
-    captions = [*listed, *(caption for name, read in sidecars for caption in read_sidecar(read(), name, *reading))]
-    captions = list(dict.fromkeys(captions)) or [fallback] * bool(fallback)
-    return Content(image(), captions, {name: read() for name, read in members.items()}, metadata)
-
-
-def _codes(tree: Tree, files: np.ndarray, form: Callable[[str], str]) -> np.ndarray:
-    return np.fromiter((string_code(form(tree.path(file))) for file in files), np.uint64, len(files))
-
-
-def _sortable(path: str) -> bytes:
-    return path.encode(errors="surrogatepass")
-
-
-def _synset(name: str) -> str | None:
-    match = _SYNSET.match(name)
-    return match and match[0]
-
-
-def _is_image(read: Read) -> bool:
-    try:
-        return is_image(read())
-    except Rejected:
-        return False
+    captions, original_size = list(listed), None
+    for sidecar in sidecars:
+        if not sidecar.is_json:
+            check_caption_size(sidecar.path, sidecar.size)
+            captions += read_sidecar(sidecar.read(), sidecar.path, reading.caption_encoding, reading.caption_per)
+    for sidecar in sidecars:
+        if sidecar.is_json:
+            described = json_sidecars.describe(sidecar, reading, captions)
+            captions, metadata = [*listed, *described.captions], {**described.metadata, **metadata}
+            original_size = original_size or described.original_size
+    if not captions and fallback:
+        captions = [fallback]
+    companions = {name: read() for name, read in members.items()}
+    return Content(image(), list(dict.fromkeys(captions)), companions, metadata, original_size)

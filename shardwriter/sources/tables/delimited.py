@@ -2,134 +2,180 @@
 
 import csv
 import re
-import unicodedata
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 from shardwriter.errors import OptionError
 from shardwriter.format import columns
-from shardwriter.imaging.formats import is_image_name
+from shardwriter.sources.tables.entries import entries_of
+from shardwriter.sources.tables.table import MAX_CELL, Entry, NoFileColumnError, Table, names_an_image, numbered_header
 
 _DELIMITERS = ",;\t|"
-_ROWS_ABOVE_HEADER = 20
-_MISSING = re.compile(r"|-|n/?a|nan|null|none|[-+]?inf(inity)?|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
-_BOOLEANS = {"true": True, "false": False}
+_RARE_IN_TEXT = "\t|"  # so files with these often do without quoting
+_TOP_ROWS = 20  # the header is looked for in these
+
+Tops = Mapping[str, list[list[str]]]  # the first rows, as each delimiter splits them
 
 
-def _notation(point: str, thousands: str) -> tuple[re.Pattern[str], dict[int, str]]:
-    """007 and 12e345 are codes, not numbers."""
-    whole = rf"0|[1-9]\d{{0,17}}|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}}){{1,5}}"
-    pattern = rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d{{1,2}})?"
-    return re.compile(pattern, re.ASCII), {ord(point): "."} | dict.fromkeys(map(ord, thousands), "")
+class _Layout(NamedTuple):
+    delimiter: str
+    header: list[str]
+    first_row: int  # the first below the header
 
 
-_NOTATIONS = _notation(".", ", '"), _notation(",", ". '")
+class _StrayQuoteError(OptionError):
+    pass
 
-csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
+
+def read_delimited(text: str, table: Table) -> Iterator[Entry]:
+    # The limit is the whole process's, so it is put back.
+    earlier_limit = csv.field_size_limit(MAX_CELL)
+    try:
+        yield from _read(re.sub(r"\r\n?", "\n", text), table)
+    finally:
+        csv.field_size_limit(earlier_limit)
 
 
-def read_rows(text: str, name: str, file_column: str | None) -> tuple[list[str], Callable[[], Iterator[list[str]]]]:
-    """The header, and a way to go through the rows that are not empty, padded to its length. Parsing them
-    again costs little, and keeping them costs five times the text."""
-    text = re.sub(r"\r\n?", "\n", text)
-    delimiter, skipped, header = _find_header(text, name, file_column)
+def _read(text: str, table: Table) -> Iterator[Entry]:
+    name = table.name
+    delimiter, header, first_row = _find_layout(text, table)
     quoting = True
     try:
         deque(_parse(text, delimiter, name), 0)
-    except OptionError:
-        if delimiter != "\t":
+    except _StrayQuoteError:
+        if delimiter not in _RARE_IN_TEXT:
             raise
-        quoting = False  # plain TSV has no quoting: a quote is text
+        quoting = False
     for column in header:
         if column and header.count(column) > 1:
             raise OptionError(f"{name} has two columns named {column!r}: rename one")
-    named = [at for at, column in enumerate(header) if column]
     nameless = [at for at in range(1, len(header)) if not header[at]]  # the first may be pandas' row numbers
+    width = max(at + 1 for at, column in enumerate(header) if column)
+    short_lines: list[int] = []
 
-    def rows() -> Iterator[list[str]]:
-        for line, cells in islice(_parse(text, delimiter, name, quoting=quoting), skipped, None):
+    def rows() -> Iterator[dict[str, str]]:
+        """Parsing them again costs little, and keeping them costs five times the text."""
+        short_lines.clear()
+        for number, (line, cells) in enumerate(_parse(text, delimiter, name, quoting=quoting)):
+            # Above the header are titles, or rows that sorting has put there.
+            is_title = number < first_row and not (len(cells) == len(header) and any(map(names_an_image, cells)))
+            if is_title or not any(cells) or cells == header:
+                continue
             if any(cells[len(header) :]):
                 raise OptionError(
-                    f"line {line} of {name} has {len(cells)} cells and the header has {len(header)}: "
+                    f"line {line} of {name} has {len(cells)} cells and the table has {len(header)} columns: "
                     f"put quotes around text that holds a {delimiter!r}"
                 )
-            if any(cells) and cells != header:
-                cells += [""] * (len(header) - len(cells))
-                for at in filter(cells.__getitem__, nameless):
+            if len(cells) < width:
+                short_lines.append(line)
+            cells += [""] * (len(header) - len(cells))
+            for at in nameless:
+                if cells[at]:
                     raise OptionError(f"column {at + 1} of {name} has values and no name: give it one")
-                yield [cells[at] for at in named]
+            yield {column: cell for column, cell in zip(header, cells) if column}
 
-    return [header[at] for at in named], rows
-
-
-def converters(
-    rows: Iterable[list[str]], header: Sequence[str], kept_as_text: Container[str | None], name: str
-) -> list[Callable[[str], Any]]:
-    """A column is numbers or booleans if all of its values are, and text otherwise. One pass serves them all."""
-    undecided: dict[int, dict[str, str]] = {at: {} for at, column in enumerate(header) if column not in kept_as_text}
-    for row in rows:
-        if not undecided:
-            break
-        for at, values in list(undecided.items()):
-            if (cell := row[at]) not in values and not _MISSING.fullmatch(cell):
-                value = values[cell] = unicodedata.normalize("NFKC", cell).replace("−", "-")
-                if value.lower() not in _BOOLEANS and not any(pattern.fullmatch(value) for pattern, _ in _NOTATIONS):
-                    del undecided[at]
-    return [
-        str if column in kept_as_text else _converter(undecided.get(at, {}), column, name)
-        for at, column in enumerate(header)
-    ]
+    yield from entries_of(rows, table, "csv", header)
+    if short_lines:
+        note = f"table rows that lack their last cells, such as line {short_lines[0]} of {name.rpartition('/')[2]}"
+        table.notes[note] += len(short_lines)
 
 
-def _converter(values: dict[str, str], column: str, name: str) -> Callable[[str], Any]:
-    """`values` are the column's distinct cells, each with its plain spelling. With none, it is text."""
-    if values and all(value.lower() in _BOOLEANS for value in values.values()):
-        return {cell: _BOOLEANS[value.lower()] for cell, value in values.items()}.get
-    readings = []
-    for pattern, marks in _NOTATIONS:
-        if values and all(map(pattern.fullmatch, values.values())):
-            readings.append({cell: _number(value.translate(marks)) for cell, value in values.items()})
-            if not any("," in value for value in values.values()):
-                break  # without a comma anywhere, 1.234 is what it seems
-    if len(readings) > 1 and readings[0] != readings[1]:
-        example = min(cell for cell in values if readings[0][cell] != readings[1][cell])
-        raise OptionError(
-            f"{example!r} in the column {column} of {name} has a decimal comma or a thousands separator: "
-            "write numbers with a decimal point and no separators"
-        )
-    return readings[0].get if readings else lambda cell: cell or None
-
-
-def _number(text: str) -> int | float:
-    return int(text) if text.lstrip("+-").isdigit() else float(text)
-
-
-def _find_header(text: str, name: str, file_column: str | None) -> tuple[str, int, list[str]]:
-    """The delimiter, the rows up to the first with data, and the header. It is the first row that names the file."""
-    wanted = [columns.plain(file_column)] if file_column else columns.FILE
+def _find_layout(text: str, table: Table) -> _Layout:
+    start = text[: 1 << 16]
     tops = {
-        one: list(islice(_parse(text[: 1 << 16], one, name, strict=False), _ROWS_ABOVE_HEADER)) for one in _DELIMITERS
+        delimiter: [cells for _, cells in islice(_parse(start, delimiter, table.name, strict=False), _TOP_ROWS)]
+        for delimiter in _DELIMITERS
     }
-    for row in range(_ROWS_ABOVE_HEADER):
-        for delimiter, top in tops.items():
-            cells = top[row][1] if row < len(top) else []
-            if sum(map(bool, cells)) > 1 and any(columns.plain(cell) in wanted for cell in cells):
-                return delimiter, row + 1, cells
-    for delimiter, top in tops.items():  # two columns need no header
-        if top and len(top[0][1]) == 2 and is_image_name(top[0][1][0]) and not file_column:
-            return delimiter, 0, ["file_name", "caption"]
-    first = text.lstrip().partition("\n")[0].strip()[:100]
-    raise OptionError(
-        f"{name} has no header with a column {file_column or 'file_name'!r} and another beside it (it starts "
-        f"{first!r}): name the column that holds the images' paths with --file-column"
+    given = table.options.file_column
+    if given and given.isdecimal():
+        layout = _by_number(tops, int(given) - 1, table)
+    elif given:  # a name, or a path with names in it
+        layout = _by_header(tops, [columns.plain(given)])
+        if not layout and "(" in given:
+            layout = _by_header(tops, [columns.plain(word) for word in re.findall(r"\w+", given)])
+    else:
+        layout = _by_header(tops, list(columns.FILE)) or _by_image_names(tops, table)
+    if layout:
+        return layout
+
+    first = start.lstrip().partition("\n")[0].strip()[:100]
+    if not any(len(cells) > 1 for top in tops.values() for cells in top):
+        raise NoFileColumnError(
+            f"{table.name} has no columns (it starts {first!r}): put a tab or a comma after each image's name"
+        )
+    raise NoFileColumnError(
+        f"{table.name} has no header with a column {given or 'file_name'!r} and another beside it (it starts "
+        f"{first!r}): pass --file-column with the name of the column that holds the images' paths, or its number from 1"
     )
+
+
+def _by_header(tops: Tops, wanted: list[str]) -> _Layout | None:
+    """The header is the first row that has one of these names."""
+    for row in range(_TOP_ROWS):
+        for delimiter, top in tops.items():
+            cells = top[row] if row < len(top) else []
+            is_header = _filled(cells) > 1 and not any(map(names_an_image, cells))
+            if is_header and any(columns.plain(cell) in wanted for cell in cells):
+                return _Layout(delimiter, cells, row + 1)
+    return None
+
+
+def _by_image_names(tops: Tops, table: Table) -> _Layout | None:
+    """A table has no header if its first row names an image."""
+    found = []
+    for delimiter, top in tops.items():
+        row = _first_full_row(top)
+        for at, cell in enumerate(top[row] if row is not None else ()):
+            if row is not None and names_an_image(cell) and not set(cell) & set(_RARE_IN_TEXT):
+                found.append((row, at, len(cell), delimiter))
+    if not found:
+        return None
+    row, at, _, delimiter = min(found)
+    return _without_header(delimiter, tops[delimiter], row, at, table)
+
+
+def _by_number(tops: Tops, at: int, table: Table) -> _Layout | None:
+    """The user has said that the column `at` names the images. There may be a header or not."""
+    found = []
+    for delimiter in reversed(_DELIMITERS):  # on a tie, commas are the likeliest to be part of the text
+        top = tops[delimiter]
+        row = _first_full_row(top)
+        if row is not None and at < len(top[row]):
+            named = sum(at < len(cells) and names_an_image(cells[at]) for cells in top)
+            found.append((named, sum(len(cells) == len(top[row]) for cells in top), delimiter, row))
+    if not found:
+        return None
+    named, _, delimiter, row = max(found, key=lambda one: one[:2])
+    cells = tops[delimiter][row]
+    is_pandas_header = cells[-2:] == [str(len(cells) - 2), str(len(cells) - 1)] and cells[0] == "0"
+    is_usual_header = any(columns.plain(cell) in columns.FILE for cell in cells)
+    if not any(map(names_an_image, cells)) and (named or is_pandas_header or is_usual_header):
+        return _Layout(delimiter, cells, row + 1)
+    return _without_header(delimiter, tops[delimiter], row, at, table)
+
+
+def _without_header(delimiter: str, top: list[list[str]], row: int, file_at: int, table: Table) -> _Layout:
+    width = len(top[row])
+    while width > max(2, file_at + 1) and not any(any(cells[width - 1 : width]) for cells in top):
+        width -= 1  # each line ends with a delimiter
+    return _Layout(delimiter, numbered_header(width, file_at, table), row)
+
+
+def _first_full_row(top: list[list[str]]) -> int | None:
+    """Titles have one cell."""
+    return next((row for row, cells in enumerate(top) if _filled(cells) > 1), None)
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(map(bool, cells))
 
 
 def _parse(
     text: str, delimiter: str, name: str, strict: bool = True, quoting: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells."""
     reader = csv.reader(
         (line[0] for line in re.finditer(r".*\n|.+", text)),
         delimiter=delimiter,
@@ -140,15 +186,22 @@ def _parse(
     line = 1
     try:
         for cells in reader:
-            if (
-                strict
-                and reader.line_num > line
-                and any(map(is_image_name, re.findall(rf"\n([^\n]*?)[{delimiter}]", "".join(cells))))
-            ):
+            if strict and reader.line_num > line and _holds_a_row("".join(cells), delimiter):
                 raise csv.Error("it runs on into another image's row")
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
-        raise OptionError(
+        too_long = "field limit" in str(error)
+        if too_long and reader.line_num == line:
+            raise OptionError(f"line {line} of {name} has a cell of more than {MAX_CELL:,} characters") from None
+        if too_long:
+            raise _StrayQuoteError(
+                f"line {line} of {name} has a cell of more than {MAX_CELL:,} characters, or a quote that is not closed"
+            ) from None
+        raise _StrayQuoteError(
             f"line {line} of {name} has a stray quote ({error}): double a quote inside quoted text"
         ) from None
+
+
+def _holds_a_row(text: str, delimiter: str) -> bool:
+    return any(map(names_an_image, re.findall(rf"\n([^\n]*?)[{delimiter}]", text)))

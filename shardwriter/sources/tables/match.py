@@ -1,5 +1,6 @@
 """Finds the image that a name in a table stands for."""
 
+import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format.sample import string_code
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.splits import canonical, word_of
+from shardwriter.sources.tables.table import without_caption_number
 from shardwriter.sources.trees.tree import Tree, clean_path
 
 
@@ -29,12 +31,12 @@ class Matcher:
         order = np.argsort(codes, kind="stable")
         self._order, self._codes = order.data, codes[order].data
 
-    def find_all(self, names: Sequence[str], table: str, folder: str | None) -> np.ndarray:
+    def find_all(self, names: Sequence[str], splits: Sequence[str], table: str, folder: str | None) -> np.ndarray:
         """Pairs of a name's number and an image, in order. val/a.jpg is not the a.jpg of the source train/,
         although it ends with that path."""
         found, aboves = array("i"), {"": 0}
         for number, name in enumerate(names):
-            match = self.find(name, table, folder)
+            match = self.find(name, splits[number], table, folder)
             for at in match.images:
                 found.extend((number, at, aboves.setdefault(match.above, len(aboves))))
         triples = np.frombuffer(found, np.int32).reshape(-1, 3)
@@ -54,20 +56,38 @@ class Matcher:
                     )
         return triples[np.isin(triples[:, 2], [0, *own]), :2]
 
-    def find(self, name: str, table: str, folder: str | None) -> Match:
+    def find(self, name: str, split: str, table: str, folder: str | None) -> Match:
+        """Where each split has an image of that name, it is the one in `split`."""
+        found, above = self.best(name, folder)
+        if self._are_several(found) and all(any(map(word_of, self._folders(at))) for at in found):
+            exactly = [at for at in found if split in self._folders(at)]
+            found = exactly or [at for at in found if _split_word(split) in map(_split_word, self._folders(at))]
+        if self._are_several(found):
+            paths = self._path(found[0]), self._path(found[-1])
+            raise OptionError(
+                f"{name!r} in {table} could be {paths[0]} or {paths[1]}: give the folder in the table too"
+            )
+        return Match(found, above)
+
+    def best(self, name: str, folder: str | None) -> Match:
+        """All the images that a name fits best."""
         name = clean_path(name.strip())
+        if "#" in name:
+            name = without_caption_number(name)
         last = name.rpartition("/")[2].casefold()
         nearby = dict.fromkeys([*self._with_stem(last), *self._with_stem(stem_of(last))])
         scored = {at: _agreement(name, self._path(at), folder) for at in nearby}
         if not (best := max(filter(None, scored.values()), default=None)):
             return Match()
         found = [at for at, score in scored.items() if score == best]
-        if len({stem_of(self._path(at)) for at in found}) > 1:
-            paths = self._path(found[0]), self._path(found[-1])
-            raise OptionError(
-                f"{name!r} in {table} could be {paths[0]} or {paths[1]}: give the folder in the table too"
-            )
         return Match(found, "" if folder else "/".join(name.split("/")[: -best[0]]))
+
+    def _are_several(self, found: Sequence[int]) -> bool:
+        """a.jpg and a.png may share a row."""
+        return len(found) > 1 and len({stem_of(self._path(at)) for at in found}) > 1
+
+    def _folders(self, at: int) -> list[str]:
+        return self._path(at).split("/")[:-1]
 
     def _with_stem(self, stem: str) -> Sequence[int]:
         code = string_code(stem)
@@ -75,6 +95,19 @@ class Matcher:
 
     def _path(self, at: int) -> str:
         return self._tree.path(self._images[at])
+
+
+def split_named_in(table: str) -> str | None:
+    """The split that a table is for by its name, such as captions_val2017.json or val/captions.csv."""
+    for part in reversed(table.split("/")[-2:]):
+        words = [word for word in re.split(r"[\W_]+", part) if word_of(word)]
+        if len(words) == 1:
+            return str(words[0])
+    return None
+
+
+def _split_word(name: str) -> str:
+    return canonical(word_of(name) or name)
 
 
 def _agreement(name: str, path: str, folder: str | None) -> tuple[int, bool, bool, bool] | None:

@@ -1,0 +1,63 @@
+"""`a.json` or `a.jpg.json` beside `a.jpg`, which means what it would in a WebDataset shard."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardwriter.errors import Rejected
+from shardwriter.format import foreign
+from shardwriter.format.json_values import MAX_RECORD_BYTES
+from shardwriter.parallel import map_on_threads
+from shardwriter.sources.sidecars import Sidecar, Sidecars
+
+_PROBED = 64
+_REMOTE_READS = 32
+# As exiftool and Google Photos write where a photo was taken.
+_PLACE = re.compile(r"(?:\w+:)?(?:gps|geodata)|exif", re.IGNORECASE)
+
+
+def describe(sidecar: Sidecar, reading: foreign.Reading, captions: list[str]) -> foreign.Description:
+    """`captions` are the image's others. The JSON's join them only if --caption-column asks for them."""
+    try:
+        if sidecar.size > MAX_RECORD_BYTES:
+            raise Rejected("too large", f"{sidecar.path} has more than {MAX_RECORD_BYTES:,} bytes")
+        record = foreign.parse_record(sidecar.read(), sidecar.path)
+    except Rejected as rejected:
+        raise Rejected(rejected.reason, f"{rejected.detail}; --captions none ignores JSON beside images") from None
+    if reading.caption_column in (None, "none"):
+        described = foreign.describe_record(record, reading, captions)
+        return described._replace(captions=captions or described.captions, metadata=_without_place(described.metadata))
+    described = foreign.describe_record(record, reading)
+    return described._replace(captions=[*described.captions, *captions], metadata=_without_place(described.metadata))
+
+
+def read_labels(count: int, sidecars: Sidecars, reading: foreign.Reading) -> list[int | str | None]:
+    """The label of each of `count` images, or nothing if they have none.
+
+    Classes are numbered before any image is built, so this reads every sidecar ahead. Unless a column is named, a few
+    are asked first whether that is worth it. A label that they do not reveal stays in the metadata.
+    """
+    reading = replace(reading, caption_column="none")
+
+    def label_at(at: int) -> int | str | None:
+        sidecar = next((one for one in sidecars.of(at) if one.is_json), None)
+        try:
+            return describe(sidecar, reading, []).label if sidecar else None
+        except Rejected:  # its image is rejected when it is loaded
+            return None
+
+    def labels_at(places: Sequence[int]) -> list[int | str | None]:
+        return list(map_on_threads(label_at, places, _REMOTE_READS) if sidecars.remote else map(label_at, places))
+
+    if reading.label_column is None and set(labels_at(range(0, count, max(1, count // _PROBED)))) <= {None}:
+        return []
+    return labels_at(range(count))
+
+
+def _without_place(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_place(inner) for key, inner in value.items() if not _PLACE.match(key)}
+    if isinstance(value, list):
+        return [_without_place(inner) for inner in value]
+    return value

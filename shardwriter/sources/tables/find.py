@@ -1,0 +1,78 @@
+"""Which tables describe a source's images, and where each lies."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from shardwriter.errors import AccessError, OptionError, Rejected
+from shardwriter.options import LABEL_WORDS, BuildOptions
+from shardwriter.sources.companions import path_in
+from shardwriter.sources.tables.read import read_bytes
+from shardwriter.sources.tables.table import MAX_CELL
+from shardwriter.sources.trees.folder import FolderTree
+from shardwriter.sources.trees.tree import Read, Tree, clean_path
+from shardwriter.storage import Store, open_store, redact
+
+_HUGGING_FACES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+
+class FoundTable(NamedTuple):
+    name: str  # for messages
+    option: str | None  # "captions" or "labels", or None if it was found without an option
+    read: Read
+    location: str | None = None  # as an option gives it
+    file: int | None = None  # its number, if it lies in the tree
+    folder: str | None = None  # the folder of the tree from which its names start, if they do
+
+    @property
+    def base_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+
+def is_own_table(path: str) -> bool:
+    """Hugging Face's and StyleGAN's, which are found without a flag."""
+    return path.rpartition("/")[2].lower() in (*_HUGGING_FACES, "dataset.json")
+
+
+def named_tables(tree: Tree, captions: Sequence[str], options: BuildOptions) -> Iterator[FoundTable]:
+    """The tables of --captions and --labels. Each is a file anywhere, or a path in the source."""
+    named = [("captions", location) for location in captions]
+    if options.labels not in LABEL_WORDS:
+        named.append(("labels", options.labels))
+    for option, location in named:
+        store = open_store(location, options.source_access)
+        path = path_in(tree, store)
+        exists = store.remote or store.stat("")
+        if path is None and not exists:
+            path = clean_path(location)
+        file = next((file for file in range(len(tree)) if tree.path(file) == path), None) if path else None
+        if file is None:
+            yield FoundTable(redact(location), option, partial(read_bytes, store), location)
+        else:
+            read = partial(read_bytes, store) if exists else partial(_read_in_tree, tree, file)
+            folder = tree.path(file).rpartition("/")[0] if is_own_table(tree.path(file)) else ""
+            yield FoundTable(redact(location), option, read, location, file, folder or None)
+
+
+def own_table(tree: Tree, file: int) -> FoundTable:
+    path = tree.path(file)
+    read = partial(_read_in_tree, tree, file)
+    return FoundTable(path, None, read, None, file, path.rpartition("/")[0])
+
+
+def tables_beside(store: Store) -> Iterator[FoundTable]:
+    """Hugging Face's tables in the folder that holds an archive."""
+    for name in _HUGGING_FACES:
+        with suppress(AccessError):  # a signed URL opens one file only
+            if store.stat(name):
+                yield FoundTable(store.describe(name), None, partial(read_bytes, store, name))
+
+
+def _read_in_tree(tree: Tree, file: int) -> bytes:
+    try:
+        if isinstance(tree, FolderTree) and tree.sizes[file] > MAX_CELL:
+            return read_bytes(tree.store, tree.stored_name(file))
+        return tree.reader(file)()
+    except Rejected as rejected:
+        raise OptionError(f"cannot read the table {tree.path(file)}: {rejected.detail}") from None
