@@ -1,0 +1,128 @@
+"""Reads --class-names: a list of classes, in the forms that datasets publish."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from shardwriter.errors import OptionError
+from shardwriter.format import cells, columns
+from shardwriter.format.captions import lines_of
+from shardwriter.format.json_values import parse_json
+from shardwriter.format.manifest import find_manifest
+from shardwriter.format.names import MANIFEST
+from shardwriter.options import BuildOptions
+from shardwriter.sources.source import classes_named
+from shardwriter.sources.tables.read import read_bytes, text_of
+from shardwriter.storage import open_store
+
+_ID_AND_NAME = re.compile(r"(n\d{8}|\d+(?=\s*[:,;|\t ]\s*\S)|[^\t]+(?=\t))\s*[:,;|\t ]?\s*(.*)")
+_NAME_AND_NUMBER = re.compile(r"(.*[^\s:,;|])\s*[:,;|\s]\s*(\d{1,9})")
+_TOP_LINES = 5  # a header is looked for in these
+_HEADER_WORDS = ("name", "names", "classname", "classes", "labelname", "categories", *columns.LABEL)
+
+Pairs = list[tuple[str, str]]  # ids and names
+
+
+class ClassList(NamedTuple):
+    names: dict[str, str]  # by id, in label order
+    form: str  # "ids" if the file gives them, "names" if it has only those, or "dataset"
+
+    def aliases(self) -> dict[str, str]:
+        """The id for each name that only one class has. Folders may go by these, as in `1 001.Albatross`."""
+        times = Counter(name.strip("/") for name in self.names.values())
+        return {name.strip("/"): class_id for class_id, name in self.names.items() if times[name.strip("/")] == 1}
+
+
+def read_class_list(location: str, options: BuildOptions, present: Collection[str]) -> ClassList:
+    """`present` are the ids of the sources' classes."""
+    store = open_store(location, options.source_access)
+    if not store.stat("") and store.stat(MANIFEST):
+        manifest = find_manifest(store)[1]
+        if not manifest.class_ids:
+            raise OptionError(f"--class-names {store} has no named classes")
+        return ClassList(dict(zip(manifest.class_ids, manifest.class_names)), "dataset")
+
+    text = text_of(read_bytes(store), str(store), options)
+    if re.match(r'\s*(\{|\[\s*")', text):
+        names, pairs = _from_json(text, str(store))
+    else:
+        names = [line.rstrip(",;\t ") for line in lines_of(text) if line.strip(",;\t ")]
+        # A line that is a class as it stands, such as "3 wheeler", is a name. A bare synset is an id.
+        are_names = any(name in present and not re.fullmatch(r"n\d{8}", name) for name in names)
+        pairs = [] if are_names else _pairs(names, str(store))
+        if not pairs and not are_names and names and columns.plain(names[0]) in _HEADER_WORDS:
+            raise OptionError(
+                f"--class-names {store} starts with {names[0]!r}, which may be a header or class 0: "
+                f"remove that line, or give each line its number, as in '0 {names[0]}'"
+            )
+    if not names and not pairs:
+        raise OptionError(f"--class-names {store} is empty")
+    if not pairs:
+        return ClassList(dict(classes_named(map(_name, names))), "names")
+
+    listed: dict[str, str] = {}
+    for class_id, name in sorted(pairs, key=lambda pair: (len(pair[0]) if pair[0].isdecimal() else 0, pair[0])):
+        if listed.setdefault(class_id, _name(name)) != _name(name):
+            raise OptionError(f"--class-names {store} calls {class_id} both {listed[class_id]!r} and {name!r}")
+    return ClassList(listed, "ids")
+
+
+def _pairs(lines: list[str], file: str) -> Pairs:
+    """Lines of `id name` or of `name number`, perhaps under a header. Empty if each line is a name alone."""
+    lines = [re.sub(r'(?<![^,;\t])"(\w+)"(?![^,;\t])', r"\1", line) for line in lines]
+    for at, line in enumerate(lines[:_TOP_LINES]):
+        fields = re.split(r"[,;\t|]", line)
+        if any(columns.plain(one) in _HEADER_WORDS for one in fields) and not re.search(r"\d", line):
+            lines = lines[at + 1 :]
+            break
+    return _name_and_number(lines) or _id_and_name(lines, file)
+
+
+def _name_and_number(lines: list[str]) -> Pairs:
+    """Names may end in a number themselves, so these must count the classes."""
+    pairs = [(match[2], match[1]) for line in lines if (match := _NAME_AND_NUMBER.fullmatch(line))]
+    numbers = sorted(int(number) for number, _ in pairs)
+    counts = numbers in (list(range(len(lines))), list(range(1, len(lines) + 1)))
+    names = {name for _, name in pairs if not name.isdecimal()}
+    return [(str(int(number)), name) for number, name in pairs] if counts and len(names) == len(lines) else []
+
+
+def _id_and_name(lines: list[str], file: str) -> Pairs:
+    matches = [_ID_AND_NAME.fullmatch(line) for line in lines]
+    pairs = [(match[1], match[2] or match[1]) for match in matches if match]
+    if len(pairs) == len(lines):
+        return pairs
+    if 2 * len(pairs) > len(lines):  # as names alone, these would all be wrong
+        odd = lines[matches.index(None)]
+        raise OptionError(
+            f"--class-names {file} has lines of 'id name', and {odd!r:.100} is not one: mend or remove it"
+        )
+    return []
+
+
+def _from_json(text: str, file: str) -> tuple[list[str], Pairs]:
+    """A list of names, names by id, numbers by name, or Keras' [synset, name] by number."""
+    try:
+        value = parse_json(text)
+    except ValueError as error:
+        raise OptionError(f"--class-names {file} is not valid JSON: {error}") from None
+    if isinstance(value, list) and _are_all(value, str):
+        return value, []
+    if isinstance(value, dict) and _are_all(value.values(), str):
+        return [], list(value.items())
+    if isinstance(value, dict) and _are_all(value.values(), int):
+        return [], [(str(number), name) for name, number in value.items()]
+    if isinstance(value, dict) and all(isinstance(one, list) and len(one) == 2 for one in value.values()):
+        return [], [(str(class_id), str(name)) for class_id, name in value.values()]
+    raise OptionError(f"--class-names {file} is JSON, but neither a list of names nor an object of ids and names")
+
+
+def _are_all(values: Collection[Any], kind: type) -> bool:
+    return all(isinstance(value, kind) for value in values)
+
+
+def _name(text: str) -> str:
+    if quoted := re.fullmatch(r'"(.*)"', text):
+        text = quoted[1].replace('""', '"')
+    return str(cells.label(text) or "")
