@@ -1,7 +1,7 @@
 """The Loader, which takes the place of torch's DataLoader."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +15,7 @@ from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.deal import steps_per_rank
 from shardwriter.loaders.delivery import Delivery
 from shardwriter.loaders.device import on_device
+from shardwriter.loaders.epochs import Epochs
 from shardwriter.loaders.feed import Data, Feed
 from shardwriter.loaders.order import Order, batch_count
 from shardwriter.loaders.plan import Plan
@@ -30,6 +31,8 @@ class Loader:
     `val_share`, `size`, `fit`, `buckets`, `bucket_step`, `index`, `storage_options`, `cache_dir`,
     `cache_size` and `read_through`. docs/loading.md describes them all.
     """
+
+    batch_sampler = None  # Lightning reads it from a validation loader that has a `sampler`
 
     def __init__(
         self,
@@ -69,8 +72,7 @@ class Loader:
             start_method and parsed("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),
             pin=self._device is not None and self._device.type == "cuda",
         )
-        self._start = Position()  # where a new pass begins
-        self._handed = Position()  # what has been handed over
+        self._epochs = Epochs(self._shuffle)
         len(self)
         small = [size for size, total in zip(feed.view.buckets, feed.view.totals) if 0 < total < self.batch_size]
         if drop_last and small:
@@ -92,7 +94,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch that is under way, or that the next pass delivers."""
-        return self._start.epoch
+        return self._epochs.epoch(self.world_size)
 
     @property
     def samples(self) -> int:
@@ -121,12 +123,11 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """A position loaded within that same epoch is kept."""
-        epoch = parsed("epoch", epoch, values.whole(0))
-        self._start = self._handed = self._start if epoch == self._start.epoch else Position(epoch)
+        self._epochs.set_epoch(parsed("epoch", epoch, values.whole(0)))
 
     def state_dict(self) -> dict[str, Any]:
         """The batches handed over so far. It is the same on every rank while they are in step."""
-        return state.save(self._handed, self._settings())
+        return state.save(self._epochs.position, self._settings())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         position = state.load(saved, self._settings())
@@ -136,7 +137,7 @@ class Loader:
             raise OptionError(f"the state is at step {continued.legs[-1].steps} of an epoch of {plan.steps}")
         if continued.legs[-1].steps == plan.steps:
             position = Position(position.epoch + 1)
-        self._start = self._handed = position
+        self._epochs.go_to(position)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if torch.utils.data.get_worker_info() is not None:
@@ -145,11 +146,21 @@ class Loader:
                 "directly and set workers=, or give the DataLoader a shardwriter Dataset"
             )
         len(self)
-        self._handed = self._start
         return self._pass()
 
     def _pass(self) -> Iterator[dict[str, Any]]:
-        origin = self._start
+        # Not in `__iter__`: Lightning makes its iterator before it loads a state and sets the epoch.
+        current = self._epochs.begin(self.world_size)
+        try:
+            with closing(self._batches_from(current.origin)) as batches:
+                for batch, reached in batches:
+                    self._epochs.hand_over(current, reached)
+                    yield batch
+        finally:
+            self._epochs.end(current)
+
+    def _batches_from(self, origin: Position) -> Generator[tuple[dict[str, Any], Position]]:
+        """The rest of an epoch, each batch with the position after it."""
         start = origin.continued_on(self.world_size, self.accumulate)
         plan = self._plan(start)
         stretches = plan.stretches(self.rank, first_alone=self._feed.remote)
@@ -157,13 +168,11 @@ class Loader:
         with closing(self._delivery.run(stretches, start.epoch, substituted)) as made:
             batches = on_device(made, self._device) if self._device else made
             for done, batch in enumerate(batches, start.legs[-1].steps + 1):
-                last = done == plan.steps
-                if last:  # Lightning takes exactly len() batches and never asks for the end.
-                    made.close()
-                if self._start is origin:  # or the loader was sent elsewhere meanwhile
-                    self._handed = Position(start.epoch + 1) if last else start.at_step(done)
-                    self._start = self._handed if last else origin
-                yield batch
+                if done < plan.steps:
+                    yield batch, start.at_step(done)
+                else:
+                    made.close()  # Lightning takes exactly len() batches and never asks for the end.
+                    yield batch, Position(start.epoch + 1)
 
     def _plan(self, position: Position) -> Plan:
         view = self._feed.view

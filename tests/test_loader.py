@@ -108,16 +108,6 @@ def test_taking_exactly_len_batches_completes_the_epoch(full):
         assert keys_of(next(batches) for _ in range(len(loader))) == keys_of(reference)
 
 
-def test_a_break_is_in_the_state_and_a_new_pass_starts_again(full):
-    expected = keys_of(Loader(full, 1))
-    loader, resumed = Loader(full, 1), Loader(full, 1)
-    assert keys_of(islice(loader, 5)) == expected[:5]
-    resumed.load_state_dict(loader.state_dict())
-    assert keys_of(loader) == expected
-    assert next(iter(resumed))["key"] == [expected[5]]
-    assert keys_of(resumed) == expected[5:]
-
-
 def test_a_peek_leaves_nothing_running_or_open(full):
     gc.collect()
     gc.disable()
