@@ -1,11 +1,18 @@
 import io
 import json
+import re
+import tomllib
 import zipfile
 
 import numpy as np
 import pytest
-from helpers import build, column, distance, jpeg, picture, stored, tree, write
+from helpers import Counting, build, column, distance, encoded, jpeg, picture, stored, tarred, tree, write
 from PIL import Image
+
+from shardwriter.commands.export import export
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.imaging.buckets import Buckets
+from shardwriter.storage import open_store
 
 
 @pytest.mark.parametrize("name", ["gan.zip", "gan"])
@@ -42,18 +49,179 @@ def test_stylegan_keeps_grey_and_refuses_other_sizes(cli, full, tmp_path, out):
     assert "power-of-two" in cli("export", full, tmp_path / "other", "--to", "stylegan").err
 
 
-def test_kohya(cli, full, out):
-    assert cli("export", full, out, "--to", "kohya").status == 0
-    metadata = json.loads((out / "metadata.json").read_text())
-    assert len(metadata) == 45
-    stem, sample = next(stem for stem in metadata if stem.endswith("_003")), stored(full)["003.jpg"]
-    assert metadata[stem] == {"caption": "photo 3", "train_resolution": [80, 48]}
-    assert ((out / f"{stem}.txt").read_text(), (out / f"{stem}.png").read_bytes()) == ("photo 3", sample["raw"]["png"])
-    arrays = np.load(out / f"{stem}.npz")
+def exported(dataset, dest, to):
+    """The summary's counts of what was left out, by the first word of each."""
+    summary = export(StoredDataset.open(dataset), open_store(dest, None), to)
+    counts = {what: int(count) for count, what in re.findall(r"^ +(\d+)  (\w+)", summary, re.MULTILINE)}
+    assert counts.pop("key") == int(summary.split()[1])
+    return counts
+
+
+def stylegan_source(folder, labels):
+    names = [f"00000/i{n}.png" for n in range(len(labels))]
+    described = json.dumps({"labels": [[name, label] for name, label in zip(names, labels) if label is not None]})
+    return write(folder, {name: picture(n, (32, 32)) for n, name in enumerate(names)} | {"dataset.json": described})
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected", "left_out"),
+    [
+        ([[1.0, 0.25], [0.0, -3.5], [2, 0]], [[1.0, 0.25], [0.0, -3.5], [2, 0]], {}),
+        (["2", "0", "1"], [2, 0, 1], {}),
+        ([0, None, 1], None, {"label": 2}),
+        ([[1.0], [0.0, 1.0], [1.0]], None, {"label": 3}),
+        ([[[1]], [[2]], [[3]]], None, {"label": 3}),
+    ],
+)
+def test_stylegan_labels_come_back_or_are_counted(tmp_path, out, labels, expected, left_out):
+    build(stylegan_source(tmp_path / "in", labels), out)
+    counts = exported(out, tmp_path / "gan", "stylegan")
+    assert {what: count for what, count in counts.items() if what != "label_name"} == left_out
+    written = json.loads((tmp_path / "gan/dataset.json").read_text())["labels"]
+    if expected is None:
+        assert written is None
+    else:
+        by_picture = {Image.open(tmp_path / "gan" / name).tobytes(): label for name, label in written}
+        assert [by_picture[picture(n, (32, 32)).tobytes()] for n in range(3)] == expected
+
+
+@pytest.mark.parametrize(
+    ("to", "its_own"),
+    [("kohya", {"label": 2}), ("stylegan", {"caption": 1, "label_name": 2, "mask": 2, "conditioning": 2})],
+)
+def test_every_field_that_has_no_place_is_counted(tmp_path, out, to, its_own):
+    both = {"depth": np.zeros(2), "mask": picture(2), "conditioning": picture(3)}
+    items = [
+        {"image": picture(0), "label": "cat", "caption": "a cat", "score": 1, **both},
+        {"image": picture(1), "label": "dog", **both},
+    ]
+    build(items, out, size=32, encoders=[Counting()])
+    assert exported(out, tmp_path / to, to) == {"depth": 2, "mean": 2, "metadata": 1, "original_size": 2} | its_own
+
+
+def kohya_files(folder):
+    """By the caption's first line: the image's path without its suffix, and its entry in the metadata."""
+    metadata = json.loads((folder / "metadata.json").read_text())
+    assert all((folder / name).is_file() for name in metadata)  # kohya joins each key to the folder as it is
+    return {one["caption"].partition("\n")[0]: ((folder / name).with_suffix(""), one) for name, one in metadata.items()}
+
+
+def kohya_config(path):
+    (dataset,) = tomllib.loads(path.read_text())["datasets"]
+    return dataset
+
+
+def test_kohya(full, out):
+    assert exported(full, out, "kohya") == {"clip_image": 45, "clip_text": 45}
+    files, sample = kohya_files(out), stored(full)["003.jpg"]
+    assert len(files) == 45
+    stem, entry = files["photo 3"]
+    captions = "photo 3\nsecond of 3\nthird of 3"
+    assert entry == {"caption": captions, "image_size": [80, 48], "train_resolution": [80, 48]}
+    assert stem.with_suffix(".txt").read_text() == captions
+    assert stem.with_suffix(".png").read_bytes() == sample["raw"]["png"]
+    arrays = np.load(stem.with_suffix(".npz"))
     assert arrays["latents"].dtype == np.float32
     assert np.allclose(arrays["latents"], sample["latent"].astype("f4") / 0.5 + 0.25)
     assert np.allclose(arrays["latents_flipped"], sample["latent_flip"].astype("f4") / 0.5 + 0.25)
     assert (arrays["original_size"].tolist(), arrays["crop_ltrb"].tolist()) == ([128, 64], [0, 4, 80, 44])
+
+    config = kohya_config(out / "dataset.toml")
+    assert (config["enable_wildcard"], config["subsets"]) == (True, [{"image_dir": str(out), "num_repeats": 1}])
+    assert config["bucket_no_upscale"]
+    buckets = Buckets(config["resolution"] ** 2, config["bucket_reso_steps"], 0, 0, upscale=False)
+    assert all(buckets.choose(size := tuple(one["image_size"])) == (size, size) for _, one in files.values())
+
+
+@pytest.mark.parametrize(("second", "braces"), [([], "a {red|blue} fox"), (["more"], "a {{red|blue}} fox")])
+def test_kohya_captions_stay_text_and_none_is_an_empty_file(tmp_path, out, second, braces):
+    captions = [["a {red|blue} fox"], [], ["two\n\nparagraphs", *second]]
+    build([{"image": jpeg(n), "captions": some} for n, some in enumerate(captions)], out)
+    assert exported(out, tmp_path / "kohya", "kohya") == {"line": 1}
+    texts = sorted(path.read_text() for path in (tmp_path / "kohya").glob("*.txt"))
+    assert texts == [braces, "\n".join(["two paragraphs", *second])]
+    assert kohya_config(tmp_path / "kohya/dataset.toml").get("enable_wildcard", False) == bool(second)
+
+
+def test_kohya_gets_repeats_masks_and_conditioning(tiny_vae, tmp_path, out):
+    masks = {name: picture(n, (32, 32)).convert("L") for n, name in enumerate(("3_fox/a", "1_cat/b"))}
+    source = write(tmp_path / "in", {f"{name}.jpg": picture(5, (64, 64)) for name in masks})
+    write(tmp_path / "masks", {f"{name}.png": mask for name, mask in masks.items()})
+    write(tmp_path / "edges", {f"{name}.png": picture(7, (32, 32)) for name in masks})
+    companions = {"mask": tmp_path / "masks", "conditioning": tmp_path / "edges"}
+    build(source, out, source_type="kohya", size=32, vae=tiny_vae, **companions)
+    kohya = tmp_path / 'a "quoted" földer'
+    assert exported(out, kohya, "kohya") == {"original_size": 2}
+
+    for name, caption in zip(masks, ("fox", "cat")):
+        stem, sample = kohya_files(kohya)[caption][0], stored(out)[f"{name}.jpg"]
+        assert stem.parent.name == name[:2]
+        assert np.array_equal(Image.open(stem.with_suffix(".png")), np.dstack([sample["image"], masks[name]]))
+        cache = np.load(stem.with_suffix(".npz"))
+        assert np.allclose(cache["alpha_mask"] * 255, masks[name], atol=1e-3)
+        assert cache["original_size"].tolist() == [32, 32]  # kohya holds the conditioning image to it
+        assert (
+            distance(Image.open(kohya / "conditioning" / f"{stem.relative_to(kohya)}.png"), sample["conditioning"]) == 0
+        )
+    subsets = [{"image_dir": f"{kohya}/{n}_", "num_repeats": n} for n in (1, 3)]
+    assert kohya_config(kohya / "dataset.toml")["subsets"] == [one | {"alpha_mask": True} for one in subsets]
+    assert kohya_config(kohya / "controlnet.toml")["subsets"] == [
+        one | {"conditioning_data_dir": f"{kohya}/conditioning/{one['num_repeats']}_"} for one in subsets
+    ]
+    assert exported(out, tmp_path / "gan", "stylegan")["repeats"] == 1
+
+
+class Latents:
+    """Stands for a VAE with this normalisation."""
+
+    name, fields, reads, chunk_size = "latent", ("latent",), "pixels", 1
+
+    def __init__(self, channels, stride, shift, scale):
+        self.identity, self.shape = {"shift": shift, "scale": scale}, (channels, 32 // stride, 64 // stride)
+
+    def prepare(self, pixels, notes):
+        return pixels
+
+    def encode(self, prepared):
+        return [{"latent": np.full(self.shape, 2, np.float16)} for _ in prepared]
+
+
+@pytest.mark.parametrize(
+    ("vae", "suffixes", "value"),
+    [
+        (Latents(16, 8, 0.1159, 0.3611), ["flux", "lumina"], 2),
+        (Latents(16, 8, 0.0609, 1.5305), ["sd3"], 2 / 1.5305 + 0.0609),
+        (Latents(16, 8, [-0.7571] * 16, [1 / 2.8184] * 16), ["anima"], 2),
+        (Latents(4, 8, 0.0, 1.0), [], None),  # TAESD
+        (Latents(4, 4, 0.0, 0.08333), [], None),
+        (Latents(32, 32, 0.0, 0.41407), [], None),
+    ],
+)
+def test_each_familys_latents_are_where_kohya_looks(tmp_path, out, vae, suffixes, value):
+    build([{"image": jpeg(0, (64, 32))}], out, size="64x32", encoders=[vae])
+    assert exported(out, tmp_path / "kohya", "kohya") == ({} if suffixes else {"latent": 1})
+    caches = sorted((tmp_path / "kohya").glob("*.npz"))
+    assert [path.name for path in caches] == [f"000000_0_0064x0032_{suffix}.npz" for suffix in suffixes]
+    for arrays in map(np.load, caches):
+        assert sorted(arrays) == ["crop_ltrb_4x8", "latents_4x8", "original_size_4x8"]
+        assert np.allclose(arrays["latents_4x8"], np.full((16, 4, 8), value))
+
+
+def test_indexed_shards_lose_their_exif_and_an_image_that_does_not_decode_is_counted(cli, tmp_path, out):
+    tags = Image.Exif()
+    tags[0x013B] = "SECRET"
+    square = encoded(picture(0, (32, 32)), exif=tags)
+    members = {"a.jpg": square, "a.json": '{"caption": "a fox"}', "a.mask.jpg": jpeg(1, (16, 16))}
+    shards = write(tmp_path / "theirs", {"0.tar": tarred(members | {"b.jpg": square[:-150], "b.txt": "cut"})})
+    assert cli("index", shards).status == 0
+    summary = export(StoredDataset.open(shards), open_store(out, None), "kohya")
+    assert "Wrote 1 samples" in summary
+    assert "1  the whole sample" in summary
+    assert "Could not decode 0/b: truncated" in summary
+    image = Image.open(kohya_files(out)["a fox"][0].with_suffix(".png"))
+    assert distance(image.getchannel("A"), picture(1, (32, 32)).convert("L")) < 4
+    assert not any(b"SECRET" in data for data in tree(out).values())
+    assert exported(shards, tmp_path / "gan", "stylegan")["the"] == 1
 
 
 def test_no_stored_name_writes_outside_and_nothing_is_overwritten(cli, tmp_path, out):
@@ -67,5 +235,5 @@ def test_no_stored_name_writes_outside_and_nothing_is_overwritten(cli, tmp_path,
     before = tree(tmp_path)
     assert cli("export", out, tmp_path / "deep/er", "--to", "kohya").status == 0
     new = tree(tmp_path).keys() - before.keys()
-    assert (len(new), {name.rpartition("/")[0] for name in new}) == (13, {"deep/er"})
+    assert (len(new), {name.rpartition("/")[0] for name in new}) == (8, {"deep/er"})
     assert "not empty" in cli("export", out, write(tmp_path / "mine", {"metadata.json": "mine"}), "--to", "kohya").err
