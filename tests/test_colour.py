@@ -13,6 +13,7 @@ from shardwriter.errors import Rejected
 from shardwriter.imaging import heif
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.profiles import copy_of
 from shardwriter.loaders import Dataset
 
 STORED = (180, 110, 70)
@@ -116,8 +117,11 @@ def test_narrow_range_and_linear_grey():
     assert colour_of(png_with({"cICP": bytes([1, 8, 0, 1])}, Image.new("L", (16, 16), 128))).tolist() == [188]
 
 
-def test_an_opened_heic_is_converted():
-    assert np.abs(colour_of(Image.open(io.BytesIO(named("heic", 12, 13)))) - in_srgb(P3)).max() <= 3
+@pytest.mark.parametrize("kind", ["png", "avif", "heic"])
+def test_the_copy_of_an_opened_image_keeps_its_colour(kind):
+    assert np.abs(colour_of(copy_of(Image.open(io.BytesIO(named(kind, 12, 13))))) - in_srgb(P3)).max() <= 3
+    with pytest.raises(Rejected, match="HLG"):
+        copy_of(Image.open(io.BytesIO(named(kind, 9, 18))))
 
 
 def test_a_profile_that_names_pq_is_rejected():

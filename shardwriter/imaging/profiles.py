@@ -27,6 +27,21 @@ def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
     return embedded
 
 
+def copy_of(image: Image.Image) -> Image.Image:
+    """Pillow's own copy forgets the format, and the colour that only the file tells. Raises Rejected for HDR."""
+    file, profile = getattr(image, "fp", None), None
+    if file and image.format in ("PNG", "AVIF", "HEIF"):  # Pillow lets go of the file once the image is loaded
+        position = file.tell()
+        file.seek(0)
+        profile = profile_of(image, file.read())
+        file.seek(position)
+    copy = image.copy()
+    copy.format = image.format
+    if profile:
+        copy.info["icc_profile"] = profile
+    return copy
+
+
 def _is_camera_adobe_rgb(image: Image.Image) -> bool:
     """A camera that is set to Adobe RGB embeds no profile, and says so in two EXIF tags."""
     exif = image.info.get("exif")
