@@ -9,6 +9,8 @@ import pytest
 from helpers import build, distance, encoded, picture, real_photo, rejects, stored, tarred, write
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
+from shardwriter.errors import Rejected
+from shardwriter.imaging.private import without_metadata
 from shardwriter.loaders import Dataset
 
 
@@ -206,6 +208,32 @@ def test_a_thumbnail_does_not_stand_in_for_the_end_of_a_cut_jpeg(built, out):
     cut = whole[:20] + BEFORE_THE_EXIF["JFXX thumbnail"] + whole[20 : whole.rindex(b"\xff\xda")]
     assert list(built({"whole.jpg": whole, "cut.jpg": cut}, image_format="jpg")) == ["whole.jpg"]
     assert rejects(out)["cut.jpg"]["reason"] == "truncated or damaged"
+
+
+def located(orientation):
+    tags = exif(orientation)
+    tags.get_ifd(0x8825)[2] = (48.0, 51.0, 29.0)
+    tags[0x013B] = "SECRET"
+    return tags
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_further_picture_looks_the_same_without_its_metadata(format, orientation):
+    data = encoded(picture(0), format, exif=located(orientation), xmp=b"SECRET", icc_profile=swapped_profile())
+    bare = without_metadata(data, "reference.jpg")
+    before, after = (Image.open(io.BytesIO(one)) for one in (data, bare))
+    assert b"SECRET" not in bare
+    assert dict(after.getexif()) == ({} if orientation == 1 else {0x0112: 6})
+    assert (after.info["icc_profile"], after.tobytes()) == (before.info["icc_profile"], before.tobytes())
+
+
+@pytest.mark.parametrize("format", ["WEBP", "TIFF", "AVIF"])
+def test_a_further_picture_that_cannot_lose_its_position_is_rejected(format):
+    for harmless in (encoded(picture(0), format), b"RIFF....WAVE", b"text"):
+        assert without_metadata(harmless, "reference.x") == harmless
+    with pytest.raises(Rejected, match=r"GPS position: .* --drop reference\.x"):
+        without_metadata(encoded(picture(0), format, exif=located(1).tobytes()), "reference.x")
 
 
 def chunk(kind, content):

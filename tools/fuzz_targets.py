@@ -29,6 +29,7 @@ from shardwriter.format.where import compile_where
 from shardwriter.imaging import codec, jpeg, png, primaries
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.private import without_metadata
 from shardwriter.options import BuildOptions
 from shardwriter.sources.tables.read import read_labels, read_table
 
@@ -47,6 +48,8 @@ class Target(NamedTuple):
 
 
 def parse_image(data: bytes) -> None:
+    with suppress(ShardwriterError):
+        Picture(without_metadata(data, "member"))
     picture = Picture(data)
     if picture.size[0] * picture.size[1] > MOST_PIXELS:
         return

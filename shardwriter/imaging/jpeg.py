@@ -1,6 +1,7 @@
 """The fast path for JPEG: decoding at reduced scale, and stripping metadata without recompressing."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import simplejpeg
@@ -61,24 +62,41 @@ def strip(data: bytes) -> bytes | None:
     """The same compressed image without EXIF, XMP, profiles, comments, thumbnails or a trailer.
 
     None for a file that has no end, or a segment of unknown use."""
-    kept, position, in_scan = [data[:2]], 2, False
-    while match := _NEXT_MARKER.search(data, position):
-        start = match.start()
-        if in_scan:
-            kept.append(data[position:start])
-        marker = data[start + 1]
+    kept = [data[:2]]
+    for marker, start, end in _segments(data):
         if marker == _END:
             return b"".join([*kept, b"\xff\xd9"])
-        position = start + 2 + int.from_bytes(data[start + 2 : start + 4])
-        in_scan = marker == _SCAN
-        content = data[start + 4 : position]
         if marker in _CODING:
-            kept.append(data[start:position])
+            kept.append(data[start:end])
         # These two say which colour transform applies, so they stay, cut down to that.
-        elif marker == _JFIF and content.startswith(b"JFIF\0"):
+        elif marker == _JFIF and data.startswith(b"JFIF\0", start + 4, end):
             kept.append(_PLAIN_JFIF)
-        elif marker == _ADOBE and content.startswith(b"Adobe") and len(content) >= 12:
-            kept.append(b"\xff\xee\x00\x0e" + content[:12])
+        elif marker == _ADOBE and data.startswith(b"Adobe", start + 4) and end - start >= 16:
+            kept.append(b"\xff\xee\x00\x0e" + data[start + 4 : start + 16])
         elif marker not in _METADATA:
             return None
     return None
+
+
+def with_appearance(stripped: bytes, original: bytes, exif: bytes) -> bytes:
+    """A stripped file with the original's profile again, and with `exif` unless that is empty."""
+    added = [b"\xff\xe1" + (len(exif) + 2).to_bytes(2) + exif] if exif else []
+    for marker, start, end in _segments(original):
+        if marker == _PROFILE and original.startswith(b"ICC_PROFILE\0", start + 4):
+            added.append(original[start:end])
+    at = 2 + len(_PLAIN_JFIF) if stripped.startswith(_PLAIN_JFIF, 2) else 2  # JFIF comes first
+    return b"".join([stripped[:at], *added, stripped[at:]])
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each one's marker, start and end. A scan includes its compressed data, and stray bytes are passed over."""
+    match = _NEXT_MARKER.search(data, 2)
+    while match:
+        start = match.start()
+        marker = data[start + 1]
+        if marker == _END:
+            yield marker, start, start + 2
+            return
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        match = _NEXT_MARKER.search(data, end)
+        yield marker, start, match.start() if match and marker == _SCAN else end

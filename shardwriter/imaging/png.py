@@ -80,6 +80,14 @@ def strip(data: bytes) -> bytes:
     return b"".join([SIGNATURE, *kept, _END])
 
 
+def with_exif(data: bytes, exif: bytes) -> bytes:
+    """`exif`, unless that is empty, in place of the file's EXIF and XMP. Every other chunk stays."""
+    kept = [data[start:end] for kind, start, end in _chunks(data) if not _may_turn(data, kind, start)]
+    if content := exif.removeprefix(b"Exif\0\0"):
+        kept.insert(1, len(content).to_bytes(4) + b"eXIf" + content + isal_zlib.crc32(b"eXIf" + content).to_bytes(4))
+    return b"".join([SIGNATURE, *kept])
+
+
 def is_sound(stripped: bytes, found: Header) -> bool:
     """Whether any decoder will read it. Undoing the rows' filters cannot fail, so that is left out."""
     (width, height), view, parts = found.size, memoryview(stripped), []

@@ -1,0 +1,44 @@
+"""A sample's further pictures are stored without recompressing, and must not say where they were taken."""
+
+from PIL import ExifTags, Image
+
+from shardwriter.errors import Rejected
+from shardwriter.imaging import formats, jpeg, png
+
+_CONTAINERS = (b"RIFF", b"II*\0", b"MM\0*")  # WebP and TIFF
+
+
+def without_metadata(data: bytes, member: str) -> bytes:
+    """A JPEG or PNG without its EXIF, XMP and thumbnails, and with its orientation and profile.
+
+    Anything else is returned as it is, or Rejected if it is a picture with a GPS position."""
+    if data.startswith(jpeg.SIGNATURE):
+        if (bare := jpeg.strip(data)) is None:
+            raise Rejected("truncated or damaged", f"its {member} is no whole JPEG; --drop {member} leaves it out")
+        if jpeg.is_plain(data):
+            return bare
+        return jpeg.with_appearance(bare, data, _orientation_alone(data))
+    if data.startswith(png.SIGNATURE):
+        return png.with_exif(data, _orientation_alone(data)) if png.may_turn(data) else data
+    if (data.startswith(_CONTAINERS) or data[4:8] == b"ftyp") and ExifTags.IFD.GPSInfo in _tags(data):
+        raise Rejected("GPS position", f"its {member} says where it was taken; --drop {member} leaves it out")
+    return data
+
+
+def _tags(data: bytes) -> Image.Exif:
+    try:
+        image = formats.open_image(data)
+        formats.check_size(*image.size)  # Pillow decodes a PNG to look behind its pixels
+        return image.getexif()
+    except Exception:  # It is no picture, or Pillow reports bad EXIF through one of many kinds of exception.
+        return Image.Exif()
+
+
+def _orientation_alone(data: bytes) -> bytes:
+    """EXIF with that one tag, or nothing for an upright picture."""
+    orientation = _tags(data).get(ExifTags.Base.Orientation)
+    if not isinstance(orientation, int) or not 2 <= orientation <= 8:
+        return b""
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = orientation
+    return tags.tobytes()
