@@ -5,7 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from shardwriter.encoders.outputs import encode_checked
 from shardwriter.encoders.protocol import Encoder
+from shardwriter.encoders.spatial import with_spatial_fields
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import BuildOptions
 
@@ -29,10 +31,14 @@ def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
         from shardwriter.encoders.clip import load_clip
 
         encoders += load_clip(options.clip, options)
-    return [encoder for encoder in (*encoders, *options.encoders) if encoder.name not in (options.drop or ())]
+    encoders += map(with_spatial_fields, options.encoders)
+    return [encoder for encoder in encoders if encoder.name not in (options.drop or ())]
 
 
 def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
     """What each text field holds for the empty prompt."""
-    of_text = (encoder for encoder in encoders if encoder.reads == "captions")
-    return {name: array for one in of_text for name, array in one.encode([one.prepare([""], Counter())])[0].items()}
+    fields: dict[str, np.ndarray] = {}
+    for encoder in encoders:
+        if encoder.reads == "captions":
+            fields |= encode_checked(encoder, [encoder.prepare([""], Counter())], [1])[0]
+    return fields

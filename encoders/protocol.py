@@ -8,6 +8,8 @@ import numpy as np
 
 
 class Encoder(Protocol):
+    """It may also have `spatial`: a list of the fields that are laid out like the image, or True for all."""
+
     name: str
     fields: Sequence[str]  # each is stored as the member FIELD.npy
     reads: str  # "pixels" (uint8, height × width × 1 or 3, as fitted) or "captions" (a list of strings)
