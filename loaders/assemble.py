@@ -20,7 +20,6 @@ from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.transforms.transform import Choices, Transform
 
 _FROM_INDEX = ("label", "label_name", *CONDITIONING)
-_FLIPPED = {"latent": "latent_flip", "latent_std": "latent_flip_std"}
 
 
 class Raw(NamedTuple):
@@ -54,9 +53,7 @@ class Assembler:
         self._any_foreign = any(self._indexed)
         self._describing = [one for one in DESCRIBING_MEMBERS if any(one in some.members for some in manifests)]
         self._gzipped = {field_of(member) for one in self._indexed if one for member in one.gzipped}
-        self.flipped_fields = {
-            name: _FLIPPED[name] for name in self._loaded if schema.flips_latent and name in _FLIPPED
-        }
+        self.flipped_fields, self._spatial = schema.flipped_fields, schema.latents
         self.reads = list(dict.fromkeys(member for name in self._loaded for member in self._members_for(name)))
         self._reads_metadata = any(
             name not in ("caption", "captions", "source") and "json" in self._members_for(name) for name in self._loaded
@@ -76,7 +73,7 @@ class Assembler:
     def __call__(self, raw: Raw) -> dict[str, Any]:
         keys = [key.decode() for key in raw.rows["key"].tolist()]
         fields = {"key": keys, "padding": raw.padding}
-        batch = Batch(fields, raw.rows, self._sizes, self._helpers, self._empty_caption, self.buffers)
+        batch = Batch(fields, raw.rows, self._sizes, self._helpers, self._spatial, self._empty_caption, self.buffers)
         if self._gzipped:
             raw = self._unpacked(raw)
         described = self._described(raw, keys)
@@ -88,14 +85,14 @@ class Assembler:
             )
         for name in self._loaded:
             if name not in pictures and name not in CONDITIONING:
-                batch.fields[name] = self._column(name, raw, described)
+                batch.fields[name] = self._column(batch, name, raw, described)
         for number, transform in enumerate(self.transforms):
             transform.apply(batch, Draws(raw.seeds).fork(number))
         for name in self._promised - batch.fields.keys():
             raise OptionError(f"the dataset has no field {name!r}, and no transform has added it")
         return batch.finish()
 
-    def _column(self, name: str, raw: Raw, described: list[dict[str, Any]]) -> Any:
+    def _column(self, batch: Batch, name: str, raw: Raw, described: list[dict[str, Any]]) -> Any:
         if name == "label":
             return raw.rows["label"].copy()
         if name == "label_name":
@@ -108,9 +105,9 @@ class Assembler:
         if name in ("captions", "source"):
             return [one[name] for one in described]
         if name in self._empty_caption:
-            return columns.array_rows(raw.members[name], raw.choices.caption)
+            return columns.caption_rows(name, raw.members[name], raw.choices)
         if name in self._suffixes:
-            return columns.members(raw.members[name], self._suffixes[name])
+            return columns.members(batch, name, raw.members[name], self._suffixes[name])
         metadata = [user_metadata(one) for one in described]
         return metadata if name == "metadata" else [one.get(name) for one in metadata]
 

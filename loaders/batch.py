@@ -28,13 +28,16 @@ class Batch:
         rows: np.ndarray,
         sizes: Sequence[str],
         helpers: Sequence[str],
+        spatial: Sequence[str],
         empty_caption: Mapping[str, np.ndarray],
         buffers: Buffers,
     ) -> None:
         self.fields, self._rows, self._buffers = fields, rows, buffers
         self.sizes = sizes  # those of original_size, crop_top_left and target_size that are asked for
         self.helpers = helpers  # fields that are here for a transform, and are not handed over
+        self.spatial = spatial  # cached fields that are laid out like the image, and cannot move with it
         self.empty_caption = empty_caption
+        self.flipped = np.zeros(len(rows), bool)
         self.names: dict[str, str] = {}  # what fields are called when they are handed over
 
     def __len__(self) -> int:
@@ -47,10 +50,11 @@ class Batch:
 
     def require_bytes(self, user: object) -> None:
         """What a function or a torchvision transform returns is only known now."""
-        if (kind := self.fields[self.pictures[0]][0].dtype) != np.uint8:
-            raise OptionError(
-                f"{user} works on uint8 pixels and got {kind}: put it before the transform that made those"
-            )
+        for name in self.pictures:
+            if (kind := self.fields[name][0].dtype) != np.uint8:
+                raise OptionError(
+                    f"{user} works on uint8 pixels and got {kind}: put it before the transform that made those"
+                )
 
     def conditioning(self, name: str) -> np.ndarray:
         return np.asarray(self._frame[name].clip(0))
@@ -91,6 +95,7 @@ class Batch:
         frame = self._frame
         right = frame["resized"][:, 1] - frame["target_size"][:, 1] - frame["crop_top_left"][:, 1]
         frame["crop_top_left"][flipped, 1] = right[flipped]
+        self.flipped ^= flipped
 
     def finish(self) -> dict[str, Any]:
         fields = self.fields | {name: self.conditioning(name) for name in self.sizes}

@@ -1,14 +1,17 @@
 """What a batch is made from and what it ends up holding, settled before anything is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import COMPANIONS
+from shardwriter.loaders.batch import PICTURE_FIELDS
 
 _ONLY_ON_REQUEST = ("latent_flip", "latent_std", "latent_flip_std", "captions", "metadata")
+_LATENTS = ("latent", "latent_flip", "latent_std", "latent_flip_std")
 
 
 class Schema:
@@ -20,10 +23,13 @@ class Schema:
         self.stored = [name for name in manifests[0].fields if all(name in other.fields for other in manifests)]
         self.members = [{field_of(member): member for member in manifest.members} for manifest in manifests]
         self.empty_caption = datasets[0].table.empty_caption
+        identities = [identity for manifest in manifests for identity in manifest.encoders.values()]
+        self._spatial = {*_LATENTS, *(name for identity in identities for name in _declared_spatial(identity))}
         self.any_size = any_size  # whether the images of a batch may still differ in size
         self.floats = False  # whether the pixels are no longer uint8
         self.picks_caption = False  # whether a caption other than the first may be delivered
-        self.flips_latent = False
+        self.flipped_fields: dict[str, str] = {}  # what a flipped sample reads in place of a field
+        self.flips = False
         self.tokenized = False
         self.open_ended = False  # whether a user's function may have added fields
         if isinstance(fields, str):
@@ -50,7 +56,28 @@ class Schema:
 
     @property
     def latents(self) -> list[str]:
-        return [name for name in self.present if name in ("latent", "latent_flip")]
+        """The latents, and any other cached field that is laid out like the image: its encoder says so, or it is
+        stored for the mirrored image too."""
+        return [
+            name
+            for name in self.present
+            if name in self._spatial or (self.mirror_of(name) and name not in self.empty_caption)
+        ]
+
+    def mirror_of(self, name: str) -> str | None:
+        """The stored field that holds the same for the mirrored image. NAME and NAME_flip are each other's."""
+        if name in PICTURE_FIELDS or name.removesuffix("_flip") in PICTURE_FIELDS:
+            return None  # pixels are mirrored as they are
+        if name == "latent_std":
+            other = "latent_flip_std"
+        else:
+            other = name.removesuffix("_flip") if name.endswith("_flip") else f"{name}_flip"
+        for members in self.members:
+            if name not in members or other not in members:
+                return None
+            if members[name].removeprefix(name) != members[other].removeprefix(other):  # another kind of file
+                return None
+        return other
 
     def need(self, name: str, user: object, fix: str = "") -> None:
         """Load a field for a transform, whether or not the batch is to hold it."""
@@ -80,12 +107,14 @@ class Schema:
             if name not in self.stored and (name in _HOW_TO_GET or not self.open_ended):
                 lacking = next(dataset for dataset in self._datasets if name not in dataset.manifest.fields)
                 hint = _HOW_TO_GET.get(name) or did_you_mean(name, self.stored)
+                if name == "flipped":  # which a user's function may add as well
+                    hint = " (RandomFlip adds it)"
                 raise OptionError(
                     f"{lacking.shards} has no field {name!r}{hint}; it has {', '.join(lacking.manifest.fields)}"
                 )
         first = self._datasets[0]
         for other in self._datasets[1:]:
-            for name in self.loaded:
+            for name in (*self.loaded, *self.flipped_fields.values()):
                 if (made := _maker(first, name)) != (also := _maker(other, name)):
                     differing = ", ".join(key for key in {**made, **also} if made.get(key) != also.get(key))
                     raise OptionError(
@@ -102,6 +131,11 @@ _HOW_TO_GET = {
     "text_hidden": " (build with --text-encoder)",
     "hint": " (CannyHint adds it)",
 }
+
+
+def _declared_spatial(identity: Mapping[str, Any]) -> list[str]:
+    declared = identity.get("spatial")
+    return [name for name in identity["fields"] if isinstance(declared, list) and name in declared]
 
 
 def _maker(dataset: StoredDataset, field: str) -> dict[str, object]:

@@ -68,6 +68,7 @@ def test_image_hint_crop_and_latent_flip_together(full, known):
         own = known[one["key"]]
         flipped = not np.array_equal(one["image"], own["image"])
         flips[flipped] += 1
+        assert one["flipped"] == flipped
         step = -1 if flipped else 1
         assert np.array_equal(one["image"], own["image"][:, ::step])
         assert np.array_equal(one["hint"], np.dstack([cv2.Canny(own["image"], 20, 40)[:, ::step]] * 3))
@@ -75,7 +76,9 @@ def test_image_hint_crop_and_latent_flip_together(full, known):
         right = own["resized_width"] - own["width"] - own["crop_left"]
         assert one["crop_top_left"].tolist() == [own["crop_top"], right if flipped else own["crop_left"]]
     assert 45 < flips[True] < 90
-    assert plain(Loader(full, 4, transforms=[RandomFlip(1), RandomFlip(1)])) == plain(Loader(full, 4))
+    twice = list(Loader(full, 4, transforms=[RandomFlip(1), RandomFlip(1)]))
+    assert not any(batch.pop("flipped").any() for batch in twice)
+    assert plain(twice) == plain(Loader(full, 4))
 
 
 def test_cached_text_features_belong_to_the_caption_delivered(full, known, tiny_clip):

@@ -19,7 +19,7 @@ from shardwriter.loaders.transforms.transform import Transform
 _RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson
     uniform_ normal_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_ _sample_dirichlet _standard_gamma"""
 _RANDOM_FUNCTIONS = frozenset(_RANDOM_NAMES.split())
-_OF_THE_FRAME = ("latent", "crop_top_left", "target_size")
+_OF_THE_FRAME = ("crop_top_left", "target_size")
 
 
 def as_transform(given: Any) -> Transform:
@@ -80,7 +80,9 @@ class _Function(Transform):
             before
             and after
             and after != before
-            and (stale := stale + [name for name in (*batch.fields, *sizes) if name in _OF_THE_FRAME])
+            and (
+                stale := stale + [name for name in (*batch.fields, *sizes) if name in (*batch.spatial, *_OF_THE_FRAME)]
+            )
         ):
             raise OptionError(
                 f"{self.function!r} changes the image's size and not the {stale[0]}: leave that out of fields="
@@ -89,8 +91,8 @@ class _Function(Transform):
 
 @dataclass(frozen=True)
 class _Torchvision(Transform):
-    """Gets the image. A v2 transform also gets the other pictures, as masks: they move with the image
-    and keep their colours."""
+    """Gets the image. A v2 transform also gets the other pictures, which move with the image and keep
+    their colours."""
 
     transform: Callable[..., Any]
 
@@ -120,12 +122,15 @@ class _Torchvision(Transform):
     def apply(self, batch: Batch, draws: Draws) -> None:
         from torchvision.tv_tensors import Mask
 
+        from shardwriter.loaders.transforms.guide import Guide
+
         names = ["image", *(name for name in batch.pictures if name != "image")]
         results = []
         for at, seed in enumerate(draws.seeds.tolist()):
             image, *others = (_for_torch(name, batch.fields[name][at]) for name in names)
+            others = [Mask(one) if name == "mask" else Guide(one) for name, one in zip(names[1:], others)]
             with _OwnGenerator(seed):
-                results.append(self.transform(image, *map(Mask, others)) if others else [self.transform(image)])
+                results.append(self.transform(image, *others) if others else [self.transform(image)])
         for name, pictures in zip(names, zip(*results)):
             batch.fields[name] = _column(name, list(pictures))
 

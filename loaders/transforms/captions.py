@@ -34,6 +34,8 @@ class DropCaption(Transform):
     def check(self, schema: Schema) -> None:
         unknown = [name for name in schema.text_features if name not in schema.empty_caption]
         schema.refuse(unknown, self, "since no encoder of ours made it and the empty prompt's is not known")
+        unusable = [name for name in schema.text_features if not np.isfinite(schema.empty_caption[name]).all()]
+        schema.refuse(unusable, self, "since its encoder gave NaN or infinity for the empty prompt")
         _before_tokens(self, schema)
 
     def apply(self, batch: Batch, draws: Draws) -> None:
@@ -43,7 +45,11 @@ class DropCaption(Transform):
                 "" if gone else text for text, gone in zip(batch.fields["caption"], dropped.tolist())
             ]
         for name in batch.empty_caption.keys() & batch.fields.keys():
-            batch.fields[name][dropped] = batch.empty_caption[name][0]
+            column, empty = batch.fields[name], batch.empty_caption[name][0, ...]
+            if isinstance(column, np.ndarray) and column.shape[1:] == empty.shape:
+                column[dropped] = empty
+            elif dropped.any():  # the field's length varies with the caption
+                batch.fields[name] = [empty.copy() if gone else row for row, gone in zip(column, dropped.tolist())]
 
 
 class _Edit(Transform):

@@ -19,6 +19,8 @@ class SampleLatent(Transform):
         if "latent" not in schema.present:
             raise OptionError("SampleLatent needs 'latent' in fields=")
         schema.need("latent_std", self, "run the build again with --latent-std --update")
+        if "latent" in schema.flipped_fields:
+            schema.flipped_fields["latent_std"] = "latent_flip_std"
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         for mean, std, chance in zip(batch.fields["latent"], batch.fields["latent_std"], draws.generators()):

@@ -14,7 +14,8 @@ from shardwriter.loaders.transforms.transform import Choices, Transform, check_p
 
 @dataclass(frozen=True)
 class RandomFlip(Transform):
-    """The pictures, the crop coordinates and the latent flip together. CLIP features stay as they are."""
+    """The pictures and the crop coordinates flip together, and a field NAME gives way to NAME_flip where that is
+    stored. Other features stay as they are. Adds `flipped`."""
 
     p: float = 0.5
 
@@ -23,13 +24,20 @@ class RandomFlip(Transform):
 
     def check(self, schema: Schema) -> None:
         schema.refuse([name for name in schema.present if name.startswith("latent_flip")], self, "which would not flip")
-        if self.p and ("latent" in schema.present or "latent_std" in schema.present):
-            if "latent_flip" not in schema.stored:
-                raise OptionError(
-                    f"{self} needs flipped latents, since a latent cannot be mirrored: "
-                    "run the build again with --flip --update"
-                )
-            schema.flips_latent = True
+        if not schema.flips:
+            schema.add("flipped")
+            schema.flips = True
+        if not self.p:
+            return
+        schema.flipped_fields |= {name: other for name in schema.loaded if (other := schema.mirror_of(name))}
+        unmatched = [name for name in schema.latents if name not in schema.flipped_fields]
+        if "latent" in unmatched or "latent_std" in unmatched:
+            raise OptionError(
+                f"{self} needs flipped latents, since a latent cannot be mirrored: "
+                "run the build again with --flip --update"
+            )
+        if unmatched:
+            schema.refuse(unmatched, self, f"since its encoder stores no {unmatched[0]}_flip")
 
     def choose(self, choices: Choices, draws: Draws) -> None:
         choices.flipped[draws.uniform() < self.p] ^= True
@@ -37,6 +45,7 @@ class RandomFlip(Transform):
     def apply(self, batch: Batch, draws: Draws) -> None:
         flipped = draws.uniform() < self.p
         batch.mirror(flipped)
+        batch.fields["flipped"] = batch.flipped.copy()
         for name in batch.fields.keys() & PICTURE_FIELDS:
             pictures = batch.fields[name]
             for at in np.flatnonzero(flipped).tolist():

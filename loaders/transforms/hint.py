@@ -31,6 +31,6 @@ class CannyHint(Transform):
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.require_bytes(self)
         images = batch.fields["image"]
-        hints = batch.fields["hint"] = batch.allocate([image.shape for image in images], np.uint8)
+        hints = batch.fields["hint"] = batch.allocate([(*image.shape[:2], 3) for image in images], np.uint8)
         for image, hint in zip(images, hints):
             cv2.cvtColor(cv2.Canny(image, self.low, self.high), cv2.COLOR_GRAY2RGB, dst=hint)
