@@ -111,6 +111,13 @@ def test_files_that_a_table_names_in_another_column_are_no_samples(made, out):
         assert levels(out / name, "conditioning") == {"a.jpg": 1, "b.jpg": 2}
 
 
+def test_an_image_does_not_stand_in_for_a_missing_file_of_its_name(made, out):
+    table = "file_name,hint_path\na.jpg,hints/a.jpg\nb.jpg,hints/b.jpg"
+    made(photos("in/a.jpg", "in/b.jpg", "in/hints/a.jpg") | {"in/metadata.csv": table})
+    build("in", out, conditioning="hint_path")
+    assert (list(stored(out)), rejects(out)["b.jpg"]["reason"]) == (["a.jpg"], "no conditioning")
+
+
 def test_in_a_chain_of_edits_an_image_is_both_a_sample_and_conditioning(made, out):
     made({f"in/{n}.png": grey(n) for n in range(3)} | {"t.csv": "file_name,before\n1.png,0.png\n2.png,1.png"})
     build("in", out, captions="t.csv", conditioning="before")
@@ -174,6 +181,15 @@ def test_an_update_follows_a_folder_of_captions(made, out):
     made({"text/x/a.txt": "changed"})
     build("images", out, update=True)
     assert column(out, "caption")["x/a.jpg"] == "changed"
+
+
+def test_captions_and_tables_on_a_remote_store(made, s3, tmp_path, out):
+    made(BIRDS | {"repo/in.zip": zipped(photos("a.jpg")), "repo/metadata.csv": "file_name,text\na.jpg,listed"})
+    s3.fs.put(f"{tmp_path}/", f"{s3.url}/data", recursive=True)
+    build(f"{s3.url}/data/images", out / "folder", captions=f"{s3.url}/data/text")
+    assert column(out / "folder", "caption") == {"x/a.jpg": "one", "y/a.jpg": "why"}
+    build(f"{s3.url}/data/repo/in.zip", out / "zip")
+    assert column(out / "zip", "caption") == {"a.jpg": "listed"}
 
 
 def test_a_folder_of_captions_that_gives_none(made, out):

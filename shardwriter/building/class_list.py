@@ -1,5 +1,7 @@
 """Reads --class-names: a list of classes, in the forms that datasets publish."""
 
+import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -19,7 +21,18 @@ from shardwriter.storage import open_store
 _ID_AND_NAME = re.compile(r"(n\d{8}|\d+(?=\s*[:,;|\t ]\s*\S)|[^\t]+(?=\t))\s*[:,;|\t ]?\s*(.*)")
 _NAME_AND_NUMBER = re.compile(r"(.*[^\s:,;|])\s*[:,;|\s]\s*(\d{1,9})")
 _TOP_LINES = 5  # a header is looked for in these
-_HEADER_WORDS = ("name", "names", "classname", "classes", "labelname", "categories", *columns.LABEL)
+_HEADER_WORDS = (
+    "name",
+    "names",
+    "classname",
+    "classes",
+    "labelname",
+    "categoryname",
+    "displayname",
+    "categories",
+    *columns.LABEL,
+)
+_ID_WORDS = ("id", "classid", "labelid", "categoryid", "index", "number", "synset", "wnid", "label", "class", "")
 
 Pairs = list[tuple[str, str]]  # ids and names
 
@@ -47,15 +60,7 @@ def read_class_list(location: str, options: BuildOptions, present: Collection[st
     if re.match(r'\s*(\{|\[\s*")', text):
         names, pairs = _from_json(text, str(store))
     else:
-        names = [line.rstrip(",;\t ") for line in lines_of(text) if line.strip(",;\t ")]
-        # A line that is a class as it stands, such as "3 wheeler", is a name. A bare synset is an id.
-        are_names = any(name in present and not re.fullmatch(r"n\d{8}", name) for name in names)
-        pairs = [] if are_names else _pairs(names, str(store))
-        if not pairs and not are_names and names and columns.plain(names[0]) in _HEADER_WORDS:
-            raise OptionError(
-                f"--class-names {store} starts with {names[0]!r}, which may be a header or class 0: "
-                f"remove that line, or give each line its number, as in '0 {names[0]}'"
-            )
+        names, pairs = _from_columns(text, str(store)) or _from_lines(text, str(store), present)
     if not names and not pairs:
         raise OptionError(f"--class-names {store} is empty")
     if not pairs:
@@ -68,15 +73,45 @@ def read_class_list(location: str, options: BuildOptions, present: Collection[st
     return ClassList(listed, "ids")
 
 
-def _pairs(lines: list[str], file: str) -> Pairs:
-    """Lines of `id name` or of `name number`, perhaps under a header. Empty if each line is a name alone."""
-    lines = [re.sub(r'(?<![^,;\t])"(\w+)"(?![^,;\t])', r"\1", line) for line in lines]
-    for at, line in enumerate(lines[:_TOP_LINES]):
-        fields = re.split(r"[,;\t|]", line)
-        if any(columns.plain(one) in _HEADER_WORDS for one in fields) and not re.search(r"\d", line):
-            lines = lines[at + 1 :]
-            break
-    return _name_and_number(lines) or _id_and_name(lines, file)
+def _from_columns(text: str, file: str) -> tuple[list[str], Pairs] | None:
+    """A table whose header has a column of names and one of ids."""
+    for delimiter in ",;\t|":
+        try:
+            reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+            rows = [[cell.strip() for cell in row] for row in reader if any(row)]
+        except csv.Error:
+            continue
+        for at, header in enumerate(rows[:_TOP_LINES]):
+            words = [columns.plain(cell) for cell in header]
+            name_at = next((words.index(word) for word in _HEADER_WORDS if word in words), None)
+            id_at = next((n for n, word in enumerate(words) if word in _ID_WORDS and n != name_at), None)
+            if name_at is None or id_at is None:
+                continue
+            for row in rows[at + 1 :]:
+                if len(row) <= max(name_at, id_at) or any(row[len(header) :]):
+                    raise OptionError(
+                        f"--class-names {file} has {len(header)} columns, and {delimiter.join(row)!r:.100} has "
+                        f"{len(row)}: mend that line, with quotes around a name that holds a {delimiter!r}"
+                    )
+            return [], [(re.sub(r"^(\d+)\.0+$", r"\1", row[id_at]), row[name_at]) for row in rows[at + 1 :]]
+    return None
+
+
+def _from_lines(text: str, file: str, present: Collection[str]) -> tuple[list[str], Pairs]:
+    """Lines of `id name`, of `name number`, or of a name alone."""
+    lines = [line.rstrip(",;\t ") for line in lines_of(text) if line.strip(",;\t ")]
+    # A line that is a class as it stands, such as "3 wheeler", is a name. A bare synset is an id.
+    if not lines or any(line in present and not re.fullmatch(r"n\d{8}", line) for line in lines):
+        return lines, []
+    unquoted = [re.sub(r'(?<![^,;\t])"(\w+)"(?![^,;\t])', r"\1", line) for line in lines]
+    if pairs := _name_and_number(unquoted) or _id_and_name(unquoted, file):
+        return [], pairs
+    if columns.plain(lines[0]) in _HEADER_WORDS:
+        raise OptionError(
+            f"--class-names {file} starts with {lines[0]!r}, which may be a header or class 0: "
+            f"remove that line, or give each line its number, as in '0 {lines[0]}'"
+        )
+    return lines, []
 
 
 def _name_and_number(lines: list[str]) -> Pairs:

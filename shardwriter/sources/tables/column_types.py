@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from shardwriter.errors import OptionError
@@ -69,8 +69,8 @@ class ColumnTypes:
         for pattern, marks in self._notations:
             if all(map(pattern.fullmatch, spellings.values())):
                 readings.append({cell: _number(plain.translate(marks)) for cell, plain in spellings.items()})
-                if not any("," in plain for plain in spellings.values()):
-                    break  # without a comma anywhere, 1.234 is what it seems
+                if not _may_group_by_points(spellings.values()):
+                    break
         if len(readings) > 1 and readings[0] != readings[1]:
             example = min(cell for cell in spellings if readings[0][cell] != readings[1][cell])
             raise OptionError(
@@ -78,6 +78,12 @@ class ColumnTypes:
                 "write numbers with a decimal point and no separators"
             )
         return readings[0] if readings else {}
+
+
+def _may_group_by_points(numbers: Collection[str]) -> bool:
+    """Without a comma anywhere, 1.234 is what it seems. But who writes 3 beside 1.200 does not mean 1.2."""
+    padded = any("." in number and number.endswith("0") for number in numbers)
+    return any("," in number for number in numbers) or (padded and not all("." in number for number in numbers))
 
 
 def _number(text: str) -> int | float:

@@ -101,9 +101,10 @@ def _find_layout(text: str, table: Table) -> _Layout:
         return layout
 
     first = start.lstrip().partition("\n")[0].strip()[:100]
-    if not any(len(cells) > 1 for top in tops.values() for cells in top):
+    if not any(_filled(cells) > 1 for top in tops.values() for cells in top):
         raise NoFileColumnError(
-            f"{table.name} has no columns (it starts {first!r}): put a tab or a comma after each image's name"
+            f"{table.name} has no columns (it starts {first!r}): "
+            "put a tab or a comma after each image's name, and then its caption or label"
         )
     raise NoFileColumnError(
         f"{table.name} has no header with a column {given or 'file_name'!r} and another beside it (it starts "

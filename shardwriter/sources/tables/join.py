@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import unicodedata
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -169,8 +170,8 @@ class Joined:
 
         for name, split, start, stop in zip(names, splits, bounds, bounds[1:]):
             self._add(Entry(name, *json.loads(packed.popleft())), pairs[start:stop, 1].tolist(), found, split)
-        class_ids = sorted((label for label in self.labels if isinstance(label, str)), key=str.casefold)
-        for _, ids in groupby(class_ids, str.casefold):
+        class_ids = sorted((label for label in self.labels if isinstance(label, str)), key=_spelt_plainly)
+        for _, ids in groupby(class_ids, _spelt_plainly):
             if len(spellings := sorted(ids)) > 1:
                 raise OptionError(
                     f"{table} has the labels {spellings[0]!r} and {spellings[1]!r}: spell a class one way"
@@ -180,7 +181,7 @@ class Joined:
 
     def _add(self, entry: Entry, images: Sequence[int], found: FoundTable, split: str) -> None:
         table, metadata = found.name, dict(entry.metadata)
-        companions = self._take_companions(metadata, images, found, split)
+        companions = self._take_companions(entry.file, metadata, images, found, split)
         for column in filter(_names_other_images, metadata):
             value = metadata[column]
             for name in filter(names_an_image, value if isinstance(value, list) else [value]):
@@ -199,7 +200,7 @@ class Joined:
                 self.labels.add(label)
 
     def _take_companions(
-        self, metadata: dict[str, Any], images: Sequence[int], found: FoundTable, split: str
+        self, file: str, metadata: dict[str, Any], images: Sequence[int], found: FoundTable, split: str
     ) -> dict[str, int]:
         """The files that the columns of --mask and --conditioning name. Those columns leave the metadata."""
         companions = {}
@@ -209,6 +210,8 @@ class Joined:
                 self.companion_options.add(option)
                 name = str(metadata.pop(column))
                 for at in self._matcher.find(name, split, found.name, found.folder).images:
+                    if at in images and name != file:
+                        continue  # masks/a.jpg is not there, and the image a.jpg must not stand in for it
                     if at in images and option == "mask":
                         raise OptionError(
                             f"{found.name} makes {name} its own mask: pass --mask with the column of the masks, "
@@ -221,6 +224,10 @@ class Joined:
 
 class _NoMatchError(OptionError):
     pass
+
+
+def _spelt_plainly(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _split_of_row(metadata: Mapping[str, Any]) -> str | None:

@@ -60,11 +60,15 @@ def _class_in_line(rest: str, line: str, table: Table) -> int | str | None:
 
 
 def _numbered_fields(line: str, file_column: int, label_column: int, table: Table) -> Entry:
-    fields = dict(enumerate(line.split(), 1))
+    match = _IMAGE_AND_REST.fullmatch(line) if file_column == 1 else None  # the image's name may have spaces
+    fields = dict(enumerate([match[1], *match[2].split()] if match else line.split(), 1))
     for number in (file_column, label_column):
         if number not in fields:
             raise OptionError(f"the line {line!r:.100} of {table.name} has no field {number}; the first is 1")
-    return Entry(fields[file_column], label=_number_or_name(fields[label_column]))
+    try:
+        return Entry(fields[file_column], label=_number_or_name(fields[label_column]))
+    except Rejected as rejected:
+        raise OptionError(f"the line {line!r:.100} of {table.name}: {rejected.detail}") from None
 
 
 def _classes_before_boxes(text: str) -> list[str]:
@@ -80,4 +84,8 @@ def _classes_before_boxes(text: str) -> list[str]:
 
 
 def _number_or_name(text: str) -> int | str | None:
-    return cells.label(int(text) if re.fullmatch(r"-1|\d{1,18}", text) else text)
+    if re.fullmatch(r"-1|\d{1,18}", text):
+        return cells.label(int(text))
+    if re.fullmatch(r"-?\d{1,15}\.0+|\d(?:\.\d+)?[eE]\+\d\d", text):  # as spreadsheets and numpy write whole numbers
+        return cells.label(float(text))
+    return cells.label(text)

@@ -87,6 +87,8 @@ def _read(data: bytes, table: Table) -> Iterator[Entry]:
     text = text_of(data, table.name, table.options)
     if not text or text.isspace():
         raise OptionError(f"{table.name} has no rows")
+    if re.match(r"\s*(```|//|#).*\s+(\{\s*\"|\[\s*[{[])", text):
+        raise OptionError(f"{table.name} is not valid JSON, which has no comments or fences: remove those lines")
     if re.match(r"\s*[{[]", text):
         return read_json(text, table)
     if table.option == "captions" and table.options.rows and len(table.options.captions or ()) == 1:
