@@ -5,7 +5,7 @@ import datetime
 import numpy as np
 import pytest
 import torch
-from helpers import build, distance, encoded, picture, rejects, stored, write
+from helpers import Counting, build, distance, encoded, picture, rejects, stored, write
 from PIL import Image
 
 from shardwriter.errors import BuildError, OptionError
@@ -105,3 +105,19 @@ def test_an_empty_iterable_is_an_error(out):
 
 def test_limit_ends_an_endless_generator(out):
     assert build(({"image": picture(0)} for _ in iter(int, 1)), out, limit=7).samples == 7
+
+
+def test_few_inputs_with_large_arrays_are_held_at_once(out):
+    class Watching(Counting):
+        def encode(self, prepared):
+            ahead.append(len(given) - self.seen)
+            return super().encode(prepared)
+
+    def items():
+        for n in range(250):
+            given.append(n)
+            yield {"image": np.zeros((8, 8, 3), np.uint8), "features": np.zeros(600_000, np.uint8)}
+
+    given, ahead = [], []
+    build(items(), out, encoders=[Watching()], workers=2)
+    assert max(ahead[30:]) < 30  # once those that settle the layout are through

@@ -80,7 +80,8 @@ class Pipeline:
         with reusing_memory(), threads(REMOTE_READS) as readers, threads(workers) as pool:
             if self.remote:
                 work = ordered_map(_preload, work, readers, 2 * REMOTE_READS)
-            yield paced_map(self.preparer, _tasks(work), pool, 4 * workers)
+            tasks = _Tasks(self.preparer)
+            yield paced_map(tasks.run, tasks.of(work), pool, 4 * workers)
 
     def _encode(self, outcomes: Iterator[Outcome], counted: int = 0) -> Iterator[Outcome]:
         encoders = self.preparer.encoders
@@ -114,15 +115,31 @@ def _preload(job: Work) -> Work:
     return job.preload() if isinstance(job, Job) else job
 
 
-def _tasks(work: Iterable[Work]) -> Iterator[list[Work]]:
-    task: list[Work] = []
-    size, most = 0, 1.0
-    for job in work:
-        task.append(job)
-        size += job.record.size if isinstance(job, Job) else TASK_BYTES // 8
-        if size >= TASK_BYTES or len(task) >= most:
+class _Tasks:
+    """Groups inputs into tasks of about `TASK_BYTES`, and runs those.
+
+    A record's size may leave out the arrays and masks that come with its image, so an input is taken to weigh
+    at least as much as the last that was prepared.
+    """
+
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer, self._last_bytes = preparer, 0
+
+    def of(self, work: Iterable[Work]) -> Iterator[list[Work]]:
+        task: list[Work] = []
+        size, most = 0, 1.0
+        for job in work:
+            task.append(job)
+            size += job.record.size if isinstance(job, Job) else TASK_BYTES // 8
+            if size >= TASK_BYTES or len(task) >= most or len(task) * self._last_bytes >= TASK_BYTES:
+                yield task
+                # Tasks start small, so that a few inputs still spread over every thread.
+                task, size, most = [], 0, min(TASK_INPUTS, most * 1.1)
+        if task:
             yield task
-            # Tasks start small, so that a few inputs still spread over every thread.
-            task, size, most = [], 0, min(TASK_INPUTS, most * 1.1)
-    if task:
-        yield task
+
+    def run(self, task: list[Work]) -> list[Outcome]:
+        outcomes = self._preparer(task)
+        if outcomes and isinstance(last := outcomes[-1], Draft):
+            self._last_bytes = sum(map(len, last.sample.members.values()))
+        return outcomes
