@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import ray
-from helpers import Counting, build, jpeg, photo_folder, tarred, tree, write
+from helpers import Counting, build, jpeg, photo_folder, stored, tarred, tree, write
 from ray.cluster_utils import Cluster
 
+from shardwriter.building import crew
 from shardwriter.building.cluster import kept_on_this_machine
-from shardwriter.errors import OptionError
+from shardwriter.errors import BuildError, OptionError
 
 NODE = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
 OPTIONS = {"buckets": 64, "bucket_step": 16, "shard_size": "30kB"}
@@ -106,3 +107,65 @@ def test_two_nodes_of_which_one_is_killed(cluster, source, tmp_path, out):
     assert [path.read_text() for path in marks.iterdir() if len(path.name) > 20] == ["0", "0"]  # a GPU on each node
     build(source, tmp_path / "local", encoders=[Counting()], buckets=64, bucket_step=16, shard_samples=5)
     assert tree(out) == tree(tmp_path / "local")
+
+
+@pytest.fixture(scope="module")
+def two_cores():
+    """The tests that share this instance come last, since a process has one at a time."""
+    with kept_on_this_machine(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=100 << 20, log_to_driver=False)
+        yield
+        ray.shutdown()
+
+
+def test_an_input_that_kills_its_worker_is_named(two_cores, out):
+    class Fragile(Counting):
+        def prepare(self, item, notes):
+            if len(item) == 13:
+                os._exit(1)
+            return super().prepare(item, notes)
+
+    items = [{"id": f"side-{side}", "image": jpeg(side, (side, side))} for side in range(10, 16)]
+    options = {"ray": True, "encoders": [Fragile()], "shard_samples": 2}
+    with pytest.raises(BuildError, match=r"'side-13' of samples kills.*--exclude"):
+        build(items, out, **options)
+    build(items, out, exclude="side-13", **options)
+    assert len(stored(out)) == 5
+
+
+def test_a_result_that_is_lost_is_made_again(two_cores, photos, tmp_path, out, monkeypatch):
+    """Neither can be brought about at will, so Ray's errors take the place of two results."""
+    get = ray.get
+    losses = [ray.exceptions.OutOfMemoryError("low on memory"), ray.exceptions.ObjectLostError("00", None, "")]
+
+    def losing(reference):
+        result = get(reference)
+        if losses and hasattr(result, "ledger") and result.ledger.number == 2 - len(losses):
+            raise losses.pop()
+        return result
+
+    monkeypatch.setattr(ray, "get", losing)
+    build(photos, out, ray=True, shard_samples=4)
+    build(photos, tmp_path / "local", shard_samples=4)
+    assert (tree(out), losses) == (tree(tmp_path / "local"), [])
+
+
+def test_a_busy_node_gives_the_cores_that_are_free(two_cores, photos, tmp_path, out, monkeypatch):
+    @ray.remote(num_cpus=1)
+    class Other:
+        def started(self):
+            pass
+
+    others = [Other.remote()]
+    ray.get(others[0].started.remote())
+    while ray.available_resources().get("CPU") != 1:
+        time.sleep(0.05)
+    monkeypatch.setattr(crew, "SETTLING_S", 0)
+    assert build(photos, out, ray=True).samples == 12
+    others.append(Other.remote())
+    ray.get(others[1].started.remote())
+    while ray.available_resources().get("CPU"):
+        time.sleep(0.05)
+    with pytest.raises(BuildError, match="no free CPU"):
+        build(photos, tmp_path / "later", ray=True)

@@ -4,26 +4,29 @@ import logging
 import os
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 from unittest.mock import patch
 
+from shardwriter.building.crew import Crew, Member, WorkerLost
+from shardwriter.building.destination import delete_shard
 from shardwriter.building.engine import Engine
-from shardwriter.building.inherit import Inherited
 from shardwriter.building.open_shard import Committed
 from shardwriter.building.pipeline import SIZING_SAMPLES, Pipeline, Work
-from shardwriter.encoders import MODEL_OPTIONS, Encoder, empty_caption, load_encoders
-from shardwriter.errors import BuildError, ShardwriterError, import_extra, one_line
+from shardwriter.building.work import Job
+from shardwriter.encoders import Encoder
+from shardwriter.errors import BuildError, import_extra, one_line
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import BuildOptions
 from shardwriter.progress import say
 from shardwriter.sources import Record, Source
 from shardwriter.storage import File
 
-CORES_PER_WORKER = 8  # more threads than this in one process wait for its GIL
 TASKS_PER_WORKER = 2
+SUSPICIOUS_DEATHS = 2  # of workers on one task. Then its inputs are searched for one that kills them.
+MOST_DEATHS = 4
 
 
 @contextmanager
@@ -43,113 +46,120 @@ def kept_on_this_machine() -> Generator[None]:
         yield
 
 
-class Worker:
-    def load(self, options: BuildOptions, geometry: Geometry, folder: str) -> list[Inherited]:
-        """Load the models, and describe them to the driver, which needs no GPU and no weights."""
-        if os.path.isdir(folder):
-            os.chdir(folder)  # so that relative paths mean what they meant to the user
-        self._options = options
-        self._encoders = {encoder.name: encoder for encoder in load_encoders(options, geometry)}
-        return [Inherited(e.name, e.fields, e.reads, e.identity, empty_caption([e])) for e in self._encoders.values()]
-
-    def measure(self, pipeline: Pipeline, work: list[Work]) -> float | None:
-        return self._own(pipeline).measure(work)
-
-    def write(self, pipeline: Pipeline, work: list[Work], number: int) -> Committed:
-        return self._own(pipeline).run(work, iter([number]))[0]
-
-    def _own(self, pipeline: Pipeline) -> Pipeline:
-        encoders = [self._encoders.get(encoder.name, encoder) for encoder in pipeline.preparer.encoders]
-        return replace(pipeline, preparer=replace(pipeline.preparer, encoders=encoders, options=self._options))
+@dataclass(eq=False)
+class Task:
+    work: list[Work]
+    deaths: int = 0
 
 
 class Cluster(Engine):
     def __init__(self) -> None:
         self._ray: Any = import_extra("ray", "ray", "--ray")
-        self._workers: list[Any] = []
         self._ours = not self._ray.is_initialized()
+        self._leaving = ExitStack()
 
     def start(self, options: BuildOptions, geometry: Geometry, sources: Sequence[Source]) -> list[Encoder]:
-        ray, self._quiet = self._ray, options.quiet
+        self._crew, self._quiet = Crew(self._ray, options, geometry), options.quiet
         if self._ours:
+            self._leaving.callback(self._ray.shutdown)
             try:
                 with kept_on_this_machine() if options.ray == "local" else nullcontext():
-                    ray.init(options.ray, logging_level=logging.ERROR, log_to_driver=False)
+                    self._ray.init(options.ray, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise BuildError(f"cannot start or reach Ray at {options.ray}: {one_line(error)}") from error
-        loading = []
-        for node, gpus, cores in self._places(options):
-            on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-            worker = ray.remote(Worker).options(num_gpus=gpus, num_cpus=cores, scheduling_strategy=on_node).remote()
-            self._workers.append(worker)
-            loading.append(
-                worker.load.remote(replace(options, workers=options.workers or cores), geometry, os.getcwd())
-            )
-        if not loading:
-            raise BuildError(f"the Ray cluster at {options.ray} has no node with a CPU")
-        say(f"Running on {len(loading)} Ray worker{'s' * (len(loading) > 1)}", options.quiet)
-        described: list[list[Encoder]] = [self._get(one) for one in loading]
-        for other in described:
-            if [encoder.identity for encoder in other] != [encoder.identity for encoder in described[0]]:
-                raise BuildError(
-                    "the workers differ in their models or precision: pass --precision, and sync the models"
-                )
+        self._leaving.callback(self._crew.close)
+        self._crew.start()
+        count = len(self._crew.members)
+        say(f"Running on {count} Ray {'worker' if count == 1 else 'workers'}", options.quiet)
         for source in sources:
             source.map_files = self._list_shards
-        return described[0]
+        return self._crew.encoders
 
     def run(self, pipeline: Pipeline, work: Iterable[Work], numbers: Iterator[int]) -> list[Committed]:
         layout, advance, work = pipeline.preparer.layout, pipeline.advance, iter(work)
         sent = Pipeline(pipeline.store, pipeline.preparer, pipeline.remote)
         if not layout.inputs_per_shard:
             first = list(islice(work, SIZING_SAMPLES))
-            layout.inputs_per_shard = pipeline.inputs_per_shard(self._get(self._workers[0].measure.remote(sent, first)))
+            layout.inputs_per_shard = pipeline.inputs_per_shard(self._measure(sent, Task(first)))
             work = chain(first, work)
 
-        tasks = ((some, next(numbers)) for some in iter(lambda: list(islice(work, layout.inputs_per_shard)), []))
-        again: deque[tuple[list[Work], int]] = deque()
-        running: dict[Any, tuple[Any, tuple[list[Work], int]]] = {}
+        batches = iter(lambda: list(islice(work, layout.inputs_per_shard)), [])
+        shards = ((Task(some), next(numbers)) for some in batches)
+        again: deque[tuple[Task, int]] = deque()
+        running: dict[
+            Any, tuple[Member, Task, int]
+        ] = {}  # by call, oldest first
         committed: list[Committed] = []
         while True:
-            busy = Counter(worker for worker, _ in running.values())
-            if not self._workers:
-                raise BuildError("every Ray worker has died; run the same command to continue")
-            worker = min(self._workers, key=busy.__getitem__)
-            if busy[worker] < TASKS_PER_WORKER and (task := again.popleft() if again else next(tasks, None)):
-                running[worker.write.remote(sent, *task)] = worker, task
+            busy = Counter(member for member, _, _ in running.values())
+            member = min(self._living(), key=busy.__getitem__)
+            if busy[member] < TASKS_PER_WORKER and (shard := again.popleft() if again else next(shards, None)):
+                task, number = shard
+                running[member.actor.write.remote(sent, task.work, number)] = member, task, number
                 continue
             if not running:
                 return committed
             (finished,), _ = self._ray.wait(list(running))
-            worker, task = running.pop(finished)
+            member, task, _ = running[finished]
             try:
-                committed.append(self._get(finished))
-            except self._ray.exceptions.RayActorError:
-                if worker in self._workers:
-                    self._workers.remove(worker)
-                    say("A Ray worker died; the others take over its shards", self._quiet)
-                again.append(task)
+                committed.append(self._crew.get(finished))
+            except WorkerLost as loss:
+                lost = [running.pop(call)[1:] for call in list(running) if running[call][0] is member]
+                self._recover(sent, member, lost[0][0], loss)  # a worker takes its tasks in order
+                for _, number in lost:
+                    delete_shard(pipeline.store, number)  # no file of a shard is overwritten
+                again.extend(lost)
                 continue
-            for _ in task[0]:
+            del running[finished]
+            for _ in task.work:
                 advance()
 
     def close(self) -> None:
-        for worker in self._workers:
-            self._ray.kill(worker)
-        if self._ours:
-            self._ray.shutdown()
+        self._leaving.close()
 
-    def _places(self, options: BuildOptions) -> list[tuple[str, int, int]]:
-        """A node, its GPUs and its cores for each worker: one per GPU if there are models to run on them."""
-        nodes = [(node["NodeID"], node["Resources"]) for node in self._ray.nodes() if node["Alive"]]
-        encodes = options.encoders or any(getattr(options, name) for name in MODEL_OPTIONS)
-        on_gpus = int(bool(encodes) and options.device != "cpu" and any(has.get("GPU") for _, has in nodes))
-        places = []
-        for node, has in nodes:
-            cores = int(has.get("CPU", 0))
-            count = min(cores, int(has.get("GPU", 0))) if on_gpus else -(-cores // CORES_PER_WORKER)
-            places += [(node, on_gpus, cores // max(1, count))] * count
-        return places
+    def _living(self) -> list[Member]:
+        if not self._crew.members:
+            raise BuildError("every Ray worker has died; run the same command to continue")
+        return self._crew.members
+
+    def _measure(self, pipeline: Pipeline, task: Task) -> float | None:
+        while True:
+            member = self._living()[0]
+            try:
+                size: float | None = self._crew.get(member.actor.measure.remote(pipeline, task.work))
+                return size
+            except WorkerLost as loss:
+                self._recover(pipeline, member, task, loss)
+
+    def _recover(self, pipeline: Pipeline, member: Member, task: Task, loss: WorkerLost) -> None:
+        """Replace a worker that died on a task, or raise if that task should not be given to another."""
+        say("A Ray worker died; its shards are made again", self._quiet)
+        task.deaths += 1
+        successor = self._crew.replace(member)
+        if successor and task.deaths == SUSPICIOUS_DEATHS:
+            self._search_for_a_killer(pipeline, successor, task.work)
+        if task.deaths == MOST_DEATHS:
+            raise BuildError(
+                f"{MOST_DEATHS} Ray workers died on the same inputs ({one_line(loss.__cause__ or loss)}): if memory "
+                "ran out, pass a smaller --workers or --batch-size. The build continues where it was"
+            )
+
+    def _search_for_a_killer(self, pipeline: Pipeline, member: Member, work: list[Work]) -> None:
+        """Halve the inputs for as long as one half kills the worker. Only this worker's place is put at risk."""
+        suspects = [work[: len(work) // 2], work[len(work) // 2 :]]
+        while suspects:
+            some = suspects.pop(0)
+            try:
+                self._crew.get(member.actor.measure.remote(pipeline, some))
+            except WorkerLost as loss:
+                if len(some) == 1 and isinstance(job := some[0], Job):
+                    raise BuildError(
+                        f"{job.record.path!r} of {job.source} kills each Ray worker that it is given to, or takes all "
+                        "its memory: leave it out with --exclude. The build continues where it was"
+                    ) from loss
+                if (successor := self._crew.replace(member)) is None or len(some) <= 1:
+                    return
+                member, suspects = successor, [some[: len(some) // 2], some[len(some) // 2 :]]
 
     def _list_shards(self, scan: Callable[[File], Iterable[Record]], shards: Sequence[File]) -> Iterator[list[Record]]:
         """Only the records of the shards in flight are ever in the driver's memory."""
@@ -157,12 +167,6 @@ class Cluster(Engine):
         ahead: deque[Any] = deque()
         for shard in shards:
             ahead.append(task.remote(shard))
-            if len(ahead) > len(self._workers):
-                yield self._get(ahead.popleft())
-        yield from map(self._get, ahead)
-
-    def _get(self, reference: Any) -> Any:
-        try:
-            return self._ray.get(reference)
-        except self._ray.exceptions.RayTaskError as error:
-            raise error.cause if isinstance(error.cause, ShardwriterError) else error from None
+            if len(ahead) > len(self._crew.members):
+                yield self._crew.get(ahead.popleft())
+        yield from map(self._crew.get, ahead)
