@@ -8,7 +8,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import Counting, build, column, jpeg, photo_folder, tree, write
+from helpers import Counting, build, column, encoded, jpeg, photo_folder, picture, tree, write
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngInfo
 
 from shardwriter.errors import BuildError
 from shardwriter.imaging.picture import Picture
@@ -102,3 +104,23 @@ def test_classes_that_the_sources_do_not_have_are_not_kept(tmp_path, out, monkey
         build(source, out)
     shutil.rmtree(source / "00000")
     assert build(source, out, update=True, prune=True).class_names == ["cat", "dog"]
+
+
+def test_without_stored_images_only_files_that_may_look_different_are_encoded_again(tmp_path, out, monkeypatch):
+    turned, wide = Image.Exif(), PngInfo()
+    turned[ExifTags.Base.Orientation] = 3
+    wide.add(b"cICP", bytes([12, 13, 0, 1]))
+    with_exif, thumbnail = encoded(picture(0), exif=turned), b"JFXX\0\x10" + jpeg(1, (8, 8))
+    files = {
+        "plain.jpg": jpeg(2),
+        "plain.png": picture(3),
+        "turned.jpg": with_exif,
+        "thumbnail.jpg": b"\xff\xd8\xff\xe0" + (len(thumbnail) + 2).to_bytes(2) + thumbnail + with_exif[2:],
+        "wide.png": encoded(picture(4), "PNG", pnginfo=wide),
+    }
+    source = write(tmp_path / "in", files)
+    with monkeypatch.context() as patch:
+        patch.setattr("shardwriter.building.destination.PRESENT", 1)
+        build(source, out, image_format="none", encoders=[Counting()])
+    build(source, out, update=True, encoders=[encoder := Counting()])
+    assert encoder.seen == 2

@@ -86,9 +86,7 @@ class Cluster(Engine):
         batches = iter(lambda: list(islice(work, layout.inputs_per_shard)), [])
         shards = ((Task(some), next(numbers)) for some in batches)
         again: deque[tuple[Task, int]] = deque()
-        running: dict[
-            Any, tuple[Member, Task, int]
-        ] = {}  # by call, oldest first
+        running: dict[Any, tuple[Member, Task, int]] = {}  # by call, oldest first
         committed: list[Committed] = []
         while True:
             busy = Counter(member for member, _, _ in running.values())

@@ -5,11 +5,15 @@ keeps its revision through reruns, resumes and appends, so that those cost what 
 of all its sources reads every input again, and that brings it to the present one.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from PIL import Image
+
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.manifest import Manifest
+from shardwriter.imaging import jpeg, png
 from shardwriter.options import CAPTIONS, BuildOptions
 
 FIRST = 1
@@ -24,6 +28,8 @@ _FIRST_CAPTION_OPTIONS = (
     "png_key",
     "skip_uncaptioned",
 )
+_ADOBE_RGB = b"R03\0"  # how a camera's EXIF names it
+_NOT_PLAIN = re.compile(rb"\xff[\xe1\xe2\xee]")  # the JPEG markers of EXIF, profiles and Adobe's colour transform
 
 
 def stored_settings(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,5 +56,17 @@ def reading_of(options: BuildOptions, revision: int) -> str:
 
 
 def may_decode_differently(image: object) -> bool:
-    """Whether a file has one of the marks of colour or orientation that the first revision misread."""
-    return isinstance(image, bytes) and any(mark in image for mark in (b"cICP", b"nclx", b"JFXX"))
+    """Whether the first revision may have missed an input's colour or orientation. It errs towards yes."""
+    if isinstance(image, Image.Image):
+        return "nclx_profile" in image.info or _ADOBE_RGB in image.info.get("exif", b"")
+    if not isinstance(image, bytes):
+        return False
+    if image.startswith(png.SIGNATURE):
+        head = image[: image.find(b"IDAT")]
+        return b"cICP" in head or b"cHRM" in head
+    if image.startswith(jpeg.SIGNATURE):
+        # It looked for EXIF and profiles up to the first scan marker, which may be a thumbnail's.
+        head = image[: image.find(b"\xff\xda")]
+        hidden = not jpeg.is_plain(image) and not _NOT_PLAIN.search(head)
+        return hidden or _ADOBE_RGB in image
+    return b"nclx" in image or _ADOBE_RGB in image
