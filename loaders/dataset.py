@@ -2,17 +2,24 @@
 
 import operator
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
 
+from shardwriter import values
+from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.delivery import REQUESTS_IN_FLIGHT
 from shardwriter.loaders.feed import Data, Feed
 from shardwriter.loaders.plan import Stretch
 from shardwriter.loaders.reader import Reader
 from shardwriter.parallel import threads
+
+
+class _Keys(NamedTuple):
+    epoch: int
+    keys: np.ndarray  # sorted
+    positions: np.ndarray
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -22,6 +29,11 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._feed = Feed(data, **reading)
         self._starts = np.concatenate([[0], np.cumsum(self._feed.view.counts.sum(axis=1, dtype=np.int64))])
         self._shared_epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # persistent workers see it too
+        self._keys: _Keys | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._shared_epoch.share_memory_()  # a plain pickle or a deep copy has made it private
 
     @property
     def class_names(self) -> list[str]:
@@ -29,13 +41,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Random transforms draw anew for each epoch."""
-        self._shared_epoch.fill_(epoch)
-        if self._feed.weights:  # a mix rotates its samples from epoch to epoch
-            vars(self).pop("_keys", None)
-
-    @property
-    def _epoch(self) -> int:
-        return int(self._shared_epoch)
+        self._shared_epoch.fill_(parsed("epoch", epoch, values.whole(0)))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -47,7 +53,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         """A DataLoader calls this with a whole batch, whose reads can then overlap."""
         if not len(several):
             return []
-        numbers = np.array([self._number(which) for which in several], np.int64)
+        epoch = int(self._shared_epoch)  # once, since another process may set it at any moment
+        numbers = np.array([self._number(which, epoch) for which in several], np.int64)
         shards = np.searchsorted(self._starts, numbers, "right") - 1
         feed = self._feed
         # Samples that must all have one size are made as one batch, which costs less than a batch for each.
@@ -55,31 +62,33 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         sizes = np.array([len(numbers)] if alike else [1] * len(numbers))
         stretch = Stretch(shards, numbers - self._starts[shards], sizes, buckets=0 * sizes, padding=sizes < 0)
         with threads(REQUESTS_IN_FLIGHT) as requests:
-            opened = Reader(feed, self._epoch, requests).open(stretch)
+            opened = Reader(feed, epoch, requests).open(stretch)
             batches = [opened.batch(step, feed.assembler) for step in range(len(sizes))]
         for batch in batches:
             batch.pop("padding", None)
         return [dict(zip(batch, row)) for batch in batches for row in zip(*batch.values())]
 
-    def _number(self, which: SupportsIndex | str) -> int:
+    def _number(self, which: SupportsIndex | str, epoch: int) -> int:
         if isinstance(which, str):
-            keys, order = self._keys
+            _, keys, positions = self._keys_in(epoch)
             at = int(np.searchsorted(keys, which.encode()))
             if at == len(keys) or keys[at] != which.encode():
                 raise KeyError(f"no sample has the key {which!r}")
-            return int(order[at])
+            return int(positions[at])
         number = operator.index(which)
         if not -len(self) <= number < len(self):
             raise IndexError(f"there is no sample {number} among {len(self):,}")
         return number % len(self)
 
-    @cached_property
-    def _keys(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every key in sorted order, and its position. This reads all indexes, once."""
-        parts = []
-        for shard, count in enumerate(np.diff(self._starts).tolist()):
-            places = self._feed.view.resolve(np.full(count, shard), np.arange(count), self._epoch)
-            parts.append(self._feed.rows.take(*places, None)["key"].copy())
-        keys = np.concatenate(parts)
-        order = np.argsort(keys, kind="stable")
-        return keys[order], order
+    def _keys_in(self, epoch: int) -> _Keys:
+        """This reads all indexes: once, or once an epoch for a weighted mix, whose samples change places."""
+        if not self._feed.weights:
+            epoch = 0
+        known = self._keys
+        if known is None or known.epoch != epoch:
+            parts = []
+            for shard, count in enumerate(np.diff(self._starts).tolist()):
+                places = self._feed.view.resolve(np.full(count, shard), np.arange(count), epoch)
+                parts.append(self._feed.rows.take(*places, None)["key"].copy())
+            known = self._keys = _Keys(epoch, *np.unique(np.concatenate(parts), return_index=True))
+        return known
