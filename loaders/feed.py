@@ -50,6 +50,12 @@ class Feed:
         if index is not None and len(locations) > 1:
             raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
         self.datasets = [StoredDataset.open(location, storage_options, index) for location in locations]
+        for dataset in self.datasets:
+            if self.selection.geometry and "image" not in dataset.manifest.fields:
+                raise OptionError(
+                    f"size= and buckets= fit the field 'image', which {dataset.shards} does not have: leave them out, "
+                    f"or index the shards with --image-column. It has {', '.join(dataset.manifest.fields)}"
+                )
         self.remote = any(dataset.shards.remote or dataset.indexes.remote for dataset in self.datasets)
         self.link = Link(None if read_through is None else parsed("read_through", read_through, values.byte_count))
         self.cache = None

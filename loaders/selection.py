@@ -1,21 +1,23 @@
 """Which samples of a shard are delivered, how often, and in which bucket."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardwriter import values
-from shardwriter.errors import OptionError
+from shardwriter.errors import DatasetError, OptionError
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.where import compile_where
+from shardwriter.format.where import Test, compile_where
 from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.order import spread
+
+MOST_REPEATS = 1 << 24  # occurrences beyond the first, in one shard. Each takes a row in memory.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,10 @@ class Selection:
     split: str | None
     val_share: float
     geometry: Geometry | None  # applied as images are loaded
+    _filters: dict[int, Test] = field(default_factory=dict)  # `where` compiled, by the id of each dataset's manifest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_filters": {}}  # functions cannot be pickled
 
     @classmethod
     def parse(
@@ -81,16 +87,36 @@ class Selection:
         buckets = self.geometry and self.geometry.buckets
         return {
             "where": self.where,
-            "keys": None if self.keys is None else fingerprint([key.decode() for key in self.keys.tolist()]),
+            "keys": self._keys_fingerprint,
             "split": self.split and f"{self.split}, with val_share {self.val_share}",
             "buckets": self.geometry and (repr(buckets) if buckets else "one size"),
         }
 
+    @cached_property
+    def _keys_fingerprint(self) -> str | None:
+        return None if self.keys is None else fingerprint([key.decode() for key in self.keys.tolist()])
+
+    def filter_for(self, manifest: Manifest) -> Test:
+        """It is compiled once, since it may list thousands of values."""
+        assert self.where is not None
+        if id(manifest) not in self._filters:
+            self._filters[id(manifest)] = compile_where(self.where, manifest)
+        return self._filters[id(manifest)]
+
+    def among_keys(self, stored: np.ndarray) -> np.ndarray:
+        """Which of these are in `keys`. np.isin would go through all of `keys` for every shard."""
+        assert self.keys is not None
+        if not len(self.keys):
+            return np.zeros(len(stored), bool)
+        # With another width, numpy would convert `keys` instead. The comparison then sees the whole key.
+        places = np.searchsorted(self.keys, stored.astype(self.keys.dtype))
+        return np.asarray(self.keys[places.clip(max=len(self.keys) - 1)] == stored)
+
     def apply(self, rows: np.ndarray, manifest: Manifest) -> tuple[np.ndarray, np.ndarray]:
         """The row of each occurrence, grouped by bucket, and its bucket as width << 32 | height."""
-        keep = np.ones(len(rows), bool) if self.where is None else compile_where(self.where, manifest)(rows)
+        keep = np.ones(len(rows), bool) if self.where is None else self.filter_for(manifest)(rows)
         if self.keys is not None:
-            keep &= np.isin(rows["key"], self.keys)
+            keep &= self.among_keys(rows["key"])
         if self.split:  # by the key alone, so that a sample keeps its side as the dataset grows
             held_out = np.fromiter(map(checksum, rows["key"].tolist()), np.uint64, len(rows)) < self.val_share * 2.0**64
             keep &= held_out == (self.split == "val")
@@ -101,6 +127,12 @@ class Selection:
         elif "any" in manifest.buckets:
             sizes[:] = 0
         repeats = np.where(keep, rows["repeats"], 0).astype(np.int64)
+        if repeats.sum() - keep.sum() > MOST_REPEATS:
+            raise DatasetError(
+                f"sample {rows['key'][repeats.argmax()].decode()} is to come {repeats.max():,} times an epoch, and a "
+                f"shard's repeats may add up to {MOST_REPEATS:,}: build with fewer, or pass "
+                f"where='repeats < {repeats.max()}'"
+            )
         taken = np.repeat(np.arange(len(rows)), repeats)
         # A sample's occurrences lie far apart, so that they fall into different blocks.
         taken = taken[np.lexsort((spread(np.zeros_like(repeats), repeats), sizes[taken]))]

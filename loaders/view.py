@@ -12,11 +12,12 @@ from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.table import ANY_SIZE
-from shardwriter.format.where import compile_where
 from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.order import Grain, spread
 from shardwriter.loaders.selection import Selection, size_code, size_of_code
 from shardwriter.parallel import map_on_threads
+
+MOST_ADDED_COUNTS = 1 << 25  # that a mix adds to the table of shards and buckets
 
 ReadIndex = Callable[[StoredDataset, int], Index]
 
@@ -82,13 +83,20 @@ class View:
     def _mix(self, weights: np.ndarray, totals: np.ndarray) -> None:
         """An epoch is the shortest that has the weights' proportions and every sample at least once."""
         passes = weights / totals * (totals / weights).max()
+        largest_shard = int(self._stored.sum(axis=1).max())
+        added_samples = float(((passes - 1) * totals).sum())
+        if added_samples / largest_shard * len(self.buckets) > MOST_ADDED_COUNTS:
+            raise OptionError(
+                f"with the weights {weights.tolist()}, an epoch that has every sample once would have "
+                f"{added_samples + totals.sum():.3g} samples, too many to plan: bring the weights closer together"
+            )
         wanted = []
         for first, last, times in zip(self.first_shards, self.first_shards[1:], passes):
             stored = self._stored[first:last].astype(np.int64)
             extra = np.rint(np.cumsum(stored) * max(0, times - 1)).astype(np.int64)
             wanted.append(stored + np.diff(extra, prepend=0).reshape(stored.shape))
         self._wanted = np.concatenate(wanted)
-        slices = -(-self._wanted.sum(axis=1) // int(self._stored.sum(axis=1).max()))
+        slices = -(-self._wanted.sum(axis=1) // largest_shard)
         self.origins = np.repeat(np.arange(len(slices)), slices)
         number, of = spread(np.zeros_like(slices), slices)[:, None], slices[self.origins, None]
         self._skipped = self._wanted[self.origins] * number // of
@@ -106,14 +114,14 @@ def _selected(
         return [size_code(size) for size in table.buckets.tolist()], table.counts
     if selection.where is not None:
         try:  # a bad filter fails before any index is read
-            compile_where(selection.where, dataset.manifest)
+            selection.filter_for(dataset.manifest)
         except OptionError as error:
             raise OptionError(f"{dataset.shards}: {error}") from None
 
     def count(shard: int) -> tuple[np.ndarray, np.ndarray]:
         rows = read(dataset, shard).rows
         if selection.keys is not None:
-            keys_found.update(rows["key"][np.isin(rows["key"], selection.keys)].tolist())
+            keys_found.update(rows["key"][selection.among_keys(rows["key"])].tolist())
         return np.unique(selection.apply(rows, dataset.manifest)[1], return_counts=True)
 
     per_shard = list(map_on_threads(count, range(len(table.shards)), 16 if dataset.indexes.remote else 2))

@@ -1,7 +1,10 @@
 """Filters, subsets, splits, mixing, sizes at load time, and other people's shards indexed in place."""
 
+import io
 import json
 import os
+import pickle
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -10,8 +13,8 @@ from helpers import Counting, build, damage, distance, encoded, jpeg, keys_of, p
 from PIL import Image
 from servers import Server
 
-from shardwriter.errors import DamagedError, OptionError
-from shardwriter.loaders import Dataset, Loader, RandomCrop
+from shardwriter.errors import DamagedError, DatasetError, OptionError
+from shardwriter.loaders import Dataset, Loader, RandomCrop, selection
 
 
 def items(count, name="a"):
@@ -273,3 +276,56 @@ def test_a_mask_does_not_stand_in_for_a_missing_image(cli, tmp_path, out):
     assert "1  no image" in cli("index", theirs).out
     assert sorted(keys_of(Loader(theirs))) == ["0/0", "0/1", "0/3"]
     assert build(theirs, out).rejects == {"no image": 1}
+
+
+def test_the_cost_of_keys_does_not_grow_with_shards_times_keys(scored):
+    """Going through the keys for a shard would take a copy of them."""
+    wanted = [f"{n:08d}" for n in range(200_000)]
+    chosen = selection.Selection.parse(keys=wanted)
+    stored = np.array([b"00000007", b"00000007-longer", b"0000000", b"99999999", b""])
+    tracemalloc.start()
+    assert chosen.among_keys(stored).tolist() == [True, False, False, False, False]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < chosen.keys.nbytes / 4
+    with pytest.raises(OptionError, match="leaves no sample"):
+        Loader(scored, keys=[])
+
+
+def test_a_filter_is_compiled_once_and_the_loader_can_still_be_pickled(scored, monkeypatch):
+    compiled, compile_where = [], selection.compile_where
+    monkeypatch.setattr(selection, "compile_where", lambda *given: compiled.append(given) or compile_where(*given))
+    loader = Loader(scored, 4, fields=[], where="score > 2")
+    twin = pickle.loads(pickle.dumps(loader))
+    keys = keys_of(loader)
+    assert len(compiled) == 1
+    assert keys_of(twin) == keys
+
+
+def test_an_epoch_too_long_to_plan_is_refused(scored, tmp_path, monkeypatch):
+    write(tmp_path / "kohya", {"900_fox/a.jpg": jpeg(0), "2_cat/b.jpg": jpeg(1)})
+    build(tmp_path / "kohya", tmp_path / "repeated", source_type="kohya")
+    with pytest.raises(OptionError, match="weights closer"):
+        Loader({scored: 1e-12, tmp_path / "repeated": 1}, fields=[])
+    monkeypatch.setattr(selection, "MOST_REPEATS", 500)
+    with pytest.raises(DatasetError, match="900 times an epoch.*where='repeats < 900'"):
+        Loader(tmp_path / "repeated")
+    assert Loader(tmp_path / "repeated", where="repeats < 900").samples == 2
+
+
+@pytest.mark.parametrize("fitting", [{"size": 32}, {"buckets": 64}])
+def test_fitting_a_dataset_without_images_is_refused(tmp_path, cli, fitting):
+    array = io.BytesIO()
+    np.save(array, np.zeros(3))
+    write(
+        tmp_path,
+        {
+            "0.tar": tarred(
+                {f"{n}.{kind}": data for n in range(3) for kind, data in [("code.npy", array.getvalue()), ("txt", "a")]}
+            )
+        },
+    )
+    assert cli("index", tmp_path).status == 0
+    with pytest.raises(OptionError, match="'image', which .* does not have"):
+        Loader(tmp_path, 2, **fitting)
+    assert len(keys_of(Loader(tmp_path, 2))) == 3
