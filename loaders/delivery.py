@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwriter.loaders.batch import PICTURE_FIELDS
+from shardwriter.loaders.device import pinned
 from shardwriter.loaders.feed import Feed
 from shardwriter.loaders.plan import Stretch
 from shardwriter.loaders.processes import in_processes
@@ -30,9 +31,10 @@ class Delivery:
     workers: int | None
     processes: int
     start_method: str | None
-    pin: bool
 
-    def run(self, stretches: Iterable[Stretch], epoch: int, substituted: list[str] | None) -> Generator[dict[str, Any]]:
+    def run(
+        self, stretches: Iterable[Stretch], epoch: int, substituted: list[str] | None, device: torch.device | None
+    ) -> Generator[dict[str, Any]]:
         """Closing the generator stops everything that it started."""
         feed = self.feed
         decodes = any(name in PICTURE_FIELDS for name in feed.schema.loaded)
@@ -58,7 +60,9 @@ class Delivery:
             def make(task: tuple[OpenStretch, range]) -> list[dict[str, Any] | Exception]:
                 made: list[dict[str, Any] | Exception] = []
                 try:
-                    made.extend(self._pinned(task[0].batch(step, assemble)) for step in task[1])
+                    for step in task[1]:
+                        batch = task[0].batch(step, assemble)
+                        made.append(pinned(batch, device) if device and device.type == "cuda" else batch)
                 except Exception as error:  # The batches before it are sound, and are delivered first.
                     made.append(error)
                 return made
@@ -74,11 +78,6 @@ class Delivery:
         pixels = max(width * height for width, height in view.buckets) or 512 * 512
         pictures = 3 * pixels * max(1, len(schema.pictures)) * (4 if schema.floats else 1)
         return pictures if decodes else int(view.sample_bytes.max())
-
-    def _pinned(self, batch: dict[str, Any]) -> dict[str, Any]:
-        if not self.pin:
-            return batch
-        return {name: value.pin_memory() if isinstance(value, torch.Tensor) else value for name, value in batch.items()}
 
 
 def _tasks(stretches: Iterable[OpenStretch], per_task: int) -> Iterator[tuple[OpenStretch, range]]:

@@ -8,18 +8,17 @@ from typing import Any
 import torch
 
 from shardwriter import values
-from shardwriter.devices import usable_device
 from shardwriter.errors import OptionError
 from shardwriter.loaders import state
 from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.deal import steps_per_rank
 from shardwriter.loaders.delivery import Delivery
-from shardwriter.loaders.device import on_device
+from shardwriter.loaders.device import checked_device, on_device, resolved_device
 from shardwriter.loaders.epochs import Epochs
 from shardwriter.loaders.feed import Data, Feed
 from shardwriter.loaders.order import Order, batch_count
 from shardwriter.loaders.plan import Plan
-from shardwriter.loaders.ranks import find_rank
+from shardwriter.loaders.ranks import find_rank, warn_if_tasks_are_ignored
 from shardwriter.loaders.state import Position
 
 
@@ -57,7 +56,7 @@ class Loader:
         self._given_rank = rank, world_size
         self._substitutes = parsed("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
         self.substituted: list[str] = []  # the keys of the damaged samples that were replaced
-        self._device = None if device is None else usable_device(device, f"the device {device!r}")
+        self._device = None if device is None else checked_device(device)
         self._feed = feed = Feed(data, **reading)
         if feed.schema.any_size and feed.schema.pictures and self.batch_size > 1:
             raise OptionError(
@@ -70,7 +69,6 @@ class Loader:
             None if workers is None else max(1, parsed("workers", workers, values.whole(0))),
             parsed("processes", processes, values.whole(0)),
             start_method and parsed("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),
-            pin=self._device is not None and self._device.type == "cuda",
         )
         self._epochs = Epochs(self._shuffle)
         len(self)
@@ -146,6 +144,8 @@ class Loader:
                 "directly and set workers=, or give the DataLoader a shardwriter Dataset"
             )
         len(self)
+        if self._given_rank == (None, None):
+            warn_if_tasks_are_ignored()
         return self._pass()
 
     def _pass(self) -> Iterator[dict[str, Any]]:
@@ -165,8 +165,9 @@ class Loader:
         plan = self._plan(start)
         stretches = plan.stretches(self.rank, first_alone=self._feed.remote)
         substituted = self.substituted if self._substitutes else None
-        with closing(self._delivery.run(stretches, start.epoch, substituted)) as made:
-            batches = on_device(made, self._device) if self._device else made
+        device = None if self._device is None else resolved_device(self._device)
+        with closing(self._delivery.run(stretches, start.epoch, substituted, device)) as made:
+            batches = made if device is None else on_device(made, device)
             for done, batch in enumerate(batches, start.legs[-1].steps + 1):
                 if done < plan.steps:
                     yield batch, start.at_step(done)

@@ -1,5 +1,6 @@
 """The Loader and the Dataset on one machine."""
 
+import copy
 import gc
 import json
 import os
@@ -11,10 +12,10 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from helpers import build, damage, keys_of, members, plain, stored
+from helpers import build, damage, jpeg, keys_of, members, plain, stored
 
 from shardwriter.errors import DamagedError, NotFoundError, OptionError
-from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip, buffers
+from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip, buffers, device, ranks
 
 CHANCY = {"fields": ["image", "latent", "caption"], "transforms": [RandomFlip(), RandomCaption(), DropCaption(0.3)]}
 
@@ -291,3 +292,67 @@ def test_memory_is_used_again_only_when_no_view_of_a_batch_is_left(photos, out, 
     assert pool.empty((100, 4), np.uint8).ctypes.data != address
     del view
     assert address in [one.ctypes.data for one in [pool.empty((90,), np.float32) for _ in range(2)]]
+
+
+def test_the_device_is_chosen_when_a_pass_begins(full, monkeypatch):
+    """With no GPU at hand, the CPU and "meta" stand for the GPUs that are current at different times."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(device, "usable_device", lambda *_: current.pop())
+    current = [torch.device("meta"), torch.device("cpu")]
+    loader = Loader(full, 2, device="cuda")
+    assert len(current) == 2
+    assert [next(iter(loader))["latent"].device.type for _ in range(2)] == ["cpu", "meta"]
+    with pytest.raises(OptionError, match="finds 2 CUDA devices"):
+        Loader(full, 2, device="cuda:2")
+
+
+def test_arrays_of_different_shapes_go_to_the_device_too(out):
+    build(({"image": jpeg(n), "boxes": np.zeros((n + 1, 4))} for n in range(3)), out)
+    assert [one.is_meta for one in next(iter(Loader(out, 3, device="meta")))["boxes"]] == [True] * 3
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_key_gives_its_sample_in_every_epoch_of_a_mix_under_persistent_workers(tmp_path, copied):
+    build(({"image": jpeg(n)} for n in range(5)), tmp_path / "few")
+    build(({"image": jpeg(n)} for n in range(5, 12)), tmp_path / "many")
+    dataset = Dataset({tmp_path / "few": 1, tmp_path / "many": 1}, fields=[])
+    dataset = copy.deepcopy(dataset) if copied else dataset
+    keys = list(members(tmp_path / "few"))
+    batches = torch.utils.data.DataLoader(dataset, 6, sampler=[*keys, 0], num_workers=1, persistent_workers=True)
+    for epoch in range(3):
+        dataset.set_epoch(epoch)
+        assert keys_of(batches) == [*keys, dataset[0]["key"]]
+
+
+SRUN = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "8", "SLURM_NTASKS": "8", "SLURM_JOB_NAME": "train"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "world_size", "warns"),
+    [
+        (SRUN, 8, False),
+        (SRUN | {"SLURM_JOB_NAME": "bash"}, 1, True),
+        (SRUN | {"SLURM_JOB_NAME": "interactive"}, 1, True),
+        (SRUN | {"SLURM_PTY_PORT": "4000", "PMI_RANK": "0", "PMI_SIZE": "8"}, 1, True),
+        (SRUN | {"SLURM_JOB_NAME": "bash", "RANK": "1", "WORLD_SIZE": "2"}, 2, False),
+        (SRUN | {"PMI_RANK": "3", "PMI_SIZE": "16", "MPI_LOCALNRANKS": "2"}, 16, False),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, 1, False),
+        ({"RANK": "", "WORLD_SIZE": ""}, 1, False),
+        ({"RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "0"}, 1, False),
+    ],
+)
+def test_only_variables_that_describe_this_process_count(full, monkeypatch, caplog, variables, world_size, warns):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    ranks._warn_of_tasks.cache_clear()
+    loader = Loader(full)
+    assert len(list(loader)) == -(-45 // world_size)
+    assert ("looks interactive" in caplog.text) == warns
+
+
+def test_variables_that_name_no_rank_are_refused(full, monkeypatch):
+    monkeypatch.setenv("RANK", "-1")
+    monkeypatch.setenv("WORLD_SIZE", "many")
+    with pytest.raises(OptionError, match="RANK='-1' and WORLD_SIZE='many'.*pass rank= and world_size="):
+        Loader(full)
+    assert len(Loader(full, rank=0, world_size=1)) == 45
