@@ -5,31 +5,52 @@ its own offset. Whatever is read back is checked against the index, so a hole, a
 damaged byte are all simply misses, and reading needs no lock.
 """
 
+import errno
 import fcntl
+import logging
 import os
 import re
-from collections.abc import Collection
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Collection, Generator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shardwriter.errors import OptionError
+from shardwriter.loaders.forks import PerProcess
+from shardwriter.storage import redact
+
+LOCK_WAIT_S = 2.0
+PAUSE_S = 30.0  # for which nothing is written after a write has failed
 
 _DISK_BLOCK = 4096
 _LOCK = "shardwriter-cache.lock"  # it also holds the count of bytes in use
+_MAY_PASS = (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT)
+
+_log = logging.getLogger(__name__)
 
 
-class Cache:
+class Cache(PerProcess):
+    _unshared = ("_writing", "_paused_until")
+
     def __init__(self, folder: str | os.PathLike[str], cap: int, in_use: Collection[int]) -> None:
         """Files whose checksums are `in_use` are never evicted. An epoch reads each byte once, so
         swapping some of them for others would only lose the hits."""
+        super().__init__()
+        if "://" in str(folder):
+            raise OptionError(f"cache_dir= takes the path of a local folder, not {redact(str(folder))}")
         self._folder, self._cap, self._in_use = Path(folder).expanduser(), cap, in_use
-        self._full = False
+        self._full = self._warned = False
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            (self._folder / _LOCK).touch()
+            self._store(None, 0, b"")
         except OSError as error:
-            raise OptionError(f"cannot use cache_dir={folder}: {error.strerror}") from error
-        self._store(None, 0, b"")
+            if error.errno not in _MAY_PASS:
+                raise OptionError(f"cannot use cache_dir={folder}: {error.strerror}") from error
+            self._pause(error)
+
+    def _start_afresh(self) -> None:
+        self._writing = threading.Lock()
+        self._paused_until = 0.0
 
     def get(self, checksum: int, offset: int = 0, size: int | None = None) -> bytes:
         """What the cache has there, unchecked."""
@@ -40,20 +61,51 @@ class Cache:
             return b""
 
     def put(self, checksum: int, offset: int, data: bytes) -> None:
-        if not self._full:
-            with suppress(OSError):  # a full disk costs the hit, not the run
+        with self._writing:
+            if self._full or time.monotonic() < self._paused_until:
+                return
+            try:
                 self._store(checksum, offset, data)
+            except OSError as error:
+                self._pause(error)
+
+    def _pause(self, error: OSError) -> None:
+        """A full disk costs the hits, not the run."""
+        self._paused_until = time.monotonic() + PAUSE_S
+        if not self._warned:
+            self._warned = True
+            _log.warning(
+                "cannot write to cache_dir=%s: %s; what it lacks is downloaded each time", self._folder, error.strerror
+            )
+
+    @contextmanager
+    def _locked(self) -> Generator[int]:
+        """The wait has an end, since the holder may be a job that was suspended."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self._folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            give_up_at = time.monotonic() + LOCK_WAIT_S
+            while not _try_lock(lock):
+                if time.monotonic() > give_up_at:
+                    raise OSError(errno.ETIMEDOUT, "another process keeps it locked")
+                time.sleep(0.001)
+            try:
+                yield lock
+            finally:
+                # Closing would not do: a child that was forked meanwhile has the file open too, and with it the lock.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+        finally:
+            os.close(lock)
 
     def _store(self, checksum: int | None, offset: int, data: bytes) -> None:
-        with open(self._folder / _LOCK, "r+b", buffering=0) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with self._locked() as lock:
             needed = len(data) + 4 * _DISK_BLOCK if data else 0
-            used = int.from_bytes(lock.read(8))
+            used = int.from_bytes(os.pread(lock, 8, 0))
             if checksum is None or used + needed > self._cap:
                 used = self._make_room(needed)
                 self._full = used + needed > self._cap
             # The count is raised first, so a kill can only leave it too high, which a recount mends.
-            os.pwrite(lock.fileno(), (used + needed * (not self._full)).to_bytes(8), 0)
+            os.pwrite(lock, (used if self._full else used + needed).to_bytes(8), 0)
             if checksum is not None and not self._full:
                 descriptor = os.open(self._path(checksum), os.O_WRONLY | os.O_CREAT, 0o666)
                 try:
@@ -76,3 +128,11 @@ class Cache:
 
     def _path(self, checksum: int) -> Path:
         return self._folder / f"{checksum:016x}.cache"
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -9,8 +9,9 @@ import torch
 
 from shardwriter import values
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.delivery import REQUESTS_IN_FLIGHT
+from shardwriter.loaders.descriptors import most_requests
 from shardwriter.loaders.feed import Data, Feed
+from shardwriter.loaders.outages import waiting_out
 from shardwriter.loaders.plan import Stretch
 from shardwriter.loaders.reader import Reader
 from shardwriter.parallel import threads
@@ -61,8 +62,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         alike = len(feed.view.buckets) == 1 and not feed.view.any_size and not feed.assembler.transforms
         sizes = np.array([len(numbers)] if alike else [1] * len(numbers))
         stretch = Stretch(shards, numbers - self._starts[shards], sizes, buckets=0 * sizes, padding=sizes < 0)
-        with threads(REQUESTS_IN_FLIGHT) as requests:
-            opened = Reader(feed, epoch, requests).open(stretch)
+        with threads(most_requests()) as requests, waiting_out(feed.datasets, feed.retry_seconds) as datasets:
+            opened = Reader(feed, datasets, epoch, requests).open(stretch)
             batches = [opened.batch(step, feed.assembler) for step in range(len(sizes))]
         for batch in batches:
             batch.pop("padding", None)
@@ -86,9 +87,10 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
             epoch = 0
         known = self._keys
         if known is None or known.epoch != epoch:
-            parts = []
-            for shard, count in enumerate(np.diff(self._starts).tolist()):
-                places = self._feed.view.resolve(np.full(count, shard), np.arange(count), epoch)
-                parts.append(self._feed.rows.take(*places, None)["key"].copy())
+            feed, parts = self._feed, []
+            with waiting_out(feed.datasets, feed.retry_seconds) as datasets:
+                for shard, count in enumerate(np.diff(self._starts).tolist()):
+                    places = feed.view.resolve(np.full(count, shard), np.arange(count), epoch)
+                    parts.append(feed.rows.take(datasets, *places, None)["key"].copy())
             known = self._keys = _Keys(epoch, *np.unique(np.concatenate(parts), return_index=True))
         return known

@@ -1,90 +1,143 @@
 """Runs one pass: planning, fetching and decoding ahead of the consumer, on threads or in processes."""
 
 import ctypes
-from collections.abc import Generator, Iterable, Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, wait
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import partial
+from itertools import chain, repeat
+from typing import NamedTuple
 
 import torch
 
+from shardwriter.errors import OptionError
 from shardwriter.loaders.batch import PICTURE_FIELDS
-from shardwriter.loaders.device import pinned
+from shardwriter.loaders.descriptors import most_requests
+from shardwriter.loaders.device import Batch, pinned, tensors_of
 from shardwriter.loaders.feed import Feed
+from shardwriter.loaders.outages import waiting_out
 from shardwriter.loaders.plan import Stretch
 from shardwriter.loaders.processes import in_processes
 from shardwriter.loaders.ranks import cores_per_rank
 from shardwriter.loaders.reader import Assemble, OpenStretch, Reader
 from shardwriter.parallel import ordered_map, threads
 
-REQUESTS_IN_FLIGHT = 64
 MOST_THREADS = 16
-AHEAD_BYTES = 1 << 30  # of decoded batches
+AHEAD_BYTES = 1 << 30  # of batches that are made or being made. Two are, however large.
 TASK_BYTES = 4 << 20  # small batches go to a thread several at a time, since each hand-over costs
+TASK_SAMPLES = 256
+SAMPLE_OVERHEAD_BYTES = 256  # its key and index row
+PIPE_COPIES = 3  # On their way to a process, bytes are pickled, received and unpickled.
+
+Made = list[Batch | Exception]
 
 
-@dataclass(frozen=True)
+class _Task(NamedTuple):
+    opened: OpenStretch
+    steps: range
+    decoded_bytes: int  # what the index lets one expect, before any transform
+    memory_bytes: float
+
+
 class Delivery:
-    feed: Feed
-    batch_size: int
-    workers: int | None
-    processes: int
-    start_method: str | None
+    def __init__(self, feed: Feed, workers: int | None, processes: int, start_method: str | None) -> None:
+        self._feed, self._workers, self._processes, self._start_method = feed, workers, processes, start_method
+        schema = feed.schema
+        self._decodes = any(name in PICTURE_FIELDS for name in schema.loaded)
+        self._pixel_bytes = 0
+        if self._decodes:
+            self._pixel_bytes = 3 * max(1, len(schema.pictures)) * (4 if schema.floats else 1)
+        # How many times larger than expected batches have turned out. Only running a transform shows what it adds.
+        self._growth = 1.0
+        self._growth_known = not feed.assembler.transforms
 
     def run(
         self, stretches: Iterable[Stretch], epoch: int, substituted: list[str] | None, device: torch.device | None
-    ) -> Generator[dict[str, Any]]:
+    ) -> Generator[Batch]:
         """Closing the generator stops everything that it started."""
-        feed = self.feed
-        decodes = any(name in PICTURE_FIELDS for name in feed.schema.loaded)
+        feed, process = self._feed, os.getpid()
         # Without images to decode, a second thread would only fight the first for the GIL.
-        workers = self.workers or 2 * self.processes or (min(MOST_THREADS, cores_per_rank()) if decodes else 1)
-        batch_bytes = self.batch_size * self._sample_bytes(decodes)
-        per_task = max(1, min(TASK_BYTES // batch_bytes, 256 // self.batch_size))
-        ahead = max(2, min(2 * workers + 1, AHEAD_BYTES // batch_bytes))
+        workers = self._workers or 2 * self._processes or (min(MOST_THREADS, cores_per_rank()) if self._decodes else 1)
 
         with ExitStack() as stack:
             stack.callback(feed.assembler.buffers.clear)
             # Processes start first, because a fork must not happen while our threads hold locks.
             assemble: Assemble = feed.assembler
-            if self.processes:
-                assemble = stack.enter_context(in_processes(feed.assembler, self.processes, self.start_method))
-            decoders, planner = (
-                stack.enter_context(threads(workers, _without_inner_threads)),
-                stack.enter_context(threads(1)),
-            )
-            # This one is shut first, so that the others do not wait for downloads that nobody needs.
-            reader = Reader(feed, epoch, stack.enter_context(threads(REQUESTS_IN_FLIGHT)), substituted)
+            if self._processes:
+                assemble = stack.enter_context(in_processes(feed.assembler, self._processes, self._start_method))
+            decoders = stack.enter_context(threads(workers, _without_inner_threads))
+            planner = stack.enter_context(threads(1))
+            # These two are shut first, so that the others do not wait for downloads that nobody needs.
+            requests = stack.enter_context(threads(most_requests()))
+            datasets = stack.enter_context(waiting_out(feed.datasets, feed.retry_seconds))
 
-            def make(task: tuple[OpenStretch, range]) -> list[dict[str, Any] | Exception]:
-                made: list[dict[str, Any] | Exception] = []
-                try:
-                    for step in task[1]:
-                        batch = task[0].batch(step, assemble)
-                        made.append(pinned(batch, device) if device and device.type == "cuda" else batch)
-                except Exception as error:  # The batches before it are sound, and are delivered first.
-                    made.append(error)
-                return made
-
-            tasks = _tasks(ordered_map(reader.open, stretches, planner, 2), per_task)
-            for batch in chain.from_iterable(ordered_map(make, tasks, decoders, ahead)):
+            opened = _one_ahead(Reader(feed, datasets, epoch, requests, substituted).open_each(stretches), planner)
+            tasks = chain.from_iterable(map(self._tasks, opened))
+            make = partial(self._make, assemble, device)
+            for batch in chain.from_iterable(self._within_budget(make, tasks, decoders, 2 * workers + 1)):
                 if isinstance(batch, Exception):
                     raise batch
                 yield batch
+                if os.getpid() != process:
+                    raise OptionError("a pass cannot go on in a forked process: iterate the loader anew there")
 
-    def _sample_bytes(self, decodes: bool) -> int:
-        view, schema = self.feed.view, self.feed.schema
-        pixels = max(width * height for width, height in view.buckets) or 512 * 512
-        pictures = 3 * pixels * max(1, len(schema.pictures)) * (4 if schema.floats else 1)
-        return pictures if decodes else int(view.sample_bytes.max())
+    def _tasks(self, opened: OpenStretch) -> Iterator[_Task]:
+        sizes = opened.stretch.sizes
+        decoded = opened.read_bytes + opened.pixels() * self._pixel_bytes + sizes * SAMPLE_OVERHEAD_BYTES
+        # While a batch is made, the bytes that were read are there beside it.
+        working = opened.read_bytes * (1 + PIPE_COPIES if self._processes else 1)
+        decoded_bytes, working_bytes = decoded.tolist(), working.tolist()
+        largest, most_steps = max(decoded_bytes), TASK_SAMPLES // int(sizes.max())
+        first = 0
+        while first < len(sizes):
+            steps = min(int(TASK_BYTES / (largest * self._growth)), most_steps) if self._growth_known else 1
+            stop = min(first + max(1, steps), len(sizes))
+            expected = sum(decoded_bytes[first:stop])
+            yield _Task(opened, range(first, stop), expected, expected * self._growth + sum(working_bytes[first:stop]))
+            first = stop
+
+    def _within_budget(
+        self, make: Callable[[_Task], Made], tasks: Iterable[_Task], pool: Executor, most_tasks: int
+    ) -> Iterator[Made]:
+        pending: deque[Future[Made]] = deque()
+        memory: deque[float] = deque()  # of each of those
+        for task in tasks:
+            while len(pending) >= 2 and sum(memory) + task.memory_bytes > AHEAD_BYTES:
+                memory.popleft()
+                yield pending.popleft().result()
+            pending.append(pool.submit(make, task))
+            memory.append(task.memory_bytes)
+            if not self._growth_known:
+                wait(pending)
+                self._growth_known = True
+            if len(pending) >= most_tasks:
+                memory.popleft()
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _make(self, assemble: Assemble, device: torch.device | None, task: _Task) -> Made:
+        made: Made = []
+        made_bytes = 0
+        try:
+            for step in task.steps:
+                batch = task.opened.batch(step, assemble)
+                made_bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors_of(batch))
+                made.append(pinned(batch, device) if device and device.type == "cuda" else batch)
+        except Exception as error:  # The batches before it are sound, and are delivered first.
+            made.append(error)
+        self._growth = max(self._growth, made_bytes / task.decoded_bytes)
+        return made
 
 
-def _tasks(stretches: Iterable[OpenStretch], per_task: int) -> Iterator[tuple[OpenStretch, range]]:
-    for opened in stretches:
-        steps = range(len(opened.stretch.sizes))
-        for start in steps[::per_task]:
-            yield opened, steps[start : start + per_task]
+def _one_ahead(stretches: Iterator[OpenStretch], planner: Executor) -> Iterator[OpenStretch]:
+    """The planner, which has one thread, opens the next while the present one is in use."""
+    for opened in ordered_map(lambda source: next(source, None), repeat(stretches), planner, 2):
+        if opened is None:
+            return
+        yield opened
 
 
 def _without_inner_threads() -> None:

@@ -14,6 +14,7 @@ from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.assemble import Assembler
 from shardwriter.loaders.cache import Cache
 from shardwriter.loaders.link import Link
+from shardwriter.loaders.outages import waiting_out
 from shardwriter.loaders.rows import Rows, read_index
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.selection import Selection
@@ -38,6 +39,7 @@ class Feed:
         cache_dir: Location | None = None,
         cache_size: int | str = "50GB",
         read_through: int | str | None = None,
+        retry_seconds: float = 600,
         **choosing: Any,
     ) -> None:
         known = [*inspect.signature(Feed).parameters, *inspect.signature(Selection.parse).parameters]
@@ -46,9 +48,11 @@ class Feed:
             raise OptionError(f"there is no keyword {name!r}{hint or did_you_mean(name, known)}")
         self.selection = Selection.parse(**choosing)
         self.seed = parsed("seed", seed, values.whole(-(2**63)))
+        self.retry_seconds = parsed("retry_seconds", retry_seconds, values.positive)
         locations, self.weights = _locations(data)
         if index is not None and len(locations) > 1:
             raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
+        # These first reads wait out no outage, so that a wrong address fails soon.
         self.datasets = [StoredDataset.open(location, storage_options, index) for location in locations]
         for dataset in self.datasets:
             if self.selection.geometry and "image" not in dataset.manifest.fields:
@@ -65,7 +69,8 @@ class Feed:
                 value for table in tables for name in ("checksum", "index_checksum") for value in table[name].tolist()
             }
             self.cache = Cache(cache_dir, parsed("cache_size", cache_size, values.byte_count), in_use)
-        self.view = View(self.datasets, self.weights, self.selection, partial(read_index, cache=self.cache))
+        with waiting_out(self.datasets, self.retry_seconds) as patient:
+            self.view = View(patient, self.weights, self.selection, partial(read_index, cache=self.cache))
 
         self.schema = Schema(self.datasets, fields, self.view.any_size)
         if self.selection.geometry:

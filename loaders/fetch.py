@@ -4,14 +4,15 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple, Protocol
-from weakref import WeakValueDictionary
 
 import numpy as np
 
 from shardwriter.errors import StorageError
 from shardwriter.format.checksum import checksum
 from shardwriter.loaders.cache import Cache
+from shardwriter.loaders.descriptors import Descriptor, kept_open
 from shardwriter.loaders.link import Link
 from shardwriter.loaders.ranges import Ranges, merge
 from shardwriter.storage import LocalStore, Store
@@ -45,60 +46,62 @@ class Fetch(Protocol):
         """Unchecked. The caller reads what fails its checksum again, and reports what stays wrong."""
 
 
-class _Descriptor:
-    """Closes when the last stretch that reads its file is gone."""
-
-    number = -1
-
-    def __del__(self) -> None:
-        if self.number >= 0:
-            os.close(self.number)
-
-
 class LocalFetch:
-    _open: WeakValueDictionary[tuple[str, str, int], _Descriptor] = WeakValueDictionary()
-
     def __init__(self, files: Sequence[ShardFile], spans: Spans) -> None:
-        self._held = [self._descriptor(file) for file in files]
-        self._descriptors = np.array([held.number for held in self._held], int)[spans.files].tolist()
+        self._files, self._spans = files, spans
+        self._kept = [kept_open(_local(file), file.name, file.checksum) for file in files]
+        self._all_kept = all(self._kept)
+        self._descriptors = np.array([kept.number if kept else -1 for kept in self._kept], int)[spans.files].tolist()
         self._offsets, self._sizes = spans.offsets.tolist(), spans.sizes.tolist()
 
-    def read_ahead(self, spans: Spans, stored_bytes: float, widest_gap: int) -> None:
+    def read_ahead(self, stored_bytes: float, widest_gap: int) -> None:
         """Unless the members are in the page cache, have the kernel fetch them in large reads. One at a
         time, a disk gives a tenth of its speed."""
-        if len(spans.files) < _CACHE_PROBES**2 or not hasattr(os, "RWF_NOWAIT"):
+        if len(self._offsets) < _CACHE_PROBES**2 or not hasattr(os, "RWF_NOWAIT"):
             return
-        with suppress(OSError):  # it is only a hint, and not every file system takes it
+        with suppress(OSError, StorageError):  # it is only a hint, and not every file system takes it
             if self._cached():
                 return
-            ranges = _merged(spans, stored_bytes, widest_gap)
+            ranges = _merged(self._spans, stored_bytes, widest_gap)
             for file, offset, size in zip(*(column.tolist() for column in ranges[:3])):
-                os.posix_fadvise(self._held[file].number, offset, size, os.POSIX_FADV_WILLNEED)
+                descriptor = self._open(file)
+                os.posix_fadvise(descriptor.number, offset, size, os.POSIX_FADV_WILLNEED)
 
     def _cached(self) -> bool:
         step = len(self._offsets) // _CACHE_PROBES
         try:
-            for descriptor, offset in zip(self._descriptors[::step], self._offsets[::step]):
-                os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+            for file, offset in zip(self._spans.files[::step].tolist(), self._offsets[::step]):
+                descriptor = self._open(file)
+                os.preadv(descriptor.number, [bytearray(1)], offset, os.RWF_NOWAIT)
         except OSError:
             return False
         return True
 
     def read(self, members: slice) -> list[bytes]:
         try:
-            return list(map(os.pread, self._descriptors[members], self._sizes[members], self._offsets[members]))
-        except OSError:
+            if self._all_kept:
+                return list(map(os.pread, self._descriptors[members], self._sizes[members], self._offsets[members]))
+            return self._read_file_by_file(members)
+        except (OSError, StorageError):
             return [b""] * len(self._sizes[members])
 
-    def _descriptor(self, file: ShardFile) -> _Descriptor:
-        assert isinstance(file.store, LocalStore)
-        name = file.store.root, file.name, file.checksum
-        if (held := self._open.get(name)) is None:
-            held = _Descriptor()
-            with suppress(StorageError):
-                held.number = file.store.open_descriptor(file.name)
-                self._open[name] = held
-        return held
+    def _read_file_by_file(self, members: slice) -> list[bytes]:
+        files, sizes, offsets = self._spans.files[members].tolist(), self._sizes[members], self._offsets[members]
+        data = [b""] * len(files)
+        for file, places in groupby(sorted(range(len(files)), key=files.__getitem__), files.__getitem__):
+            descriptor = self._open(file)
+            for at in places:
+                data[at] = os.pread(descriptor.number, sizes[at], offsets[at])
+        return data
+
+    def _open(self, number: int) -> Descriptor:
+        file = self._files[number]
+        return self._kept[number] or Descriptor(_local(file).open_descriptor(file.name))
+
+
+def _local(file: ShardFile) -> LocalStore:
+    assert isinstance(file.store, LocalStore)
+    return file.store
 
 
 class RangeFetch:

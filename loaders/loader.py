@@ -28,7 +28,7 @@ class Loader:
 
     It also takes every keyword of `Dataset`: `fields`, `transforms`, `seed`, `where`, `keys`, `split`,
     `val_share`, `size`, `fit`, `buckets`, `bucket_step`, `index`, `storage_options`, `cache_dir`,
-    `cache_size` and `read_through`. docs/loading.md describes them all.
+    `cache_size`, `read_through` and `retry_seconds`. docs/loading.md describes them all.
     """
 
     batch_sampler = None  # Lightning reads it from a validation loader that has a `sampler`
@@ -65,7 +65,6 @@ class Loader:
             )
         self._delivery = Delivery(
             feed,
-            self.batch_size,
             None if workers is None else max(1, parsed("workers", workers, values.whole(0))),
             parsed("processes", processes, values.whole(0)),
             start_method and parsed("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),

@@ -26,6 +26,13 @@ class Stretch(NamedTuple):
     buckets: np.ndarray
     padding: np.ndarray
 
+    def between(self, first: int, stop: int) -> "Stretch":
+        """These steps alone."""
+        samples, steps = slice(self.sizes[:first].sum(), self.sizes[:stop].sum()), slice(first, stop)
+        return Stretch(
+            self.shards[samples], self.positions[samples], self.sizes[steps], self.buckets[steps], self.padding[steps]
+        )
+
 
 class Plan:
     def __init__(self, order: Order, legs: Sequence[Leg], drop_last: bool) -> None:

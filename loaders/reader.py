@@ -1,25 +1,29 @@
 """From a stretch of the plan to checked bytes, a batch at a time."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format.checksum import checksum
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import member_columns, read_member
 from shardwriter.loaders.assemble import Raw
 from shardwriter.loaders.chance import Draws, hashed, seed_of
 from shardwriter.loaders.damage import DamagedSample
 from shardwriter.loaders.feed import Feed
 from shardwriter.loaders.fetch import Fetch, LocalFetch, RangeFetch, ShardFile, Spans
+from shardwriter.loaders.order import BLOCK_BYTES, WINDOW_BLOCKS
 from shardwriter.loaders.plan import Stretch
 from shardwriter.loaders.transforms.transform import Choices
 
 MOST_SUBSTITUTES = 32
+DOWNLOAD_BYTES = BLOCK_BYTES * WINDOW_BLOCKS  # of one stretch, as a rule
 
 Assemble = Callable[[Raw], dict[str, Any]]
 
@@ -27,22 +31,36 @@ Assemble = Callable[[Raw], dict[str, Any]]
 @dataclass(frozen=True)
 class Reader:
     feed: Feed
+    datasets: Sequence[StoredDataset]  # the feed's, with stores that wait out an outage
     epoch: int
     requests: Executor  # for remote reads
     substituted: list[str] | None = None  # the keys of damaged samples; None makes damage an error
 
     def open(self, stretch: Stretch) -> "OpenStretch":
-        return OpenStretch(self, stretch)
+        return OpenStretch(self, stretch).start()
+
+    def open_each(self, stretches: Iterable[Stretch]) -> Iterator["OpenStretch"]:
+        """Downloads are held until their stretch is done, so one that is far larger than a window comes in parts.
+        That is so of the last, which has every bucket's short batch, and where samples differ much in size."""
+        for stretch in stretches:
+            whole = OpenStretch(self, stretch)
+            if not self.feed.remote or whole.read_bytes.sum() <= 1.5 * DOWNLOAD_BYTES:
+                yield whole.start()
+                continue
+            part_of_step = (np.cumsum(whole.read_bytes) - whole.read_bytes) // DOWNLOAD_BYTES
+            firsts = np.unique(part_of_step, return_index=True)[1].tolist()
+            for first, stop in pairwise([*firsts, len(stretch.sizes)]):
+                yield self.open(stretch.between(first, stop))
 
 
 class OpenStretch:
-    """Making one reads the indexes that it needs and, for a remote dataset, starts its downloads."""
+    """Making one reads the indexes that it needs."""
 
     def __init__(self, reader: Reader, stretch: Stretch) -> None:
         feed, self._reader, self.stretch = reader.feed, reader, stretch
         self._bounds = [0, *np.cumsum(stretch.sizes).tolist()]
         shards, places = feed.view.resolve(stretch.shards, stretch.positions, reader.epoch)
-        self._rows = feed.rows.take(shards, places, reader.requests if feed.remote else None)
+        self._rows = feed.rows.take(reader.datasets, shards, places, reader.requests if feed.remote else None)
         self._datasets = feed.view.dataset_of(shards)
         # An occurrence, not a stored sample, is what draws: each repeat gets its own augmentation.
         self._seeds = hashed(stretch.positions, hashed(stretch.shards, seed_of(feed.seed, reader.epoch, "draws")))
@@ -50,20 +68,35 @@ class OpenStretch:
         for number, transform in enumerate(feed.assembler.transforms):
             transform.choose(self._choices, Draws(self._seeds).fork(number))
 
-        distinct, files = np.unique(shards, return_inverse=True)
+        distinct, self._file_of_sample = np.unique(shards, return_inverse=True)
         self._files = [self._file(shard) for shard in distinct.tolist()]
         self._fields = feed.assembler.reads
         columns = [[self._column(field, part) for field in self._fields] for part in range(3)]
         offsets, sizes, checksums = (np.array(some).T.ravel() for some in columns)
-        self._spans = Spans(np.repeat(files, len(self._fields)), offsets, sizes.astype(np.int64), checksums)
+        files = np.repeat(self._file_of_sample, len(self._fields))
+        self._spans = Spans(files, offsets, sizes.astype(np.int64), checksums)
         self._fetch: Fetch
+        read_before = np.concatenate([[0], np.cumsum(self._spans.sizes)])
+        self.read_bytes = np.diff(read_before[np.array(self._bounds) * len(self._fields)])  # for each step
+
+    def start(self) -> "OpenStretch":
+        """Opens its files or, for a remote dataset, starts its downloads."""
+        feed, requests = self._reader.feed, self._reader.requests
         stored_bytes = float(feed.view.sample_bytes[self._datasets].sum())
         if feed.remote and self._fields:
-            wanted = self._with_other_flips(files) if feed.cache else self._spans
-            self._fetch = RangeFetch(self._files, wanted, stored_bytes, feed.link, reader.requests, feed.cache)
+            wanted = self._with_other_flips() if feed.cache else self._spans
+            self._fetch = RangeFetch(self._files, wanted, stored_bytes, feed.link, requests, feed.cache)
         else:
             self._fetch = local = LocalFetch(self._files if self._fields else [], self._spans)
-            local.read_ahead(self._spans, stored_bytes, feed.link.always)
+            local.read_ahead(stored_bytes, feed.link.always)
+        return self
+
+    def pixels(self) -> np.ndarray:
+        """How many the images of each step have, once they are decoded."""
+        view = self._reader.feed.view
+        if view.any_size:
+            return np.add.reduceat(self._rows["width"].astype(np.int64) * self._rows["height"], self._bounds[:-1])
+        return np.asarray(np.prod(view.buckets, axis=1)[self.stretch.buckets] * self.stretch.sizes)
 
     def batch(self, step: int, assemble: Assemble) -> dict[str, Any]:
         try:
@@ -84,7 +117,7 @@ class OpenStretch:
                     if checksum(data[at]) != expected[at]:
                         data[at] = self._read_again(members.start + at, at // width)
         except NotFoundError as error:
-            datasets = [self._reader.feed.datasets[which] for which in np.unique(self._datasets[start:stop])]
+            datasets = [self._reader.datasets[which] for which in np.unique(self._datasets[start:stop])]
             raise next((told for one in datasets if (told := one.explain(error)) is not error), error) from None
         return Raw(
             rows=self._rows[start:stop],
@@ -123,22 +156,24 @@ class OpenStretch:
             shards[at] = shard = np.searchsorted(ends, pick, "right")
             positions[at] = int(counts[shard, : bucket + 1].sum()) - (ends[shard] - pick)
             try:
-                raw = OpenStretch(self._reader, single)._read(0)
+                raw = self._reader.open(single)._read(0)
                 return assemble(raw._replace(padding=raw.padding | (tries > 0)))
             except DamagedSample as more:
                 damage = more
         raise DamagedError(f"{damage}, and so are the {MOST_SUBSTITUTES} samples that were tried before it")
 
-    def _with_other_flips(self, files: np.ndarray) -> Spans:
+    def _with_other_flips(self) -> Spans:
         """A cache gets both latents of a sample, so that the next epoch finds whichever it draws."""
         fields = [field for pair in self._reader.feed.assembler.flipped_fields.items() for field in pair]
-        more = [Spans(files, *(self._rows[column] for column in member_columns(field))) for field in fields]
+        more = [
+            Spans(self._file_of_sample, *(self._rows[column] for column in member_columns(field))) for field in fields
+        ]
         return Spans(*map(np.concatenate, zip(self._spans, *more)))
 
     def _file(self, shard: int) -> ShardFile:
         feed = self._reader.feed
         which = int(feed.view.dataset_of(np.array(shard)))
-        dataset, number = feed.datasets[which], shard - int(feed.view.first_shards[which])
+        dataset, number = self._reader.datasets[which], shard - int(feed.view.first_shards[which])
         return ShardFile(dataset.shards, dataset.table.name(number), int(dataset.table.shards["checksum"][number]))
 
     def _column(self, field: str, part: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns, read_index_bytes, row_type
 from shardwriter.loaders.cache import Cache
+from shardwriter.loaders.forks import PerProcess
 from shardwriter.loaders.order import GROUP_SAMPLES
 from shardwriter.loaders.selection import Selection
 from shardwriter.loaders.view import View
@@ -33,8 +34,10 @@ def read_index(dataset: StoredDataset, shard: int, cache: Cache | None) -> Index
     return Index.from_bytes(name, data)
 
 
-class Rows:
+class Rows(PerProcess):
     """Rows keep only the members that are read, under their fields' names, so that datasets mix."""
+
+    _unshared = ("_held", "_held_rows", "_lock")
 
     def __init__(
         self,
@@ -44,40 +47,39 @@ class Rows:
         members: Sequence[Mapping[str, str]],
         cache: Cache | None,
     ) -> None:
-        self._datasets, self._view, self._selection = datasets, view, selection
+        super().__init__()
+        self._view, self._selection = view, selection
         self._members, self._cache = members, cache
         self._type = row_type(list(members[0]), max(dataset.manifest.longest_key for dataset in datasets), ())
         self._raw_type = np.dtype((np.void, self._type.itemsize))  # numpy moves these without visiting columns
         self._most_rows = max(2 * GROUP_SAMPLES, 2 * view.grain.group * int(view.counts.sum(axis=1).max()))
-        self.__setstate__({})
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_held", "_lock")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def _start_afresh(self) -> None:
         self._held: OrderedDict[int, np.ndarray] = OrderedDict()
         self._held_rows = 0
         self._lock = threading.Lock()
 
-    def take(self, shards: np.ndarray, places: np.ndarray, pool: Executor | None) -> np.ndarray:
+    def take(
+        self, datasets: Sequence[StoredDataset], shards: np.ndarray, places: np.ndarray, pool: Executor | None
+    ) -> np.ndarray:
         order = np.argsort(shards, kind="stable")
         distinct, starts = np.unique(shards[order], return_index=True)
         rows = np.empty(len(shards), self._raw_type)
         waiting = pool is not None and not self._held.keys() >= set(distinct.tolist())
         for held, samples in zip(
-            (pool.map if pool and waiting else map)(self.of, distinct.tolist()), np.split(order, starts[1:])
+            (pool.map if pool and waiting else map)(partial(self._of, datasets), distinct.tolist()),
+            np.split(order, starts[1:]),
         ):
             rows[samples] = held.view(self._raw_type)[places[samples]]
         return rows.view(self._type)
 
-    def of(self, shard: int) -> np.ndarray:
+    def _of(self, datasets: Sequence[StoredDataset], shard: int) -> np.ndarray:
         """A row for each occurrence that the selection takes from a stored shard."""
         with self._lock:
             if shard in self._held:
                 self._held.move_to_end(shard)
                 return self._held[shard]
-        rows = self._read(shard)
+        rows = self._read(datasets, shard)
         with self._lock:
             self._held_rows += 0 if shard in self._held else len(rows)
             self._held[shard] = rows
@@ -85,9 +87,9 @@ class Rows:
                 self._held_rows -= len(self._held.popitem(last=False)[1])
         return rows
 
-    def _read(self, shard: int) -> np.ndarray:
+    def _read(self, datasets: Sequence[StoredDataset], shard: int) -> np.ndarray:
         which = int(self._view.dataset_of(np.array(shard)))
-        dataset = self._datasets[which]
+        dataset = datasets[which]
         stored = read_index(dataset, shard - int(self._view.first_shards[which]), self._cache).rows
         if self._selection.needs_indexes(dataset.manifest):
             stored = stored[self._selection.apply(stored, dataset.manifest)[0]]
