@@ -27,7 +27,10 @@ class Epochs:
     def __init__(self, shuffle: bool) -> None:
         self._shuffle = shuffle
         self._open: set[Pass] = set()  # without those that `set_epoch` or a state has overruled
-        self.go_to(Position())
+        self._origin = self._reached = Position()  # of the last pass that counts, or where the loader was sent
+        self._cut_short = 0  # how many passes in a row have begun at the origin, and not reached their last batch
+        self._under_way: Pass | None = None
+        self._possible_peeks: list[Pass] = []  # open passes that have handed over one batch, and no more
 
     @property
     def position(self) -> Position:
@@ -92,9 +95,9 @@ class Epochs:
 
     def _rest_at(self, position: Position) -> None:
         self._origin = self._reached = position
-        self._cut_short = 0  # how many passes in a row have begun at the origin, and not reached their last batch
-        self._under_way: Pass | None = None
-        self._possible_peeks: list[Pass] = []  # open passes that have handed over one batch, and no more
+        self._cut_short = 0
+        self._under_way = None
+        self._possible_peeks = []
 
     def _next_origin(self, world_size: int) -> Position:
         # Of several ranks, this may be the only one that took a few batches. Moving on would part it from the rest.
