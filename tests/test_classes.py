@@ -142,6 +142,12 @@ def test_lists_name_class_folders(tmp_path, out, folders, class_names, expected)
     assert column(out, "label") == {f"{folder}/a.jpg": label for label, folder in enumerate(folders)}
 
 
+@pytest.mark.parametrize("option", ["labels", "class_names"])
+def test_a_folder_is_no_list(photos, out, option):
+    with pytest.raises(OptionError, match="is a folder: pass the file in it"):
+        build(photos, out, **{option: photos})
+
+
 def test_a_stream_whose_labels_count_from_one(tmp_path, out):
     samples = [{"image": jpeg(0), "label": label} for label in (1, 2)]
     write(tmp_path, {"names": "fox\nant", "numbered": "1 fox\n2 ant"})

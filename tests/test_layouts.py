@@ -1,6 +1,7 @@
 """Masks, sidecars, labels and splits, laid out as other tools leave them. Advice in messages is followed."""
 
 import json
+import random
 import re
 
 import numpy as np
@@ -8,9 +9,12 @@ import pytest
 from helpers import build, column, encoded, jpeg, rejects, stored, tarred, write, zipped
 from PIL import Image
 
-from shardwriter.errors import BuildError, OptionError
+from shardwriter.errors import BuildError, NotFoundError, OptionError
 from shardwriter.format.sample import user_metadata
+from shardwriter.options import BuildOptions
+from shardwriter.sources import open_sources
 from shardwriter.sources.file_count import FileCount
+from shardwriter.storage import open_store
 
 PHOTO = jpeg(0)
 USUAL_NOTES = ("images without a", "images with several", "more occurrences")
@@ -142,6 +146,35 @@ def test_a_file_that_is_not_accounted_for_stops_the_build(made, out, monkeypatch
     monkeypatch.setattr(FileCount, "skip", lambda *_: None)
     with pytest.raises(BuildError, match="2 files, but 1 images.*notes.md is none of them"):
         build("in", out)
+
+
+def test_the_files_of_any_tree_add_up_and_no_image_gets_anothers_companions(tmp_path):
+    """Each file holds its own path. A tree may be refused, but never because its files do not add up."""
+    chance, listed = random.Random(0), 0
+    folders = ["", "", "train/", "val/", "masks/", "masks/train/", "text/", "text/train/"]
+    ends = [".jpg", ".jpg", ".png", ".txt", ".TXT", ".jpg.txt", "-masklabel.png", "_mask.png", ".xml"]
+    choices = {
+        "mask": [None, None, "masks", "*_mask.png", "*-masklabel"],
+        "conditioning": [None, None, None, "masks"],
+        "captions": [None, "none", "text", "t.csv"],
+    }
+    for number in range(300):
+        paths = {chance.choice(folders) + chance.choice("ab") + chance.choice(ends) for _ in range(20)}
+        table = "file_name,text,mask_file_name\na.jpg,a,b.png"
+        contents = {path: path for path in sorted(paths)} | {chance.choice(["t.csv", "metadata.csv"]): table}
+        archive = write(tmp_path, {f"{number}.zip": zipped(contents)}) / f"{number}.zip"
+        options = BuildOptions.parse({name: chance.choice(values) for name, values in choices.items()})
+        try:
+            records = open_sources(archive, options, open_store(tmp_path / "out"))[0].records()
+        except (OptionError, NotFoundError):
+            continue
+        listed += 1
+        for record in records:
+            content = record.load()
+            companions = [*content.captions, *(member.decode() for member in content.members.values())]
+            assert record.path not in companions
+            assert {path.rpartition("/")[2][0] for path in companions} <= {record.path.rpartition("/")[2][0]}
+    assert listed > 100
 
 
 def test_a_caption_appended_to_a_tar_replaces_the_earlier_one(made, out):

@@ -57,7 +57,7 @@ def read_class_list(location: str, options: BuildOptions, present: Collection[st
         return ClassList(dict(zip(manifest.class_ids, manifest.class_names)), "dataset")
 
     text = text_of(read_bytes(store), str(store), options)
-    if re.match(r'\s*(\{|\[\s*")', text):
+    if re.match(r'\s*(\{|\[\s*["[{])', text):
         names, pairs = _from_json(text, str(store))
     else:
         names, pairs = _from_columns(text, str(store)) or _from_lines(text, str(store), present)

@@ -46,8 +46,8 @@ def entries_of(rows: Rows, table: Table, kind: str, header: Sequence[str] = ()) 
 
     for number, row in enumerate(rows(), 1):
         try:
-            captions = _captions(caption_in(row), caption or "")
-            if tags and (tagged := _captions(row.get(tags), tags)):
+            captions = captions_in(caption_in(row), caption or "")
+            if tags and (tagged := captions_in(row.get(tags), tags)):
                 captions = [", ".join([one, *tagged]) for one in captions] or [", ".join(tagged)]
             values = ((name, parse(row.get(name))) for name, parse in others.items())
             metadata = {name: cells.metadata(value) for name, value in values if value is not None}
@@ -105,7 +105,7 @@ def _file_name(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _captions(value: Any, column: str) -> list[str]:
+def captions_in(value: Any, column: str) -> list[str]:
     try:
         captions = cells.captions(value)
     except Rejected as rejected:

@@ -9,7 +9,7 @@ from typing import Any
 from shardwriter.errors import OptionError, Rejected
 from shardwriter.format import cells, columns
 from shardwriter.format.json_values import key_of, lookup, parse_json_at
-from shardwriter.sources.tables.entries import entries_of
+from shardwriter.sources.tables.entries import captions_in, entries_of
 from shardwriter.sources.tables.table import Entry, Rows, Table, names_an_image, numbered_header
 
 _BLANK = re.compile(r"\s*")
@@ -162,7 +162,9 @@ def _coco(whole: Mapping[str, Any], table: Table) -> Iterator[Entry]:
     captions: dict[str, list[Any]] = {}
     for annotation in annotations if column != "none" else ():
         if (caption := lookup(annotation, column)) is not None:
-            captions.setdefault(str(annotation["image_id"]), []).append(caption)
+            captions.setdefault(str(annotation["image_id"]), []).extend(
+                caption if isinstance(caption, list) else [caption]
+            )
     if annotations and not captions and column != "none":
         raise OptionError(
             f"{table.name} has COCO annotations without {column!r}: pass the captions_*.json file, "
@@ -176,7 +178,7 @@ def _coco(whole: Mapping[str, Any], table: Table) -> Iterator[Entry]:
                 f"pass --file-column with one of {_text_keys(image)}"
             )
         metadata = {key: value for key, value in image.items() if key in ("id", "license")}
-        yield Entry(str(file), cells.captions(*captions.get(str(image["id"]), ())), None, metadata)
+        yield Entry(str(file), captions_in(captions.get(str(image["id"])), column), None, metadata)
     listed = {str(image["id"]) for image in whole["images"]}
     table.notes["table rows without an image"] += sum(len(captions[one]) for one in captions.keys() - listed)
 

@@ -1,6 +1,7 @@
 """Reads any kind of table as entries: a file's name, with its captions, label and metadata."""
 
 import io
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ _LONGEST_LINE = 4 * MAX_CELL  # in bytes, of which a character takes up to four
 def read_bytes(store: Store, name: str = "") -> bytes:
     """A table's or a list's bytes. A line that is too long is refused before it fills the memory."""
     file = store.stat(name)
+    if file is None and not name and not store.remote and os.path.isdir(store.root):
+        raise OptionError(f"{store} is a folder: pass the file in it that has the list")
     if file is None or file.size <= _LONGEST_LINE:
         return store.read(name)
     with store.open(name) as stored, io.BytesIO() as data:
