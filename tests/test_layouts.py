@@ -115,9 +115,10 @@ def test_files_that_a_table_names_in_another_column_are_no_samples(made, out):
         assert levels(out / name, "conditioning") == {"a.jpg": 1, "b.jpg": 2}
 
 
-def test_an_image_does_not_stand_in_for_a_missing_file_of_its_name(made, out):
-    table = "file_name,hint_path\na.jpg,hints/a.jpg\nb.jpg,hints/b.jpg"
-    made(photos("in/a.jpg", "in/b.jpg", "in/hints/a.jpg") | {"in/metadata.csv": table})
+@pytest.mark.parametrize("missing", ["a.jpg", "b.jpg"])
+def test_an_image_does_not_stand_in_for_a_missing_file_of_its_name(made, out, missing):
+    table = f"file_name,hint_path\na.jpg,hints/x.jpg\nb.jpg,hints/{missing}"
+    made(photos("in/a.jpg", "in/b.jpg", "in/hints/x.jpg") | {"in/metadata.csv": table})
     build("in", out, conditioning="hint_path")
     assert (list(stored(out)), rejects(out)["b.jpg"]["reason"]) == (["a.jpg"], "no conditioning")
 

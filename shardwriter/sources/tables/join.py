@@ -168,8 +168,14 @@ class Joined:
         else:
             self._notes["table rows without an image"] += int((~matched).sum())
 
+        called = {}  # what the table calls each image that has a row
+        if self._options.mask or self._options.conditioning:
+            called = {at: names[number] for number, at in pairs.tolist()}
         for name, split, start, stop in zip(names, splits, bounds, bounds[1:]):
-            self._add(Entry(name, *json.loads(packed.popleft())), pairs[start:stop, 1].tolist(), found, split)
+            entry, images = Entry(name, *json.loads(packed.popleft())), pairs[start:stop, 1].tolist()
+            metadata = dict(entry.metadata)
+            companions = self._take_companions(metadata, images, called, found, split)
+            self._add(entry._replace(metadata=metadata), images, companions, found)
         class_ids = sorted((label for label in self.labels if isinstance(label, str)), key=_spelt_plainly)
         for _, ids in groupby(class_ids, _spelt_plainly):
             if len(spellings := sorted(ids)) > 1:
@@ -179,9 +185,8 @@ class Joined:
         self.names.append(found.base_name)
         return np.array(pairs[:, 1])
 
-    def _add(self, entry: Entry, images: Sequence[int], found: FoundTable, split: str) -> None:
-        table, metadata = found.name, dict(entry.metadata)
-        companions = self._take_companions(entry.file, metadata, images, found, split)
+    def _add(self, entry: Entry, images: Sequence[int], companions: Mapping[str, int], found: FoundTable) -> None:
+        table, metadata = found.name, entry.metadata
         for column in filter(_names_other_images, metadata):
             value = metadata[column]
             for name in filter(names_an_image, value if isinstance(value, list) else [value]):
@@ -200,7 +205,7 @@ class Joined:
                 self.labels.add(label)
 
     def _take_companions(
-        self, file: str, metadata: dict[str, Any], images: Sequence[int], found: FoundTable, split: str
+        self, metadata: dict[str, Any], images: Sequence[int], called: Mapping[int, str], found: FoundTable, split: str
     ) -> dict[str, int]:
         """The files that the columns of --mask and --conditioning name. Those columns leave the metadata."""
         companions = {}
@@ -210,7 +215,7 @@ class Joined:
                 self.companion_options.add(option)
                 name = str(metadata.pop(column))
                 for at in self._matcher.find(name, split, found.name, found.folder).images:
-                    if at in images and name != file:
+                    if called.get(at, name) != name:
                         continue  # masks/a.jpg is not there, and the image a.jpg must not stand in for it
                     if at in images and option == "mask":
                         raise OptionError(
