@@ -10,6 +10,7 @@ from helpers import build, distance, encoded, picture, real_photo, rejects, stor
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from shardwriter.errors import Rejected
+from shardwriter.imaging.picture import Picture
 from shardwriter.imaging.private import without_metadata
 from shardwriter.loaders import Dataset
 
@@ -271,6 +272,14 @@ def test_an_orientation_after_the_pixels_of_a_png_counts(built):
     plain, xmp = encoded(picture(0, (60, 40)), "PNG"), b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="6"/>'
     images = built({"a.png": plain[:-12] + chunk(b"iTXt", xmp) + plain[-12:]})
     assert distance(images["a.png"], picture(0, (60, 40)).rotate(-90, expand=True)) == 0
+
+
+def test_the_orientation_of_a_png_is_read_without_decoding_it():
+    """A few bytes can claim a gigabyte of pixels."""
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 20_000, 10_000, 8, 2, 0, 0, 0))
+    tags = chunk(b"eXIf", exif(6).tobytes().removeprefix(b"Exif\0\0"))
+    data = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", b"no pixels") + tags + chunk(b"IEND", b"")
+    assert Picture(data).size == (10_000, 20_000)
 
 
 def test_a_large_text_chunk_is_read(built):

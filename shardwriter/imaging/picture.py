@@ -4,10 +4,10 @@ from collections.abc import Generator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from shardwriter.errors import Rejected, one_line
-from shardwriter.imaging import colour, formats, jpeg, png
+from shardwriter.imaging import colour, exif, formats, jpeg, png
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.budget import decoding
 from shardwriter.imaging.geometry import Geometry, Placement
@@ -140,15 +140,11 @@ class Picture:
             self.broken_profile = True
 
     def _orientation(self) -> int:
-        image, source = self._image, self._source
-        if isinstance(source, bytes) and image.format == "TIFF":
+        if not isinstance(self._source, bytes):
+            return exif.orientation_of(self._image)
+        if self._image.format == "TIFF":
             return 1  # Pillow turns these itself
-        try:
-            # A PNG's EXIF or XMP may follow its pixels, so Pillow decodes them all to look, unless spared that.
-            spared = isinstance(source, bytes) and not (image.format == "PNG" and png.may_turn(source))
-            return int((Image.Image.getexif(image) if spared else image.getexif()).get(ExifTags.Base.Orientation, 1))
-        except Exception:  # Viewers show an image with unreadable EXIF as it is stored.
-            return 1
+        return exif.orientation_of(self._source, self._image)
 
     def _decode(self, shrink: int, geometry: Geometry) -> tuple[np.ndarray, int, colour.Transform | None]:
         """The pixels, how far they are shrunk, and the colour conversion that is still to do."""

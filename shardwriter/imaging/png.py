@@ -14,6 +14,7 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 LONGEST_SIDE = 1_000_000  # libpng reads no more
 
 _START = SIGNATURE + b"\0\0\0\x0dIHDR"
+_HEADER_END = len(_START) + 13 + 4
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # by depth, colour type, compression, filtering and interlacing
 _NOT_PLAIN = (b"tRNS", b"acTL")
@@ -74,6 +75,12 @@ def may_turn(data: bytes) -> bool:
     return any(_may_turn(data, kind, start) for kind, start, _ in _chunks(data))
 
 
+def tags_alone(data: bytes) -> bytes:
+    """A header with the file's EXIF and XMP. They may follow the pixels, and Pillow decodes those to get there."""
+    tags = [data[start:end] for kind, start, end in _chunks(data) if _may_turn(data, kind, start)]
+    return b"".join([data[:_HEADER_END], *tags, _chunk(b"IDAT", b""), _END])
+
+
 def strip(data: bytes) -> bytes:
     """Nothing but the pixels: no profile, text, time, place or trailer."""
     kept = [data[start:end] for kind, start, end in _chunks(data) if kind in (b"IHDR", b"IDAT")]
@@ -84,7 +91,7 @@ def with_exif(data: bytes, exif: bytes) -> bytes:
     """`exif`, unless that is empty, in place of the file's EXIF and XMP. Every other chunk stays."""
     kept = [data[start:end] for kind, start, end in _chunks(data) if not _may_turn(data, kind, start)]
     if content := exif.removeprefix(b"Exif\0\0"):
-        kept.insert(1, len(content).to_bytes(4) + b"eXIf" + content + isal_zlib.crc32(b"eXIf" + content).to_bytes(4))
+        kept.insert(1, _chunk(b"eXIf", content))
     return b"".join([SIGNATURE, *kept])
 
 
@@ -109,6 +116,10 @@ def decode(data: bytes, grey: bool) -> np.ndarray | None:
 
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE if grey else cv2.IMREAD_COLOR_RGB)
     return None if pixels is None else pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _chunk(kind: bytes, content: bytes) -> bytes:
+    return struct.pack(">I4s", len(content), kind) + content + struct.pack(">I", isal_zlib.crc32(kind + content))
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:

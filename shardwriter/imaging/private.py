@@ -3,7 +3,7 @@
 from PIL import ExifTags, Image
 
 from shardwriter.errors import Rejected
-from shardwriter.imaging import formats, jpeg, png
+from shardwriter.imaging import exif, jpeg, png
 
 _CONTAINERS = (b"RIFF", b"II*\0", b"MM\0*")  # WebP and TIFF
 
@@ -20,24 +20,14 @@ def without_metadata(data: bytes, member: str) -> bytes:
         return jpeg.with_appearance(bare, data, _orientation_alone(data))
     if data.startswith(png.SIGNATURE):
         return png.with_exif(data, _orientation_alone(data)) if png.may_turn(data) else data
-    if (data.startswith(_CONTAINERS) or data[4:8] == b"ftyp") and ExifTags.IFD.GPSInfo in _tags(data):
+    if (data.startswith(_CONTAINERS) or data[4:8] == b"ftyp") and ExifTags.IFD.GPSInfo in exif.tags_of(data):
         raise Rejected("GPS position", f"its {member} says where it was taken; --drop {member} leaves it out")
     return data
 
 
-def _tags(data: bytes) -> Image.Exif:
-    try:
-        image = formats.open_image(data)
-        formats.check_size(*image.size)  # Pillow decodes a PNG to look behind its pixels
-        return image.getexif()
-    except Exception:  # It is no picture, or Pillow reports bad EXIF through one of many kinds of exception.
-        return Image.Exif()
-
-
 def _orientation_alone(data: bytes) -> bytes:
     """EXIF with that one tag, or nothing for an upright picture."""
-    orientation = _tags(data).get(ExifTags.Base.Orientation)
-    if not isinstance(orientation, int) or not 2 <= orientation <= 8:
+    if (orientation := exif.orientation_of(data)) == 1:
         return b""
     tags = Image.Exif()
     tags[ExifTags.Base.Orientation] = orientation
