@@ -129,17 +129,17 @@ def test_an_append_does_not_take_the_number_of_a_killed_updates_shard(cli, photo
 
 
 @pytest.mark.parametrize("moment", ["manifest.json", "000001.index", "000001.ledger"])
-def test_an_update_that_was_killed_and_given_up_leaves_nothing(cli, source, out, moment):
-    build(source, out, size=8, encoders=[Counting()])
+def test_an_update_that_was_killed_and_given_up_leaves_nothing(cli, photos, out, moment):
+    build(photos, out, size=8, encoders=[Counting()])
     before = tree(out)
-    kill(write(source, {"new.jpg": jpeg(99), "worse.jpg": b"junk"}), out, moment, update=True)
+    kill(write(photos, {"new.jpg": jpeg(99), "worse.jpg": b"junk"}), out, moment, update=True)
     for name in ("new.jpg", "worse.jpg"):
-        (source / name).unlink()
-    build(source, out, size=8, encoders=[Counting()])
+        (photos / name).unlink()
+    build(photos, out, size=8, encoders=[Counting()])
     assert all(tree(out)[name] == data for name, data in before.items())
-    build(source, out, update=True, encoders=[Counting()])
+    build(photos, out, update=True, encoders=[Counting()])
     assert cli("verify", out).status == 0
-    assert len(tree(out)) == len(before)
+    assert tree(out) == before
 
 
 def test_an_append_keeps_the_rejects_that_a_killed_update_overwrote(source, tmp_path, out):
