@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
+from shardwriter.loaders.throttle import Throttle
 from shardwriter.storage import Store
 
 NARROW_GAP = 48 << 10  # about what a 1 Gbit/s link carries in the time that a request costs
@@ -24,6 +25,7 @@ class Link:
         self.always, self.at_most = read_through or NARROW_GAP, read_through or WIDE_GAP
         self._request_s = self._byte_s = math.nan
         self._waited_at = self._narrow_at = self._next_trial = -math.inf
+        self._throttle = Throttle()
 
     def note_wait(self) -> None:
         self._waited_at = time.monotonic()
@@ -36,14 +38,15 @@ class Link:
             waste = size - sum(length for _, length in rest)
             if len(rest) > 1 and self._reads_through(len(rest) - 1, waste, began):
                 self._next_trial = math.inf
-                data, took = _read(store, name, start, size), time.monotonic() - began
+                data, took = self._timed_read(store, name, start, size)
                 self._next_trial = began + TRIAL_SPACING * took
                 self._byte_s = _updated(self._byte_s, max(0, took - self._request_s) / max(1, waste))
                 found += [data[offset - start : offset - start + length] for offset, length in rest]
             else:
                 self._narrow_at = began
-                found.append(_read(store, name, *rest[0]))
-                self._request_s = _updated(self._request_s, time.monotonic() - began)
+                data, took = self._timed_read(store, name, *rest[0])
+                found.append(data)
+                self._request_s = _updated(self._request_s, took)
         return found
 
     def _reads_through(self, requests_saved: int, waste: int, now: float) -> bool:
@@ -51,13 +54,14 @@ class Link:
             return False
         return now > self._next_trial or waste * self._byte_s < requests_saved * self._request_s
 
-
-def _read(store: Store, name: str, offset: int, size: int) -> bytes:
-    for _ in range(3):  # one request again is cheaper than one for each member of a range cut short
-        data = store.read_range(name, offset, size)
-        if len(data) == size:
-            break
-    return data
+    def _timed_read(self, store: Store, name: str, offset: int, size: int) -> tuple[bytes, float]:
+        with self._throttle.request(size):
+            began = time.monotonic()
+            for _ in range(3):  # one request again is cheaper than one for each member of a range cut short
+                data = store.read_range(name, offset, size)
+                if len(data) == size:
+                    break
+            return data, time.monotonic() - began
 
 
 def _updated(mean: float, value: float) -> float:

@@ -19,7 +19,7 @@ from helpers import build, jpeg, keys_of, plain
 from servers import Server
 
 from shardwriter.errors import OptionError, StorageError
-from shardwriter.loaders import Dataset, Loader, cache, delivery, reader
+from shardwriter.loaders import Dataset, Loader, cache, delivery, reader, throttle
 from shardwriter.storage import retry
 
 ARRAY_BYTES = 128 << 10
@@ -169,6 +169,38 @@ def test_a_cache_dir_that_cannot_work_is_refused(data):
         Loader(data, cache_dir=data / "manifest.json")
     with pytest.raises(OptionError, match="local folder"):
         Loader(data, cache_dir="memory://cache")
+
+
+def test_a_slow_link_is_asked_for_little_at_a_time(data, http, monkeypatch):
+    """The server sends one answer after another, so each request waits for all before it."""
+    monkeypatch.setattr(throttle, "LEAST_BYTES", 1 << 20)
+    monkeypatch.setattr(throttle, "QUEUE_S", 0.01)
+    link, waiting, queues = threading.Lock(), [], []
+
+    def delay(size):
+        if size > ARRAY_BYTES:
+            waiting.append(size)
+            with link:
+                queues.append(len(waiting))
+                time.sleep(0.02)
+                waiting.pop()
+        return 0
+
+    http.delay = delay
+    assert keys_of(Loader(f"{http.url}/data", 8)) == keys_of(Loader(data, 8, fields=[]))
+    assert max(queues) < 32
+
+
+@pytest.mark.parametrize(("bytes_per_s", "latency_s"), [(2e6, 0.05), (1e8, 0.05), (1e8, 8)])
+def test_the_throttle_fills_a_link_without_a_long_queue(bytes_per_s, latency_s):
+    size, link = 1 << 20, throttle.Throttle()
+    for _ in range(30):
+        requests = int(link._allowed // size)
+        took_s = max(latency_s, requests * size / bytes_per_s)
+        for _ in range(requests):
+            link._adjust(size, took_s, crowded=True)
+    assert requests * size / took_s > 0.9 * bytes_per_s
+    assert took_s < latency_s + 5
 
 
 READS = {
