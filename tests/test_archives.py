@@ -363,3 +363,31 @@ def test_hidden_images_are_counted_and_litter_is_not(tmp_path, out, kind):
 def test_files_beside_the_archives_of_a_folder_are_counted(tmp_path, out):
     source = write(tmp_path / "in", {"a.tar": tarred({"a.jpg": jpeg(0)}), "more.zip": zipped({"b.jpg": jpeg(1)})})
     assert build(source, out).notes["other files skipped"] == 1
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+@pytest.mark.parametrize("need", ["classes", "table", "own table", "folder"])
+def test_garbled_names_that_would_matter_stop_the_build(tmp_path, out, kind, need):
+    table = "file_name,caption\n猫.jpg,a cat\nplain.jpg,plain"
+    contents, options = {"猫.jpg": jpeg(0), "plain.jpg": jpeg(1)}, {}
+    if need == "classes":
+        contents = {"猫/a.jpg": jpeg(0), "犬/b.jpg": jpeg(1)}
+    elif need == "own table":
+        contents["metadata.csv"] = table.encode()
+    else:
+        beside = write(tmp_path / "beside", {"c.csv": table, "猫.txt": "a cat", "plain.txt": "plain"})
+        options["captions"] = beside / "c.csv" if need == "table" else beside
+    source = write(tmp_path, {f"a.{kind}": in_code_page(kind, contents)}) / f"a.{kind}"
+    with pytest.raises(OptionError, match=r"not UTF-8.*--name-encoding"):
+        build(source, out, **options)
+    manifest = build(source, out, name_encoding="cp932", **options)
+    if need == "classes":
+        assert manifest.class_names == ["犬", "猫"]
+    else:
+        assert column(out, "caption") == {"猫.jpg": "a cat", "plain.jpg": "plain"}
+
+
+def test_numbered_tars_inside_a_tar_are_no_classes(tmp_path, out):
+    nested = tarred({f"{n:03d}.tar": tarred({f"{n}.jpg": jpeg(n)}) for n in range(2)})
+    manifest = build(write(tmp_path, {"all.tar": nested}) / "all.tar", out)
+    assert (manifest.samples, manifest.class_names) == (2, [])

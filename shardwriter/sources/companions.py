@@ -60,6 +60,9 @@ class CompanionFolder:
             if (self.found >= 0).any(axis=1).all():
                 break
 
+    def has_file_for(self, image: int) -> bool:
+        return bool(self.found[image].max() >= 0)
+
     def refuse_doubtful_pairs(self, images: np.ndarray, taken: np.ndarray) -> None:
         for kind, found in zip(self.kinds.values(), self.found.T):
             namesakes = {} if self.option == "captions" else kind.namesakes()

@@ -4,7 +4,7 @@ import os
 import re
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,8 +25,7 @@ from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_
 from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
 from shardwriter.sources.tables.join import Joined, TableUse
 from shardwriter.sources.trees.folder import FolderTree
-from shardwriter.sources.trees.tar import TAR_SUFFIX
-from shardwriter.sources.trees.tree import Read, Tree, clean_path
+from shardwriter.sources.trees.tree import Read, Tree
 from shardwriter.storage import open_store, redact
 
 _LEFT_OUT_OF_IMAGENET = "n06596364_9591.JPEG"  # as latent-diffusion does
@@ -52,6 +51,8 @@ class FilesSource(Source):
         if not len(files.images):
             return []
         self._join_tables(files.tables, named)
+        if self._joined.has_tables:
+            self._refuse_garbled("miss their table", self._images_without(lambda at: bool(self._joined.row(at).stamp)))
         taken = self._choose(files, count)
         self._pair_sidecars(files.sidecars, count)
         self._pair_folders(taken, count)
@@ -61,12 +62,25 @@ class FilesSource(Source):
         labels = self._labels.settle(taken, self._parts, self._folders, self._joined)
         self.label_numbers = {label for label in labels if isinstance(label, int)}
         self.classes = {name: name for name in in_order(label for label in labels if isinstance(label, str))}
+        self._refuse_garbled("become classes", self._labels.by_folder.values())
+        self._refuse_garbled("become captions", (folder.caption for folder in self._folders.values()))
         self._describe()
 
         if tree.sequential:
             self.total = len(taken)
             return self._stream(taken)
         return LazyRecords(len(taken), lambda at: self._record(int(taken[at])))
+
+    def _refuse_garbled(self, outcome: str, names: Iterable[str | None]) -> None:
+        """An archive's names in an unknown code page do for telling images apart, and for nothing more."""
+        if self._tree.has_garbled_names and (name := next((one for one in names if one and not one.isascii()), None)):
+            raise OptionError(
+                f"{self._own_name} has names that are not UTF-8, such as {name!r}, which would {outcome}: pass "
+                "--name-encoding with the code page of the machine that packed it, such as cp932, gbk, cp866 or cp850"
+            )
+
+    def _images_without(self, has: Callable[[int], bool]) -> Iterator[str]:
+        return (self._tree.path(file) for at, file in enumerate(self._images) if not has(at))
 
     def _open_folders(self) -> list[str]:
         """List the folders of masks, conditioning images and captions. What remains of --captions are tables."""
@@ -117,7 +131,7 @@ class FilesSource(Source):
         tree, options, images = self._tree, self._options, self._images
         listed = np.flatnonzero(~self._set_aside_companions(files.like_companions, count))
         parts = folders.parts_of({tree.path(images[at]).rpartition("/")[0] for at in listed.data})
-        archives = self._archive_folders()
+        archives = tree.archive_folders
         insists = options.labels in ("folders", "subfolders") or options.source_type == "kohya"
         if not insists and options.split not in archives:
             parts = folders.without_shard_numbers(parts, archives)
@@ -146,11 +160,6 @@ class FilesSource(Source):
         count.images(images[taken])
         self._joined.settle(in_split, self.split, count)
         return np.frombuffer(taken, np.int32)
-
-    def _archive_folders(self) -> list[str]:
-        """Several tars appear in the tree as folders of their names."""
-        archives = self.archives[1] if self.archives else ()
-        return [clean_path(TAR_SUFFIX.sub("", archive.name)) for archive in archives] if len(archives) > 1 else []
 
     def _set_aside_companions(self, like_companions: Sequence[int], count: FileCount) -> np.ndarray:
         """For each image, whether it belongs to another, whether or not an option asks for it."""
@@ -192,6 +201,8 @@ class FilesSource(Source):
     def _pair_folders(self, taken: np.ndarray, count: FileCount) -> None:
         for folder in self._companion_folders:
             folder.pair_with(self._images)
+            if folder.tree is not self._tree:
+                self._refuse_garbled(f"miss their {WHAT[folder.option]}", self._images_without(folder.has_file_for))
             if len(taken):
                 folder.refuse_doubtful_pairs(self._images, taken)
             if folder.tree is self._tree:

@@ -17,7 +17,7 @@ from shardwriter.sources.own import OwnSource, is_ours, refuse_datasets_inside
 from shardwriter.sources.shards import is_main_picture, is_picture
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.source import Source
-from shardwriter.sources.tables.join import is_own_table
+from shardwriter.sources.tables.find import is_own_table
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
 from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Tree, clean_path, is_hidden_image

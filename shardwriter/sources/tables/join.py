@@ -22,7 +22,6 @@ from shardwriter.sources.file_count import FileCount
 from shardwriter.sources.splits import word_of
 from shardwriter.sources.tables.entries import is_companion_column
 from shardwriter.sources.tables.find import FoundTable
-from shardwriter.sources.tables.find import is_own_table as is_own_table
 from shardwriter.sources.tables.json_tables import is_stylegans
 from shardwriter.sources.tables.match import Matcher, split_named_in
 from shardwriter.sources.tables.read import read_labels, read_table
@@ -80,6 +79,10 @@ class Joined:
                     raise
                 self._outcomes.append(_Outcome(found, np.empty(0, int), error))
         vars(self).pop("_matcher", None)
+
+    @property
+    def has_tables(self) -> bool:
+        return bool(self._outcomes)
 
     def row(self, at: int) -> Row:
         stored = self._rows[at] if self._rows else None

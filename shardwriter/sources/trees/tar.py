@@ -54,7 +54,7 @@ class TarTree(Tree):
             self._archive_of.append(archive)
             self._offsets.append(member.offset)
             if not path.isascii() and re.search("[\udc80-\udcff]", path):
-                self.note_garbled(path)
+                self.note_garbled()
             if member.link:
                 links.setdefault(clean_path(member.link), []).append(len(self) - 1)
             elif member.offset < 0 and is_image_name(path):
@@ -129,6 +129,8 @@ class TarTree(Tree):
         """An offset is from the start of the outermost file."""
         if depth > MAX_NESTING:
             raise BuildError(f"{name} is a tar {depth} deep, and the limit is {MAX_NESTING}")
+        if prefix:
+            self.archive_folders.add(clean_path(prefix).removesuffix("/"))
         reader = TarReader(file, name, self._name_encoding)
         for member in reader:
             path = clean_path(member.name)

@@ -69,7 +69,8 @@ class Tree(ABC):
         self.sizes, self.stamps = array("q"), array("Q")
         self._all_clean = True
         self.notes: Counter[str] = Counter()  # files that the listing leaves out
-        self.garbled_name: str | None = None  # one that is not UTF-8, where no option says what it is
+        self.has_garbled_names = False  # names that are not UTF-8, where no option says what they are
+        self.archive_folders: set[str] = set()  # the folders that are tars
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -81,8 +82,8 @@ class Tree(ABC):
         self.sizes.append(size)
         self.stamps.append(stamp)
 
-    def note_garbled(self, name: str) -> None:
-        self.garbled_name = self.garbled_name or name
+    def note_garbled(self) -> None:
+        self.has_garbled_names = True
         self.notes["names that are not UTF-8, which --name-encoding would spell rightly"] += 1
 
     def stored_name(self, file: int) -> str:

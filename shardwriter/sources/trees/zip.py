@@ -90,7 +90,7 @@ class ZipTree(Tree):
                 raise OptionError(
                     f"--name-encoding: the name {raw!r} in {where} is not {self._name_encoding}"
                 ) from None
-        self.note_garbled(member.orig_filename)
+        self.note_garbled()
         # In Shift JIS, GBK and Big5, a backslash after a byte that is not ASCII is half of a character.
         return re.sub(rb"(?<=[\x80-\xff])\\", b"%5C", raw).decode("cp437")
 
