@@ -391,3 +391,9 @@ def test_numbered_tars_inside_a_tar_are_no_classes(tmp_path, out):
     nested = tarred({f"{n:03d}.tar": tarred({f"{n}.jpg": jpeg(n)}) for n in range(2)})
     manifest = build(write(tmp_path, {"all.tar": nested}) / "all.tar", out)
     assert (manifest.samples, manifest.class_names) == (2, [])
+
+
+def test_a_glob_of_images_finds_their_json(tmp_path, out):
+    source = write(tmp_path / "in", {"a.jpg": jpeg(0), "a.json": '{"caption": "a fox"}'})
+    build(f"{source}/*.jpg", out)
+    assert column(out, "caption") == {"a.jpg": "a fox"}

@@ -70,7 +70,7 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
             source = from_files(store, files, options, kind)
             source.notes["loose images skipped, which --source-type folder would take instead"] = images
             rest = len(tree) - images - len(files)
-            source.notes["other files skipped"] += rest - _count_companions(tree, kind)
+            source.notes["other files skipped"] += rest - _count_companions(tree, source)
             return source
     if wanted not in ("auto", *_TREE_TYPES):
         raise OptionError(f"{store} holds nothing of --source-type {wanted}")
@@ -121,9 +121,14 @@ def _files_source(name: str, tree: Tree, options: BuildOptions) -> FilesSource:
     return source
 
 
-def _count_companions(tree: Tree, kind: str) -> int:
-    """The files of a folder that go with its LMDB or MNIST files."""
-    pattern = {"lmdb": r"lock\.mdb$", "mnist": r"labels[-.]idx1-ubyte(\.gz)?$"}.get(kind)
+def _count_companions(tree: Tree, source: Source) -> int:
+    """The files of a folder that go with the source that was found in it."""
+    patterns = {
+        lmdb.LmdbSource: r"lock\.mdb$",
+        mnist.MnistSource: r"labels[-.]idx1-ubyte(\.gz)?$",
+        FilesSource: r"^metadata\.(csv|jsonl|parquet)$",
+    }
+    pattern = patterns.get(type(source))
     return sum(1 for file in range(len(tree)) if re.search(pattern, tree.path(file))) if pattern else 0
 
 
@@ -157,7 +162,7 @@ def _with_their_captions(store: Store, images: Sequence[File]) -> list[File]:
 
     def unrelated(name: str) -> bool:
         path = clean_path(name)
-        sidecar = path.rpartition(".")[2].lower() in SIDECAR_EXTENSIONS and stem_of(path) in names
+        sidecar = path.rpartition(".")[2].lower() in (*SIDECAR_EXTENSIONS, "json") and stem_of(path) in names
         return not (sidecar or path in folders or is_own_table(path))
 
     return [*images, *store.walk(unrelated)]
