@@ -308,3 +308,11 @@ def test_the_advice_for_pictures_that_only_some_samples_have_works(tmp_path, out
         build(source, out)
     manifest = build(source, out, image_column="1.png", drop="2.png")
     assert (manifest.samples, manifest.rejects) == (4, {})
+
+
+def test_no_position_is_stored_from_a_shards_json(tmp_path, out):
+    record = {"GPSLatitude": 48.8, "photos": [{"geoData": {"latitude": 48.8}, "title": "a"}], "original_width": 640.0}
+    source = shards(tmp_path / "in", {"a.png": png(0), "a.json": json.dumps(record | {"original_height": 480.0})})
+    build(source, out)
+    (sample,) = stored(out).values()
+    assert (b"48.8" in sample["raw"]["json"], sample["original_width"]) == (False, 640)

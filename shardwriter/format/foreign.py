@@ -91,23 +91,38 @@ def parse_record(data: bytes, name: str) -> dict[str, Any]:
 
 
 def kept_metadata(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the photo's EXIF, which may say where it was taken, and without img2dataset's bookkeeping."""
+    """Without what may say where the photo was taken, and without img2dataset's bookkeeping."""
     if _is_ours(record):
         with suppress(TypeError, ValueError):
             return user_metadata(record)
     dropped = _IMG2DATASET_KEYS if "status" in record and "key" in record else ()
-    return {
-        key: kept_metadata(value) if isinstance(value, dict) else value
-        for key, value in record.items()
-        if key not in dropped and str(key).lower() != "exif"
-    }
+    return {key: _without_place(value) for key, value in record.items() if key not in dropped and not _is_place(key)}
+
+
+def _without_place(value: Any) -> Any:
+    if isinstance(value, dict):
+        return kept_metadata(value)
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_place(one) for one in value]
+    return value
+
+
+@lru_cache(maxsize=1024)
+def _is_place(key: object) -> bool:
+    """EXIF, and the keys under which exiftool and Google Photos write where a photo was taken."""
+    return bool(re.match(r"(?:\w+:)?(?:gps|geodata)|exif", str(key), re.IGNORECASE))
 
 
 def original_size(record: Mapping[str, Any]) -> tuple[int, int] | None:
-    """img2dataset records the size from before it resized."""
+    """img2dataset records the size from before it resized. A table with gaps holds it as floats."""
     width, height = record.get("original_width"), record.get("original_height")
-    if type(width) is int and type(height) is int and 0 < width < 2**31 and 0 < height < 2**31:
-        return width, height
+    if (
+        isinstance(width, int | float)
+        and isinstance(height, int | float)
+        and 1 <= width < 2**31
+        and 1 <= height < 2**31
+    ):
+        return int(width), int(height)
     return None
 
 

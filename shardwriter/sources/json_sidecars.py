@@ -1,9 +1,7 @@
 """`a.json` or `a.jpg.json` beside `a.jpg`, which means what it would in a WebDataset shard."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from shardwriter.errors import Rejected
 from shardwriter.format import foreign
@@ -13,8 +11,6 @@ from shardwriter.sources.sidecars import Sidecar, Sidecars
 
 _PROBED = 64
 _REMOTE_READS = 32
-# As exiftool and Google Photos write where a photo was taken.
-_PLACE = re.compile(r"(?:\w+:)?(?:gps|geodata)|exif", re.IGNORECASE)
 
 
 def describe(sidecar: Sidecar, reading: foreign.Reading, captions: list[str]) -> foreign.Description:
@@ -27,9 +23,9 @@ def describe(sidecar: Sidecar, reading: foreign.Reading, captions: list[str]) ->
         raise Rejected(rejected.reason, f"{rejected.detail}; --captions none ignores JSON beside images") from None
     if reading.caption_column in (None, "none"):
         described = foreign.describe_record(record, reading, captions)
-        return described._replace(captions=captions or described.captions, metadata=_without_place(described.metadata))
+        return described._replace(captions=captions or described.captions)
     described = foreign.describe_record(record, reading)
-    return described._replace(captions=[*described.captions, *captions], metadata=_without_place(described.metadata))
+    return described._replace(captions=[*described.captions, *captions])
 
 
 def read_labels(count: int, sidecars: Sidecars, reading: foreign.Reading) -> list[int | str | None]:
@@ -53,11 +49,3 @@ def read_labels(count: int, sidecars: Sidecars, reading: foreign.Reading) -> lis
     if reading.label_column is None and set(labels_at(range(0, count, max(1, count // _PROBED)))) <= {None}:
         return []
     return labels_at(range(count))
-
-
-def _without_place(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_place(inner) for key, inner in value.items() if not _PLACE.match(key)}
-    if isinstance(value, list):
-        return [_without_place(inner) for inner in value]
-    return value
