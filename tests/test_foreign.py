@@ -316,3 +316,10 @@ def test_no_position_is_stored_from_a_shards_json(tmp_path, out):
     build(source, out)
     (sample,) = stored(out).values()
     assert (b"48.8" in sample["raw"]["json"], sample["original_width"]) == (False, 640)
+
+
+def test_a_conditioning_image_of_any_format_is_cropped_with_its_image(tmp_path, out):
+    members = {"a.png": encoded(picture(0, (96, 48)), "PNG"), "a.conditioning.jpg": jpeg(0, (48, 24))}
+    build(shards(tmp_path / "in", members), out, size=32)
+    sample = Dataset(out)[0]
+    assert distance(sample["conditioning"], sample["image"]) < 6

@@ -1,7 +1,6 @@
 """Conditioning images and masks, which are resized and cropped with their image."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,13 +8,13 @@ from shardwriter.errors import Rejected
 from shardwriter.format.fields import field_of
 from shardwriter.format.npy import from_npy
 from shardwriter.format.sample import COMPANIONS
-from shardwriter.imaging import codec, colour
+from shardwriter.imaging import codec
+from shardwriter.imaging.companion import fit_companion
+from shardwriter.imaging.formats import is_image_name
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 from shardwriter.options import BuildOptions
 from shardwriter.sources.iterable import picture_of
-
-_ASPECT_TOLERANCE = 0.02
 
 
 def stored_members(members: Iterable[str], options: BuildOptions) -> dict[str, str]:
@@ -29,7 +28,7 @@ def _stored_name(member: str, options: BuildOptions) -> str:
     field = field_of(member)
     for name in COMPANIONS:
         given = getattr(options, name)
-        if given in (member, field) or (field == name and (given or member.endswith(".png"))):
+        if given in (member, field) or (field == name and (given or is_image_name(member))):
             return f"{name}.png"
     return member
 
@@ -37,19 +36,14 @@ def _stored_name(member: str, options: BuildOptions) -> str:
 def fitted(name: str, member: str, data: bytes, picture: Picture, placement: Placement, geometry: Geometry) -> bytes:
     try:
         own = Picture(picture_of(from_npy(data)) if member.endswith(".npy") else data)
-        if abs(own.size[0] / own.size[1] * picture.size[1] / picture.size[0] - 1) > _ASPECT_TOLERANCE:
-            raise Rejected("another shape", "it is {}x{}, and the image is {}x{}".format(*own.size, *picture.size))
-        return _stored(own, name, placement, geometry)
+        return _as_png(fit_companion(name, own, picture.size, placement, geometry))
     except Rejected as rejected:
         raise Rejected(f"bad {name}", str(rejected)) from rejected
 
 
 def alpha_mask(picture: Picture, placement: Placement, geometry: Geometry) -> bytes:
-    return _stored(picture.alpha(), "mask", placement, geometry)
+    return _as_png(fit_companion("mask", picture.alpha(), picture.size, placement, geometry))
 
 
-def _stored(picture: Picture, name: str, placement: Placement, geometry: Geometry) -> bytes:
-    pixels = picture.render(placement, replace(geometry, background=(0, 0, 0)))
-    if name == "mask" and pixels.shape[2] == 3:
-        pixels = colour.as_pixels(colour.as_image(pixels).convert("L"))
+def _as_png(pixels: np.ndarray) -> bytes:
     return codec.encode(np.ascontiguousarray(pixels), "png", 100)
