@@ -11,6 +11,8 @@ from helpers import Counting, build, column, jpeg, tarred, write, zipped
 
 from shardwriter.errors import ChangedError, StorageError
 from shardwriter.format.tar_reader import TarReader
+from shardwriter.options import BuildOptions
+from shardwriter.sources.iterable import IterableSource
 
 COUNT = 400
 
@@ -53,7 +55,7 @@ class Interfering(Counting):
 
 
 @pytest.mark.parametrize("name", PACKERS)
-@pytest.mark.parametrize("after", [1])
+@pytest.mark.parametrize("after", [1, COUNT])
 def test_an_archive_that_is_replaced_stops_the_build_and_a_rerun_takes_the_new_one(tmp_path, out, name, after):
     folder = write(tmp_path / "in", {name: PACKERS[name](contents(0)), "new": PACKERS[name](contents(100))})
     swap = Interfering(after, lambda: os.replace(folder / "new", folder / name))
@@ -74,3 +76,11 @@ def test_a_failing_disk_is_not_taken_for_a_damaged_tar():
 
     with pytest.raises(StorageError, match="Input/output error"):
         list(TarReader(io.BufferedReader(Failing(tarred(contents(0)))), "a.tar"))
+
+
+def test_an_iterables_file_that_is_rewritten_before_it_is_read(tmp_path):
+    path = write(tmp_path, {"a.jpg": jpeg(0)}) / "a.jpg"
+    (record,) = IterableSource("samples", [{"image": path}], BuildOptions()).records()
+    os.utime(path, (1, 1))
+    with pytest.raises(ChangedError, match=r"a\.jpg has changed"):
+        record.load()

@@ -16,7 +16,7 @@ from shardwriter.format.npy import to_npy
 from shardwriter.options import BuildOptions
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.trees.folder import read_file
-from shardwriter.storage import Store, open_store
+from shardwriter.storage import File, Store, open_store
 
 _OWN_KEYS = {"id", "image", "caption", "captions", "label", "metadata"}
 
@@ -50,14 +50,9 @@ class IterableSource(Source):
         if original:
             stamp += str(original)
         if isinstance(image, str | os.PathLike):
-            store, size, file_stamp = self._file(image)
-            return Record(
-                path,
-                stamp + file_stamp,
-                partial(_load, store, size, captions, members, metadata, original),
-                size,
-                label,
-            )
+            store, file = self._file(image)
+            load = partial(_load, store, file, captions, members, metadata, original)
+            return Record(path, stamp + file.stamp, load, file.size, label)
         content = Content(_snapshot(image), captions, members, metadata, original)
         return Record.holding(path, stamp + content.image_digest().hex(), content, _bytes_in(content.image), label)
 
@@ -65,11 +60,11 @@ class IterableSource(Source):
         """The size from before another tool resized the image, for sources that know it."""
         return None
 
-    def _file(self, location: str | os.PathLike[str]) -> tuple[Store, int, str]:
+    def _file(self, location: str | os.PathLike[str]) -> tuple[Store, File]:
         store = open_store(location, self._options.source_access)
         if (file := store.stat("")) is None:
             raise Rejected("unreadable", f"there is no file {os.path.basename(store.url)}")
-        return store, file.size, file.stamp
+        return store, file
 
     def _extras(self, item: Mapping[str, Any]) -> tuple[dict[str, bytes], dict[str, Any]]:
         """Arrays, pictures and bytes become members, and everything else metadata."""
@@ -80,8 +75,8 @@ class IterableSource(Source):
         for key, value in others.items():
             name, value = str(key), _unwrapped(value)
             if name in (self._options.conditioning, self._options.mask) and isinstance(value, str | os.PathLike):
-                store, size, _ = self._file(value)
-                value = read_file(store, "", size)
+                store, listed = self._file(value)
+                value = read_file(store, "", listed.size, version=listed.version)
             try:
                 if isinstance(value, bytes):
                     members[name if "." in name else f"{name}.bin"] = value
@@ -97,8 +92,8 @@ class IterableSource(Source):
         return members, metadata
 
 
-def _load(store: Store, size: int, *rest: Any) -> Content:
-    return Content(read_file(store, "", size), *rest)
+def _load(store: Store, file: File, *rest: Any) -> Content:
+    return Content(read_file(store, "", file.size, version=file.version), *rest)
 
 
 def _bytes_in(image: bytes | Image.Image | np.ndarray) -> int:
