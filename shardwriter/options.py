@@ -150,6 +150,10 @@ class BuildOptions:
         """`given` on top of the settings that a dataset has `stored`. None or "none" restores a default."""
         declared = {item.name: item for item in fields(cls)}
         parsed = {}
+        if isinstance(buckets := given.get("buckets"), list) and len(buckets) > 1:
+            raise OptionError(
+                f'--buckets takes one area, and {buckets} may mean several: write it as 512 or as "768x512"'
+            )
         for name, value in layered(stored or {}, given).items():
             if name not in declared:
                 raise OptionError(f"build has no option {name!r}{did_you_mean(name, declared)}")
