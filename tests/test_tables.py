@@ -370,3 +370,8 @@ def test_huge_files_are_refused_in_little_memory(images, tmp_path, out, name, st
     ended = subprocess.run(limited, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
     assert told in ended.stderr
     assert "Traceback" not in ended.stderr
+
+
+def test_a_long_id_that_json_gives_as_text_stays_text(tmp_path, out):
+    row = '{"file_name": "a.jpg", "text": "a", "id": "123456789012345678"}'
+    assert build(write(tmp_path / "in", {"a.jpg": jpeg(0), "metadata.jsonl": row}), out).metadata == {"id": "string"}

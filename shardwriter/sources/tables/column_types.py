@@ -13,9 +13,9 @@ _BOOLEANS = {"true": True, "false": False}
 Notation = tuple[re.Pattern[str], dict[int, str]]  # what a number looks like, and how to make it Python's
 
 
-def _notation(point: str, thousands: str = "") -> Notation:
+def _notation(point: str, thousands: str = "", digits: int = 18) -> Notation:
     """007 and 12e345 are codes, not numbers."""
-    whole = r"0|[1-9]\d{0,17}"
+    whole = rf"0|[1-9]\d{{0,{digits - 1}}}"
     if thousands:
         whole += rf"|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}}){{1,5}}"
     pattern = rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d{{1,2}})?"
@@ -23,7 +23,8 @@ def _notation(point: str, thousands: str = "") -> Notation:
 
 
 # How a table writes numbers as text. In JSON, "10,20" is more likely a pair, and Parquet declares its types.
-_NOTATIONS = {"csv": [_notation(".", ", '"), _notation(",", ". '")], "json": [_notation(".")], "parquet": []}
+# An id is written as text in JSON so that no reader rounds it, as an index would past 15 digits.
+_NOTATIONS = {"csv": [_notation(".", ", '"), _notation(",", ". '")], "json": [_notation(".", digits=15)], "parquet": []}
 
 
 class ColumnTypes:
