@@ -16,12 +16,14 @@ BLOCK = re.compile(r"^```(sh|python)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_examples_run(cli, page, tmp_path, monkeypatch, tiny_vae, tiny_clip, s3):
+def test_the_examples_run(cli, page, tmp_path, monkeypatch, tiny_vae, tiny_clip, request):
     monkeypatch.chdir(tmp_path)
     build(photo_folder("photos", 6), "other", size=32)
     photo_folder("more-photos", 2, start=50)
     write(".", {"captions.csv": "file_name,caption\n000.jpg,hello", "their-shards/0.tar": tarred({"a.jpg": jpeg(0)})})
-    stand_ins = {"stabilityai/sd-vae-ft-mse": tiny_vae, "ViT-B-32:openai": tiny_clip, "s3://bucket": s3.url}
+    stand_ins = {"stabilityai/sd-vae-ft-mse": tiny_vae, "ViT-B-32:openai": tiny_clip}
+    if any("s3://bucket" in code for _, code in BLOCK.findall(page.read_text())):
+        stand_ins["s3://bucket"] = request.getfixturevalue("s3").url
     scope = {}
     for language, code in BLOCK.findall(page.read_text()):
         for real, tiny in stand_ins.items():

@@ -17,11 +17,12 @@ def decode_text(data: bytes, name: str, encoding: str) -> str:
         text, _ = webencodings.decode(data, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
         if "\0" not in text:  # UTF-16 without its mark passes for UTF-8, with NULs between the letters
             return str(text)
+        problem = "holds NUL characters, as UTF-16 without a byte order mark does; remove them,"
     except UnicodeError:
-        pass
+        problem = f"is not {encoding} text;"
     raise Rejected(
         "caption encoding",
-        f"{name} is not {encoding} text; save it as UTF-8, or name its encoding with --caption-encoding",
+        f"{name} {problem} save it as UTF-8, or name its encoding with --caption-encoding",
     )
 
 
