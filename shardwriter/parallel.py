@@ -88,3 +88,10 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], pool: Executor, 
 def map_on_threads(function: Callable[[T], R], items: Iterable[T], count: int) -> Generator[R]:
     with threads(count) as pool:
         yield from ordered_map(function, items, pool, 2 * count)
+
+
+def drained(first: list[T], rest: Iterable[T]) -> Generator[T]:
+    """Like `chain`, but it lets go of what it has given."""
+    while first:
+        yield first.pop(0)
+    yield from rest

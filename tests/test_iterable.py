@@ -10,6 +10,8 @@ from PIL import Image
 
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.loaders import Dataset, Loader
+from shardwriter.options import BuildOptions
+from shardwriter.sources.iterable import IterableSource
 
 
 def test_every_form_of_image_gives_the_same_pixels(tmp_path, out):
@@ -121,3 +123,9 @@ def test_few_inputs_with_large_arrays_are_held_at_once(out):
     given, ahead = [], []
     build(items(), out, encoders=[Watching()], workers=2)
     assert max(ahead[30:]) < 30  # once those that settle the layout are through
+
+
+def test_an_input_weighs_as_much_as_its_arrays_too():
+    item = {"image": np.zeros((8, 8, 3), np.uint8), "depth": np.zeros(1 << 20, np.uint8)}
+    (record,) = IterableSource("samples", [item], BuildOptions()).records()
+    assert record.size > 1 << 20

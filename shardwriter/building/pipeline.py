@@ -17,7 +17,7 @@ from shardwriter.building.work import Draft, Job, Outcome
 from shardwriter.format import tar
 from shardwriter.memory import reusing_memory
 from shardwriter.pacing import paced_map
-from shardwriter.parallel import ordered_map, threads, usable_cores
+from shardwriter.parallel import drained, ordered_map, threads, usable_cores
 from shardwriter.storage import Store
 
 REMOTE_READS = 64
@@ -52,7 +52,7 @@ class Pipeline:
             if not layout.inputs_per_shard:
                 first = list(self._encode(islice(outcomes, SIZING_SAMPLES)))
                 layout.inputs_per_shard = self.inputs_per_shard(mean_size(first))
-            counted, outcomes = len(first), _drained(first, outcomes)
+            counted, outcomes = len(first), drained(first, outcomes)
             for head in outcomes:
                 shard = OpenShard(self.store, next(numbers), self.preparer)
                 filling.callback(shard.close)
@@ -102,13 +102,6 @@ class Pipeline:
 def mean_size(outcomes: Iterable[Outcome]) -> float | None:
     sizes = [tar.size_of(one.sample.members.values()) for one in outcomes if isinstance(one, Draft)]
     return sum(sizes) / len(sizes) if sizes else None
-
-
-def _drained(first: list[Outcome], rest: Iterator[Outcome]) -> Iterator[Outcome]:
-    """Like `chain`, but it lets go of what it has given."""
-    while first:
-        yield first.pop(0)
-    yield from rest
 
 
 def _preload(job: Work) -> Work:

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from shardwriter.format.fields import BATCH_FIELDS, field_of
 from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, add_types, even_keys
 from shardwriter.imaging import formats
 from shardwriter.options import BuildOptions, flag_of
-from shardwriter.parallel import map_on_threads
+from shardwriter.parallel import drained, map_on_threads
 from shardwriter.sources import Content
 
 PROBE_INPUTS = 64
@@ -54,7 +53,7 @@ def probe(
         _check_columns(first, contents, options)
     image_member = None if image_format == "none" else image_format
     layout = Layout(image_member, own, encoded, dict(sorted(metadata.items())), even, options.shard_samples)
-    return layout, chain(first, jobs)
+    return layout, drained(first, jobs)
 
 
 def _check_columns(jobs: Sequence[Job], contents: Sequence[Content], options: BuildOptions) -> None:

@@ -47,14 +47,16 @@ class IterableSource(Source):
         members, metadata = self._extras(item)
         stamp = fingerprint([captions, metadata, {name: checksum(data) for name, data in members.items()}])
         image, original = _unwrapped(item["image"]), self._original_size(item)
+        extra_bytes = sum(map(len, members.values()))
         if original:
             stamp += str(original)
         if isinstance(image, str | os.PathLike):
             store, file = self._file(image)
             load = partial(_load, store, file, captions, members, metadata, original)
-            return Record(path, stamp + file.stamp, load, file.size, label)
+            return Record(path, stamp + file.stamp, load, file.size + extra_bytes, label)
         content = Content(_snapshot(image), captions, members, metadata, original)
-        return Record.holding(path, stamp + content.image_digest().hex(), content, _bytes_in(content.image), label)
+        size = _bytes_in(content.image) + extra_bytes
+        return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
 
     def _original_size(self, item: Any) -> tuple[int, int] | None:
         """The size from before another tool resized the image, for sources that know it."""
