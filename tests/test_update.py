@@ -499,3 +499,17 @@ def test_an_update_does_not_drop_a_forgotten_encoder_along_with_another_field(ou
     with pytest.raises(BuildError, match="--update --drop secret --drop mean"):
         build(items, out, update=True, drop="secret")
     assert not {"mean", "secret"} & set(build(items, out, update=True, drop=["secret", "mean"]).fields)
+
+
+def test_declaring_a_field_spatial_is_recorded_without_encoding_again(photos, out):
+    build(photos, out, encoders=[Counting()])
+    encoder = Counting()
+    encoder.spatial = True
+    assert build(photos, out, encoders=[encoder], update=True).encoders["mean"]["spatial"] == ["mean"]
+    assert encoder.seen == 0
+
+
+def test_an_update_finds_a_pattern_of_masks_again(tmp_path, out):
+    write(tmp_path, {"in/a.jpg": picture(0), "masks/a_seg.png": picture(1), "masks/b_seg.png": picture(2)})
+    build(tmp_path / "in", out, mask=f"{tmp_path}/masks/*_seg.png")
+    assert build(write(tmp_path / "in", {"b.jpg": picture(3)}), out, update=True).samples == 2

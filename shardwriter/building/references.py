@@ -8,9 +8,10 @@ from typing import Any
 from shardwriter.building.sieve import is_list_file
 from shardwriter.encoders import MODEL_OPTIONS
 from shardwriter.encoders.locate import is_local, public_name, split_architecture, weights_stamp
+from shardwriter.encoders.spatial import with_spatial_fields
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
-from shardwriter.options import BuildOptions, flag_of
+from shardwriter.options import LABEL_WORDS, BuildOptions, flag_of
 from shardwriter.storage import Store, redact
 
 _LIST_OPTIONS = ("include", "exclude", "positions")
@@ -28,10 +29,9 @@ def public_settings(options: BuildOptions) -> dict[str, Any]:
 def model_stamps(options: BuildOptions) -> dict[str, str]:
     """Enough to see that a model is unchanged without importing torch."""
     stamps = {name: weights_stamp(model) for name in MODEL_OPTIONS if (model := getattr(options, name))}
-    return stamps | {
-        own_encoder_name(encoder.name): fingerprint([encoder.identity, list(encoder.fields)])
-        for encoder in options.encoders
-    }
+    for encoder in map(with_spatial_fields, options.encoders):
+        stamps[own_encoder_name(encoder.name)] = fingerprint([encoder.identity, list(encoder.fields)])
+    return stamps
 
 
 def own_encoder_name(name: str) -> str:
@@ -64,7 +64,7 @@ def inherited_settings(
             path = os.path.normpath(os.path.join(store.root, os.path.expanduser(way or "")))
             if way is None:
                 values.append(value)
-            elif way and os.path.exists(path):
+            elif way and os.path.exists(os.path.dirname(path) if "*" in value else path):  # a pattern of masks
                 architecture = split_architecture(value)[0] if name in MODEL_OPTIONS else None
                 values.append(f"{architecture}:{path}" if architecture else path)
             elif passed_again := [one for one in added.get(name, ()) if public_name(one) == value]:
@@ -88,7 +88,7 @@ def _like(original: Any, values: list[str]) -> Any:
 
 def local_path(name: str, value: str) -> str | None:
     path = split_architecture(value)[1] if name in MODEL_OPTIONS else value
-    if "://" in value or value in ("auto", "none", "folders", "alpha"):
+    if "://" in value or value in (*LABEL_WORDS, "alpha"):
         return None
     return path if (is_list_file(path) if name in _LIST_OPTIONS else is_local(path)) else None
 

@@ -103,5 +103,5 @@ def find_manifest(shards: Store, indexes: Store | None = None) -> tuple[Store, M
 
 def meaning_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """The part of an encoder's identity that must agree for its outputs to be used together."""
-    ignored = ("precision", "fields", "reads", *["model"] * ("weights" in identity))
+    ignored = ("precision", "fields", "reads", "spatial", *["model"] * ("weights" in identity))
     return {key: value for key, value in identity.items() if key not in ignored}
