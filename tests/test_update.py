@@ -513,3 +513,8 @@ def test_an_update_finds_a_pattern_of_masks_again(tmp_path, out):
     write(tmp_path, {"in/a.jpg": picture(0), "masks/a_seg.png": picture(1), "masks/b_seg.png": picture(2)})
     build(tmp_path / "in", out, mask=f"{tmp_path}/masks/*_seg.png")
     assert build(write(tmp_path / "in", {"b.jpg": picture(3)}), out, update=True).samples == 2
+
+
+def test_rows_are_appended_to_a_dataset_whose_caption_files_were_read_whole(photos, out):
+    build(photos, out, caption_per="file")
+    assert build([{"image": picture(99), "caption": "new"}], out, append=True).samples == 13

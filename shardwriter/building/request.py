@@ -19,7 +19,7 @@ from shardwriter.sources import check_tables, open_sources
 from shardwriter.storage import Location, open_store
 
 # Stored options that say how one kind of source is read. An append goes without those that its source cannot follow.
-_FOR_SOME_SOURCES = ("source_type", "image_column", "file_column", "captions", "labels")
+_FOR_SOME_SOURCES = ("source_type", "image_column", "file_column", "rows", "caption_per", "captions", "labels")
 _NO_FINGERPRINT = -1  # of a source that does not list all of its samples in the dataset
 
 
