@@ -397,3 +397,8 @@ def test_a_glob_of_images_finds_their_json(tmp_path, out):
     source = write(tmp_path / "in", {"a.jpg": jpeg(0), "a.json": '{"caption": "a fox"}'})
     build(f"{source}/*.jpg", out)
     assert column(out, "caption") == {"a.jpg": "a fox"}
+
+
+def test_excluding_what_is_left_out_anyway_is_no_slip(tmp_path, out):
+    source = write(tmp_path / "in", {"train/a.jpg": jpeg(0), "val/b.jpg": jpeg(1)})
+    assert build(source, out, exclude="val").samples == 1

@@ -129,6 +129,10 @@ class Listing:
         self.listed[source.name] = listed
         self.fingerprints[source.name] = total % 2**64
         if len(self.fingerprints) == len(self.sources) and taken != room:
+            # A list may name what a source has left out already, such as another split or a folder of masks.
+            for one in self.sources if self._sieve.unmatched() else ():
+                for path in one.other_paths():
+                    self._sieve.takes(one.root, path, -1)
             self._sieve.refuse_idle_lists(self._must_match)
             source.notes["entries of --include or --exclude that match no input"] = self._sieve.unmatched()
 

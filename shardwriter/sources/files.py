@@ -14,6 +14,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format.captions import check_caption_size, read_sidecar
 from shardwriter.format.foreign import Reading
 from shardwriter.format.sample import COMPANIONS
+from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.sources import folders, json_sidecars
 from shardwriter.sources.companions import ONETRAINER_SUFFIXES, WHAT, CompanionFolder
@@ -53,7 +54,7 @@ class FilesSource(Source):
         self._join_tables(files.tables, named)
         if self._joined.has_tables:
             self._refuse_garbled("miss their table", self._images_without(lambda at: bool(self._joined.row(at).stamp)))
-        taken = self._choose(files, count)
+        self._taken = taken = self._choose(files, count)
         self._pair_sidecars(files.sidecars, count)
         self._pair_folders(taken, count)
         count.check(self._own_name)
@@ -70,6 +71,10 @@ class FilesSource(Source):
             self.total = len(taken)
             return self._stream(taken)
         return LazyRecords(len(taken), lambda at: self._record(int(taken[at])))
+
+    def other_paths(self) -> Iterator[str]:
+        others = np.setdiff1d(np.arange(len(self._tree)), self._images[self._taken])
+        return filter(is_image_name, map(self._tree.path, others.data))
 
     def _refuse_garbled(self, outcome: str, names: Iterable[str | None]) -> None:
         """An archive's names in an unknown code page do for telling images apart, and for nothing more."""

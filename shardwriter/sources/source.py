@@ -121,6 +121,10 @@ class Source(ABC):
         """Called once. A sequence, sorted by path, is shuffled as a whole. A stream is read in its
         own order and shuffled within each shard."""
 
+    def other_paths(self) -> Iterable[str]:
+        """Those of files that the source has seen and made no records of."""
+        return ()
+
     def check_unchanged(self) -> None:
         """Called just before a dataset is published. It raises if the source has changed since it was listed."""
         if self.archives:

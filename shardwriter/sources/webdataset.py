@@ -29,10 +29,14 @@ class WebDatasetSource(Source):
         self._store, self._options = store, options
         by_name = {shard.name: shard for shard in shards}
         names, self.split = files_of_split(sorted(by_name), options.split, name)
+        self._other_splits = sorted(by_name.keys() - set(names))
         self._shards = [by_name[one] for one in names]
         self.kind = f"WebDataset of {len(names):,} shard{'s' * (len(names) > 1)}"
         self.notes[f"shards outside the split {self.split}"] = len(shards) - len(names)
         self.paths_may_repeat = False
+
+    def other_paths(self) -> list[str]:
+        return self._other_splits
 
     def records(self) -> Iterator[Record]:
         # On a cluster the images are left where they are, for its workers to read.
