@@ -141,6 +141,7 @@ def test_index_takes_one_split_as_build_does(cli, tmp_path):
     source = write(tmp_path / "in", {name: tarred({"a.png": png(0), "a.txt": name}) for name in names})
     assert "2  shards outside the split train" in cli("index", source).out
     assert sorted(sample["caption"] for sample in Dataset(source)) == names[:2]
+    assert cli("verify", source).status == 0
     assert "--index for a second set" in cli("index", source, "--split", "val").err
     assert cli("index", source, "--split", "val", "--index", tmp_path / "val").status == 0
     assert sorted(sample["caption"] for sample in Dataset(source, index=tmp_path / "val")) == names[2:]

@@ -12,6 +12,7 @@ from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns
 from shardwriter.parallel import map_on_threads, usable_cores
+from shardwriter.sources.splits import canonical, split_of_file
 from shardwriter.storage.litter import is_hidden
 
 _NAMED_SAMPLES = 5
@@ -29,7 +30,10 @@ def verify(dataset: StoredDataset) -> Iterator[str]:
         if data != names.MARKER_TEXT and unsealed(data) is None:
             yield f"{names.LEDGER_FOLDER}{name} is damaged: the dataset loads, but may not update"
     live = set(map(dataset.table.name, shards))
+    split = dataset.manifest.settings.get("split") if dataset.manifest.foreign else None
     for file in sorted(dataset.shards.walk(is_hidden)):
+        if split and canonical(split_of_file(file.name) or "train") != canonical(split):
+            continue
         if file.name.endswith(".tar") and file.name not in live and (dataset.manifest.foreign or "/" not in file.name):
             pending = (names.shard_number(file.name) or -1) >= dataset.manifest.next_shard
             why = " (an unfinished update may have written it)" if pending and not dataset.manifest.foreign else ""

@@ -49,15 +49,20 @@ def split_folders(names: Collection[str]) -> set[str]:
     return splits
 
 
+def split_of_file(path: str) -> str:
+    """Shard files name their split, as in data/train-00000-of-00004.parquet. Empty for one that does not."""
+    # That form is the Hugging Face hub's, where a split can have any name.
+    match = re.search(r"([^/]+)-\d{5}-of-\d{5}", path)
+    if match and match[1] not in ("data", "shard", "part"):
+        return match[1]
+    words = _IN_FILE_NAME.findall(path)
+    return str(words[-1]) if words else ""
+
+
 def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tuple[list[str], str | None]:
-    """Shard files name their split, as in data/train-00000-of-00004.parquet."""
     by_split: dict[str, list[str]] = {}
     for path in paths:
-        # The last form is that of the Hugging Face hub, where a split can have any name.
-        match = re.search(r"([^/]+)-\d{5}-of-\d{5}", path)
-        words = _IN_FILE_NAME.findall(path)
-        name = match[1] if match and match[1] not in ("data", "shard", "part") else words[-1] if words else ""
-        by_split.setdefault(name, []).append(path)
+        by_split.setdefault(split_of_file(path), []).append(path)
     if by_split.keys() == {""} and asked is None:
         return by_split[""], None
     if "" in by_split and len(by_split) > 1:  # beside test.tar, shards without such a name are for training
