@@ -8,7 +8,9 @@ import sys
 import threading
 import time
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from helpers import build, encoded, photo_folder, picture, rejects, stored, tree, write
 
 from shardwriter.building.prepare import Preparer
@@ -303,3 +305,23 @@ def test_a_remote_config_is_read_with_the_storage_options(photos, out, s3, monke
     access = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-secret")
     assert build(photos, out, config=f"{s3.url}/run.toml", storage_options=access).buckets == {"8x8": 12}
+
+
+def test_a_destinations_options_reach_no_source_on_another_kind_of_store(photos, tmp_path):
+    given = []
+
+    class Watched(MemoryFileSystem):
+        protocol = "watched"
+
+        def __init__(self, **options):
+            given.append(options)
+            super().__init__()
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("watched://"))
+
+    fsspec.register_implementation("watched", Watched, clobber=True)
+    fsspec.filesystem("memory").put(str(photos), f"{tmp_path}/in", recursive=True)
+    assert build(f"watched://{tmp_path}/in", f"memory://{tmp_path}/out", storage_options={"token": "x"}).samples == 12
+    assert given == [{}]

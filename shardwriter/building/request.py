@@ -16,7 +16,7 @@ from shardwriter.config import read_config
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.options import CLASSES, BuildOptions, layered
 from shardwriter.sources import check_tables, open_sources
-from shardwriter.storage import Location, open_store
+from shardwriter.storage import Location, OptionsFor, open_store
 
 # Stored options that say how one kind of source is read. An append goes without those that its source cannot follow.
 _FOR_SOME_SOURCES = ("source_type", "image_column", "file_column", "rows", "caption_per", "captions", "labels")
@@ -42,7 +42,10 @@ class Request:
             stored = references.inherited_settings(self.old_settings, ways, given, self._added, self.store)
             source_name = self._old_inputs.get("source_name") if len(old.sources) == 1 else None
             self._stored, given = carry_over.carried_over(stored, given, self._added, source_name)
-        options = self.options = BuildOptions.parse(given, self._stored)
+        options = BuildOptions.parse(given, self._stored)
+        if self.store.remote and options.storage_options and options.source_storage_options is None:
+            options = replace(options, source_storage_options=OptionsFor(self.store.url, options.storage_options))
+        self.options = options
         geometry = geometry_of(options)
         self.settings = references.public_settings(options)
         self._paths = references.ways_back(options, self.store)

@@ -8,9 +8,24 @@ from shardwriter.errors import OptionError
 from shardwriter.storage.local import LocalStore
 from shardwriter.storage.store import File, Store, redact
 
-__all__ = ["File", "LocalStore", "Location", "Store", "open_store", "read_location", "redact"]
+__all__ = ["File", "LocalStore", "Location", "OptionsFor", "Store", "open_store", "read_location", "redact"]
 
 Location = str | os.PathLike[str]
+
+_SAME_STORE = {"s3a": "s3", "gcs": "gs", "https": "http", "abfss": "abfs", "az": "abfs"}
+
+
+class OptionsFor(dict[str, Any]):
+    """Options that only stores of the same kind as `url` get, so that a bucket's keys reach no other service."""
+
+    def __init__(self, url: str = "", options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(options or {})
+        self.kind = _kind_of(url)
+
+
+def _kind_of(url: str) -> str:
+    protocol = url.partition("://")[0].rpartition("::")[2]
+    return _SAME_STORE.get(protocol, protocol)
 
 
 def open_store(location: Location, options: Mapping[str, Any] | None = None) -> Store:
@@ -20,6 +35,8 @@ def open_store(location: Location, options: Mapping[str, Any] | None = None) -> 
         return LocalStore(url)
     from shardwriter.storage.remote import RemoteStore  # fsspec is slow to import
 
+    if isinstance(options, OptionsFor) and options.kind != _kind_of(url):
+        options = None
     return RemoteStore(url, options or {})
 
 
