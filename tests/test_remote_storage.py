@@ -455,3 +455,19 @@ assert os.wait()[1] == 0 and store.read("a.tar") == b"0123456789"
 @at("http")
 def test_a_forked_child_reads_although_fsspec_keeps_its_parents_loop(place):
     subprocess.run([sys.executable, "-c", FORKING, place.store.url], check=True)
+
+
+@pytest.mark.parametrize("wording", [lambda time: time, str])
+def test_a_version_that_listings_word_in_another_way_is_no_change(tmp_path, monkeypatch, wording):
+    memory = fsspec.filesystem("memory")
+    memory.pipe(f"{tmp_path}/a", b"one")
+    info = type(memory).info
+    monkeypatch.setattr(
+        type(memory), "info", lambda fs, path: info(fs, path) | {"created": wording(info(fs, path).get("created"))}
+    )
+    store = open_store(f"memory://{tmp_path}")
+    (file,) = store.walk()
+    assert store.pinned(file).read("a") == b"one"
+    memory.pipe(f"{tmp_path}/a", b"two")
+    with pytest.raises(ChangedError):
+        store.pinned(file).read("a")

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import Counting, build, column, jpeg, keys_of, photo_folder, rejects, stored, tarred, tree, write
+from helpers import Counting, build, column, jpeg, keys_of, photo_folder, picture, rejects, stored, tarred, tree, write
 
 from shardwriter.errors import BuildError, DatasetError, OptionError
 from shardwriter.loaders import Dataset, DropCaption, Loader

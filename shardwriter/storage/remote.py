@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from typing import IO, Any, Self, TypeVar
 
@@ -185,8 +186,16 @@ class RemoteStore(Store):
         now = self.stat(name)
         if now is None:
             raise self._changed(name, "has been deleted")
-        if now.size != listed.size or listed.version not in (0, now.version):
+        if now.size != listed.size or (listed.version not in (0, now.version) and not self._lists_as(name, listed)):
             raise self._changed(name)
+
+    def _lists_as(self, name: str, listed: File) -> bool:
+        """A back end may word a file's version in one way in a listing, and in another when asked for that file."""
+        if self._backend.lists_flat or self._http:
+            return False
+        folder, _, own_name = Store._path(self, name).rpartition("/")
+        entries = self.above(folder)._list("")
+        return any(one["name"].rpartition("/")[2] == own_name and _version(one) == listed.version for one in entries)
 
     def read(self, name: str) -> bytes:
         return self._get(name, None)
@@ -343,8 +352,9 @@ def _tag(info: Info) -> object:
 
 
 def _version(info: Info) -> int:
-    """Listings and answers differ in whether they quote an ETag, or call it weak."""
-    tag = str(info.get("generation") or _tag(info)).removeprefix("W/").strip('"')
+    """Listings and answers differ in whether they quote an ETag, or call it weak, and in how they give a time."""
+    value = info.get("generation") or _tag(info)
+    tag = str(value.timestamp() if isinstance(value, datetime) else value).removeprefix("W/").strip('"')
     return xxhash.xxh3_64_intdigest(tag.encode(errors="replace")) or 1
 
 
