@@ -37,7 +37,7 @@ Made = list[Batch | Exception]
 class _Task(NamedTuple):
     opened: OpenStretch
     steps: range
-    decoded_bytes: int  # what the index lets one expect, before any transform
+    first_batch_bytes: int  # what the index lets one expect, before any transform
     memory_bytes: float
 
 
@@ -94,8 +94,8 @@ class Delivery:
         while first < len(sizes):
             steps = min(int(TASK_BYTES / (largest * self._growth)), most_steps) if self._growth_known else 1
             stop = min(first + max(1, steps), len(sizes))
-            expected = sum(decoded_bytes[first:stop])
-            yield _Task(opened, range(first, stop), expected, expected * self._growth + sum(working_bytes[first:stop]))
+            memory_bytes = sum(decoded_bytes[first:stop]) * self._growth + sum(working_bytes[first:stop])
+            yield _Task(opened, range(first, stop), decoded_bytes[first], memory_bytes)
             first = stop
 
     def _within_budget(
@@ -120,15 +120,15 @@ class Delivery:
 
     def _make(self, assemble: Assemble, device: torch.device | None, task: _Task) -> Made:
         made: Made = []
-        made_bytes = 0
         try:
             for step in task.steps:
                 batch = task.opened.batch(step, assemble)
-                made_bytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors_of(batch))
+                if not made:  # measuring every batch would slow small ones
+                    made_bytes = sum(tensor.numel() * tensor.itemsize for tensor in tensors_of(batch))
+                    self._growth = max(self._growth, made_bytes / task.first_batch_bytes)
                 made.append(pinned(batch, device) if device and device.type == "cuda" else batch)
         except Exception as error:  # The batches before it are sound, and are delivered first.
             made.append(error)
-        self._growth = max(self._growth, made_bytes / task.decoded_bytes)
         return made
 
 

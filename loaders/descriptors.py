@@ -29,15 +29,12 @@ def kept_open(store: LocalStore, name: str, checksum: int) -> Descriptor | None:
     identity = store.root, name, checksum
     if descriptor := _kept.get(identity):
         return descriptor
-    limit = _limit()
-    if len(_kept) >= limit // 4:
-        return None
     try:
         descriptor = Descriptor(store.open_descriptor(name))
     except StorageError:
         return None
-    # The kernel gives out the lowest free number, so this shows when the trainer has many files open itself.
-    if descriptor.number >= limit // 2:
+    # The kernel gives out the lowest free number, so the upper half stays free, whoever has filled the lower.
+    if descriptor.number >= _limit() // 2:
         return None
     _kept[identity] = descriptor
     return descriptor
