@@ -18,6 +18,7 @@ from shardwriter.imaging import codec, formats
 from shardwriter.imaging.buckets import nearest
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.private import without_metadata
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Content
 
@@ -100,6 +101,8 @@ class Preparer:
             data = content.members[member]
             if name in ("conditioning.png", "mask.png") and not unchanged:
                 data = companions.fitted(name.removesuffix(".png"), member, data, picture, placement, self.geometry)
+            else:
+                data = without_metadata(data, member)
             if name in self.layout.encoded_members and not content.finished:
                 raise Rejected(
                     "extra member", f"its own {member} would take the place of an encoder's; --drop leaves it out"

@@ -4,6 +4,7 @@
 suffixes. `sources/shards.py` gives those suffixes to members that have other ones.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -99,6 +100,16 @@ def kept_metadata(record: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _without_place(value) for key, value in record.items() if key not in dropped and not _is_place(key)}
 
 
+def json_without_places(text: bytes) -> bytes:
+    """JSON that is kept as text. It is written anew only if it says where the photo was taken."""
+    try:
+        value = parse_json(text.decode("utf-8-sig"))
+    except ValueError:
+        return text
+    kept = _without_place(value)
+    return text if kept == value else json.dumps(kept).encode()
+
+
 def _without_place(value: Any) -> Any:
     if isinstance(value, dict):
         return kept_metadata(value)
@@ -110,7 +121,7 @@ def _without_place(value: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _is_place(key: object) -> bool:
     """EXIF, and the keys under which exiftool and Google Photos write where a photo was taken."""
-    return bool(re.match(r"(?:\w+:)?(?:gps|geodata)|exif", str(key), re.IGNORECASE))
+    return bool(re.match(r"(?:[\w-]+:)?(?:gps|geodata)|exif", str(key), re.IGNORECASE))
 
 
 def original_size(record: Mapping[str, Any]) -> tuple[int, int] | None:

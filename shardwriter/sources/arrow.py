@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwriter.errors import BuildError, OptionError, import_extra, one_line
 from shardwriter.format import cells, columns
-from shardwriter.format.foreign import kept_metadata, original_size
+from shardwriter.format.foreign import json_without_places, kept_metadata, original_size
 from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.options import BuildOptions
 from shardwriter.sources.iterable import IterableSource
@@ -65,6 +65,8 @@ class _RowsSource(IterableSource):
             item["label"] = self._ids[label] if isinstance(label, int) and label < len(self._ids) else label
             row.pop(self._label, None)
         # Where Hugging Face has read WebDataset shards, their JSON is a column.
+        if isinstance(row.get("json"), str):
+            row["json"] = json_without_places(row["json"].encode()).decode()
         record = row["json"] if isinstance(row.get("json"), dict) else row
         return _Row(item | {"metadata": kept_metadata(row)}, original_size(record))
 

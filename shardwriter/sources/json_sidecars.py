@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from shardwriter.errors import Rejected
 from shardwriter.format import foreign
@@ -11,6 +12,8 @@ from shardwriter.sources.sidecars import Sidecar, Sidecars
 
 _PROBED = 64
 _REMOTE_READS = 32
+# In shards and tables these are data that somebody chose to publish. Beside a photo, a program has put them there.
+_COORDINATES = ("latitude", "longitude", "lat", "lon", "lng")
 
 
 def describe(sidecar: Sidecar, reading: foreign.Reading, captions: list[str]) -> foreign.Description:
@@ -21,6 +24,7 @@ def describe(sidecar: Sidecar, reading: foreign.Reading, captions: list[str]) ->
         record = foreign.parse_record(sidecar.read(), sidecar.path)
     except Rejected as rejected:
         raise Rejected(rejected.reason, f"{rejected.detail}; --captions none ignores JSON beside images") from None
+    record = _without_coordinates(record)
     if reading.caption_column in (None, "none"):
         described = foreign.describe_record(record, reading, captions)
         return described._replace(captions=captions or described.captions)
@@ -49,3 +53,9 @@ def read_labels(count: int, sidecars: Sidecars, reading: foreign.Reading) -> lis
     if reading.label_column is None and set(labels_at(range(0, count, max(1, count // _PROBED)))) <= {None}:
         return []
     return labels_at(range(count))
+
+
+def _without_coordinates(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_coordinates(one) for key, one in value.items() if key.lower() not in _COORDINATES}
+    return [_without_coordinates(one) for one in value] if isinstance(value, list) else value

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, groupby, islice
 
 from shardwriter.errors import DamagedError, Rejected
-from shardwriter.format.foreign import Description, Reading
+from shardwriter.format.foreign import Description, Reading, json_without_places
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.options import BuildOptions
 from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
@@ -20,6 +20,7 @@ from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden_path
 
 _SNIFFED_MEMBERS = 60
+_CAMERA_RECORDS = frozenset(["exif", "xmp", "exif.json"])
 _SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10  # up to these sizes, reading at once beats coming back for it
 
 
@@ -88,6 +89,10 @@ def _scan(store: Store, options: BuildOptions, by_range: bool, shard: File) -> I
             notes = samples.notes
             for sample in samples:
                 count += 1
+                if isinstance(sample, ShardSample):
+                    for suffix in _CAMERA_RECORDS.intersection(sample.others):
+                        del sample.others[suffix]
+                        notes[f"{suffix} members dropped, which may say where a photo was taken"] += 1
                 yield _record(shard, sample)
     except DamagedError as error:
         cause = str(error).removeprefix(where)
@@ -106,4 +111,5 @@ def _record(shard: File, sample: ShardSample | BadSample) -> Record:
 
 def _load(image: Member, others: Mapping[str, Member], described: Description) -> Content:
     members = {suffix: member.content() for suffix, member in others.items()}
+    members |= {suffix: json_without_places(data) for suffix, data in members.items() if suffix.endswith(".json")}
     return Content(image.content(), described.captions, members, described.metadata, described.original_size)

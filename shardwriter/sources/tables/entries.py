@@ -40,7 +40,8 @@ def entries_of(rows: Rows, table: Table, kind: str, header: Sequence[str] = ()) 
                 class_of(row)
         except Rejected:
             label = None  # several labels to an image, or a score: that is metadata
-    others = {name: parse for name, parse in convert.items() if name != label}
+    # img2dataset's tables hold each photo's EXIF, which may say where it was taken.
+    others = {name: parse for name, parse in convert.items() if name != label and name.lower() != "exif"}
     if table.option == "captions" and not (caption or tags or label or table.options.caption_column):
         _refuse_unclaimed_text(next(iter(rows())), others, table)
 

@@ -1,0 +1,50 @@
+"""Inputs in which a caption, a label or a position could end up where it does not belong."""
+
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import build, encoded, jpeg, picture, tarred, tree, write
+from PIL import ExifTags, Image
+
+from shardwriter.loaders import Dataset
+
+
+def located(seed):
+    exif = Image.Exif()
+    exif.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSMapDatum] = "SECRET"
+    return encoded(picture(seed), exif=exif)
+
+
+def holds_a_position(dataset):
+    return any(b"SECRET" in data for data in tree(dataset).values())
+
+
+def label_names(dataset):
+    return {sample["source"]: sample["label_name"] for sample in Dataset(dataset, fields=["source", "label_name"])}
+
+
+def parquet(rows, **schema_metadata):
+    table = pyarrow.Table.from_pylist(rows).replace_schema_metadata(schema_metadata)
+    pyarrow.parquet.write_table(table, file := io.BytesIO())
+    return file.getvalue()
+
+
+EXIF = json.dumps({"GPS GPSLatitude": "SECRET"})
+POSITIONS = {
+    "second picture": {"0.tar": tarred({"a.jpg": jpeg(0), "a.original.jpg": located(0), "a.cls": "1"})},
+    "second column": {"0.parquet": parquet([{"image": jpeg(0), "original": located(0)}])},
+    "json as text": {"0.parquet": parquet([{"image": jpeg(0), "json": json.dumps({"exif": EXIF, "n": 1})}])},
+    "other members": {"0.tar": tarred({"a.jpg": jpeg(0), "a.meta.json": f'{{"exif": {EXIF}}}', "a.xmp": "SECRET"})},
+    "table": {"a.jpg": jpeg(0), "metadata.parquet": parquet([{"file_name": "a.jpg", "text": "a", "exif": EXIF}])},
+    "exiftool": {"a.jpg": jpeg(0), "a.json": '{"XMP-exif:GPSLatitude": "SECRET"}'},
+    "sidecar": {"a.jpg": jpeg(0), "a.json": '{"location": {"latitude": "SECRET"}}'},
+}
+
+
+@pytest.mark.parametrize("case", POSITIONS)
+def test_no_position_is_stored(tmp_path, out, case):
+    source = write(tmp_path / "in", POSITIONS[case])
+    assert (holds_a_position(source), build(source, out).samples, holds_a_position(out)) == (True, 1, False)
