@@ -6,7 +6,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import build, encoded, jpeg, picture, tarred, tree, write
+from helpers import build, encoded, jpeg, picture, rejects, stored, tarred, tree, write
 from PIL import ExifTags, Image
 
 from shardwriter.loaders import Dataset
@@ -48,3 +48,11 @@ POSITIONS = {
 def test_no_position_is_stored(tmp_path, out, case):
     source = write(tmp_path / "in", POSITIONS[case])
     assert (holds_a_position(source), build(source, out).samples, holds_a_position(out)) == (True, 1, False)
+
+
+@pytest.mark.parametrize("compression", ["", "gz"])
+def test_an_image_that_comes_twice_keeps_its_own_caption(tmp_path, out, compression):
+    twice = [("a.jpg", jpeg(0)), ("a.txt", "first"), ("b.jpg", jpeg(2)), ("a.jpg", jpeg(1)), ("a.txt", "second")]
+    build(write(tmp_path, {"pack": tarred(twice, compression)}) / "pack", out)
+    assert (stored(out)["a.jpg"]["raw"]["jpg"], stored(out)["a.jpg"]["caption"]) == (jpeg(0), "first")
+    assert rejects(out)["a.jpg"]["reason"] == "duplicate id"

@@ -57,13 +57,13 @@ class ByName:
         self._files.append(file)
         self._preferred.append(preferred)
 
-    def find(self, codes: np.ndarray) -> np.ndarray:
-        """The file for each name's `string_code`, or -1. Of several, it is the last preferred one: a file that
-        was appended to a tar replaces the earlier one."""
+    def find(self, codes: np.ndarray, earliest: bool = False) -> np.ndarray:
+        """The file for each name's `string_code`, or -1. Of several, it is the last preferred one, since a file that
+        was appended to a tar replaces the earlier one, or else the `earliest`."""
         if not self._files:
             return np.full(len(codes), -1, np.int32)
         own = np.frombuffer(self._codes, np.uint64)
-        order = np.lexsort((np.frombuffer(self._preferred, np.int8), own))
+        order = np.lexsort((-self.files if earliest else self.files, np.frombuffer(self._preferred, np.int8), own))
         at = order[own.searchsorted(codes, side="right", sorter=order) - 1]
         return np.where(own[at] == codes, self.files[at], -1).astype(np.int32)
 
@@ -93,7 +93,16 @@ def pair(
     if kinds:
         names = name_codes(tree, images, form or str)
         stems = name_codes(tree, images, (lambda path: stem_of(form(path))) if form else stem_of)
+        # Of an image that an archive holds twice, the first is built, and so it gets the first sidecar.
+        twice = np.flatnonzero(names[:-1] == names[1:])
         for number, kind in enumerate(kinds):
-            own = kind.find(names)  # a.jpg.txt comes before a.txt, so that a.jpg and a.png can differ
-            found[:, number] = np.where(own >= 0, own, kind.find(stems))
+            found[:, number] = _own_or_shared(kind, names, stems, earliest=False)
+            if len(twice):
+                found[twice, number] = _own_or_shared(kind, names[twice], stems[twice], earliest=True)
     return found
+
+
+def _own_or_shared(kind: ByName, names: np.ndarray, stems: np.ndarray, earliest: bool) -> np.ndarray:
+    """a.jpg.txt comes before a.txt, so that a.jpg and a.png can differ."""
+    own = kind.find(names, earliest)
+    return np.where(own >= 0, own, kind.find(stems, earliest))
