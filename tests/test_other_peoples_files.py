@@ -56,3 +56,9 @@ def test_an_image_that_comes_twice_keeps_its_own_caption(tmp_path, out, compress
     build(write(tmp_path, {"pack": tarred(twice, compression)}) / "pack", out)
     assert (stored(out)["a.jpg"]["raw"]["jpg"], stored(out)["a.jpg"]["caption"]) == (jpeg(0), "first")
     assert rejects(out)["a.jpg"]["reason"] == "duplicate id"
+
+
+@pytest.mark.parametrize("names", [["B-52", "F-16", "F-22"], ["class_1", "class_2"]])
+def test_tars_whose_numbers_are_part_of_a_class(tmp_path, out, names):
+    source = write(tmp_path / "in", {f"{name}.tar": tarred({f"{name}/a.jpg": jpeg(0)}) for name in names})
+    assert build(source, out).class_names == names

@@ -139,7 +139,9 @@ class FilesSource(Source):
         archives = tree.archive_folders
         insists = options.labels in ("folders", "subfolders") or options.source_type == "kohya"
         if not insists and options.split not in archives:
-            parts = folders.without_shard_numbers(parts, archives)
+            numbered, parts = parts, folders.without_shard_numbers(parts, archives)
+            if parts is not numbered and options.labels == "auto":
+                self.notes["numbered tars taken for shards, which --labels folders would make classes"] = len(archives)
         self._parts, self.split = folders.in_split(parts, options.split, self.name)
         self._folders = dict.fromkeys(self._parts, folders.Folder())
         if options.source_type == "kohya":

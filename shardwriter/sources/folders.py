@@ -34,7 +34,10 @@ def without_shard_numbers(parts: Parts, archives: Collection[str]) -> Parts:
         *above, name = archive.split("/")
         if not re.fullmatch(r"n\d{8}", name):
             plain[archive] = (*above, _SHARD_NUMBER.sub("", name))
-    if len(set(plain.values())) == len(plain):
+    series: dict[tuple[str, ...], list[str]] = {}
+    for archive, form in plain.items():
+        series.setdefault(form, []).append(archive.rpartition("/")[2])
+    if len(series) == len(plain) or not all(map(_is_series_of_shards, series.values())):
         return parts
     renamed = dict(parts)
     for folder, some in parts.items():
@@ -43,6 +46,18 @@ def without_shard_numbers(parts: Parts, archives: Collection[str]) -> Parts:
                 repeats_its_name = some[depth : depth + 1] == [some[depth - 1]]  # 000.tar holds 000/
                 renamed[folder] = [*filter(None, above_and_name), *some[depth + repeats_its_name :]]
     return renamed
+
+
+def _is_series_of_shards(names: list[str]) -> bool:
+    """Shards are counted, and F-16 beside F-22 is not. Nor is class_1 a shard."""
+    if len(names) == 1:
+        return True
+    if re.search("class|label|categor", names[0], re.IGNORECASE):
+        return False
+    numbers = [re.findall(r"\d+", re.sub(r"[_-]of[_-]\d+", "", name))[-1:] or ["0"] for name in names]
+    counted = sorted(int(number) for (number,) in numbers)
+    is_padded = any(len(number) > 2 and number.startswith("0") for (number,) in numbers)
+    return is_padded or counted == list(range(counted[0], counted[0] + len(names)))
 
 
 def in_split(parts: Parts, asked: str | None, source: str) -> tuple[Parts, str | None]:
