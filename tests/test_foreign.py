@@ -78,7 +78,7 @@ def random_shards(chance):
     options |= {"caption_per": "line"} if lines else {}
     if caption_in in ("json:a.b", "en.cap", "c.json"):
         options["caption_column"] = {"json:a.b": "a.b", "en.cap": "en", "c.json": "c.json"}[caption_in]
-    if label_in in ("json:a.kind", "id"):
+    if label_in in ("json:a.kind", "id") or (names and label_in == "json:label"):
         options["label_column"] = label_in.removeprefix("json:")
 
     def put(members, record, place, value):
@@ -158,9 +158,9 @@ def test_an_index_keeps_its_options_and_class_numbers_through_updates(cli, tmp_p
     cli("index", source)
     assert "another --caption-column" in cli("index", source, "--caption-column", "alt").err
     cli("index", source, "--caption-column", "alt", "--label-column", "kind", "--update")
-    assert seen() == [("a cat", "cat", 1), ("a dog", "dog", 0)]
+    assert seen() == [("a cat", "cat", 0), ("a dog", "dog", 1)]
     cli("index", write(source, {"0.tar": shard("ant")}), "--update")
-    assert seen() == [("a ant", "ant", 2), ("a cat", "cat", 1), ("a dog", "dog", 0)]
+    assert seen() == [("a ant", "ant", 2), ("a cat", "cat", 0), ("a dog", "dog", 1)]
 
 
 def test_a_key_twice_side_by_side_loses_nothing_uncounted(both, tmp_path, out):

@@ -6,9 +6,10 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import build, encoded, jpeg, picture, rejects, stored, tarred, tree, write
+from helpers import build, column, encoded, jpeg, picture, rejects, stored, tarred, tree, write
 from PIL import ExifTags, Image
 
+from shardwriter.errors import OptionError
 from shardwriter.loaders import Dataset
 
 
@@ -62,3 +63,36 @@ def test_an_image_that_comes_twice_keeps_its_own_caption(tmp_path, out, compress
 def test_tars_whose_numbers_are_part_of_a_class(tmp_path, out, names):
     source = write(tmp_path / "in", {f"{name}.tar": tarred({f"{name}/a.jpg": jpeg(0)}) for name in names})
     assert build(source, out).class_names == names
+
+
+def labelled_shard(*labels):
+    return tarred([pair for n, one in enumerate(labels) for pair in ((f"{n}.jpg", jpeg(n)), (f"{n}.cls", one))])
+
+
+def test_the_splits_of_shards_number_their_classes_alike(cli, tmp_path, out):
+    source = write(
+        tmp_path / "in", {"train-0.tar": labelled_shard("red", "7"), "val-0.tar": labelled_shard("blue", "red")}
+    )
+    for split in ("train", "val"):
+        assert build(source, out / split, split=split).class_names == ["7", "blue", "red"]
+    assert label_names(out / "train") == {"train-0.tar/0.jpg": "red", "train-0.tar/1.jpg": "7"}
+    cli("index", source, "--split", "val")
+    assert [(one["label_name"], int(one["label"])) for one in Dataset(source)] == [("blue", 1), ("red", 2)]
+
+
+def test_a_name_after_bare_numbers_does_not_share_one_of_them(tmp_path, out):
+    items = [{"id": str(label), "image": jpeg(0), "label": label} for label in (0, 1, "owl")]
+    with pytest.raises(OptionError, match="--class-names"):
+        build(items, out)
+    build(items, out, class_names=write(tmp_path, {"names.txt": "cat\ndog\nowl"}) / "names.txt")
+    assert label_names(out) == {"0": "cat", "1": "dog", "owl": "owl"}
+
+
+def test_whole_numbers_with_a_point_and_names_in_json(tmp_path, out):
+    build(write(tmp_path / "in", {"0.tar": labelled_shard("2.0", "0.0")}), out)
+    assert column(out, "label") == {"0.tar/0.jpg": 2, "0.tar/1.jpg": 0}
+    source = write(tmp_path / "json", {"0.tar": tarred({"a.jpg": jpeg(0), "a.json": '{"class": "owl"}'})})
+    assert (
+        "images without a label, for which --label-column class would give one" in build(source, tmp_path / "a").notes
+    )
+    assert build(source, tmp_path / "b", label_column="class").class_names == ["owl"]

@@ -43,6 +43,7 @@ class Classes:
         self._names = {**stored, **present, **listed.names}
         self._everything = list(listed.names or present)
         self._subset = None if options.classes is None else self._parse_subset(options.classes)
+        self._has_bare_numbers = False
         self._keep = options.keep_labels
         numbered = self._everything
         if listed.form != "dataset" and not options.keep_labels:
@@ -60,9 +61,15 @@ class Classes:
         if label is None:
             return (NO_LABEL, "") if self._subset is None else None
         if isinstance(label, int) and not self._everything and not self._numbers:  # classes without names
+            self._has_bare_numbers = True
             if self._subset is None or self._keep:
                 return (label, "") if self._takes(str(label)) else None
             return (self._subset[str(label)], "") if self._takes(str(label)) else None
+        if self._has_bare_numbers:
+            raise OptionError(
+                f"the labels are numbers and then the name {label!r}, which would share a number with one of them: "
+                "list the classes with --class-names, or pass --labels none"
+            )
         class_id = self._listed_id(label) if self._listed.names else str(label)
         if not self._takes(class_id):
             return None

@@ -30,8 +30,10 @@ from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.progress import Progress
 from shardwriter.sources.own import refuse_datasets_inside
 from shardwriter.sources.patterns import is_pattern, matching
+from shardwriter.sources.source import in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import TAR_SUFFIX
+from shardwriter.sources.webdataset import labels_in
 from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden, is_litter
 from shardwriter.storage.store import LEASE
@@ -75,7 +77,7 @@ def index_folder(
     chosen, split = files_of_split(sorted(file.name for file in files), options.split, shards.name)
     left_out[f"shards outside the split {split}"] = len(files) - len(chosen)
     by_name = {file.name: file for file in files}
-    files = [by_name[name] for name in chosen]
+    files, other_splits = [by_name.pop(name) for name in chosen], sorted(by_name.values())
     settings: dict[str, Any] = {"split": split, "reading": asdict(reading)}
 
     with indexes.lock():
@@ -94,7 +96,11 @@ def index_folder(
                 notes[file] = note
                 progress.advance()
         same_labels = old and old.settings.get("reading", {}).get("label_column") == reading.label_column
-        classes = _number_classes(indexes, notes, files, old.class_ids if old and same_labels else [])
+        classes: list[str] = []
+        if named := {name for file in files for name in notes[file]["classes"]}:
+            named |= labels_in(shards, other_splits, options)
+            classes = list(dict.fromkeys([*(old.class_ids if old and same_labels else ()), *in_order(named)]))
+            _renumber(indexes, notes, classes)
         source = "WebDataset, indexed in place" + (f", split {split}" if split else "")
         manifest, published = _edition(shards, [notes[file] for file in files], settings, classes, source, left_out)
         write_edition(indexes, published)
@@ -183,22 +189,18 @@ def _write_index(indexes: Store, file: File, index: Index, note: Note) -> None:
     indexes.write(_note_name(file), sealed(pack(note)))
 
 
-def _number_classes(indexes: Store, notes: dict[File, Note], files: Sequence[File], kept: Sequence[str]) -> list[str]:
-    """Each shard is scanned alone, and numbers its classes by itself. This gives all one numbering, as `build`
-    does: the `kept` ones first, and the others as they appear."""
-    named = [name for file in files for name in notes[file]["classes"]]
-    numbers = {name: number for number, name in enumerate(dict.fromkeys([*kept, *named] if named else []))}
-    for file in files:
-        note = notes[file]
-        if numbers and note["labelled"] and not note["classes"]:
-            raise mixed_labels("these shards", named[0])
+def _renumber(indexes: Store, notes: dict[File, Note], classes: Sequence[str]) -> None:
+    """Each shard is scanned alone, and numbers its classes by itself. This gives all one numbering."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    for file, note in notes.items():
+        if note["labelled"] and not note["classes"]:
+            raise mixed_labels("these shards", classes[-1])
         if any(numbers[name] != number for name, number in note["classes"].items()):
             index = Index.read(indexes, file.name, note["entry"][_INDEX_CHECKSUM])
             rows, renumbered = index.rows.copy(), {number: numbers[name] for name, number in note["classes"].items()}
             rows["label"] = [renumbered.get(label, NO_LABEL) for label in rows["label"].tolist()]
             note["classes"] = {name: numbers[name] for name in note["classes"]}
             _write_index(indexes, file, replace(index, rows=rows), note)
-    return list(numbers)
 
 
 def _edition(

@@ -151,5 +151,5 @@ def _index(shard: str, rows: list[_Row], where: str) -> tuple[Index, dict[str, s
 def mixed_labels(where: str, name: str) -> OptionError:
     return OptionError(
         f"the labels in {where} are both numbers and names, such as {name!r}: "
-        "choose others with --label-column, or pass --label-column none"
+        "pass --label-column none, or use `shardwriter build`, which takes them all for names"
     )

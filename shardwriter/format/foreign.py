@@ -212,16 +212,20 @@ def _record_label(record: Mapping[str, Any], reading: Reading) -> int | str | No
         return None
     if reading.label_column is not None:
         return _label(lookup(record, reading.label_column))
-    for key in _keys_among(tuple(record), _LABEL_KEYS):
-        with suppress(Rejected):  # several labels to an image, or a score: that is metadata
-            return _label(record[key])
-    return None
+    key = usual_label_key(record)
+    # Numbering names means reading every sample ahead, which the user has to ask for.
+    return None if key is None or isinstance(record[key], str) else _label(record[key])
+
+
+def usual_label_key(record: Mapping[str, Any]) -> str | None:
+    """Several labels to an image, or a score, are metadata."""
+    return next((key for key in _keys_among(tuple(record), _LABEL_KEYS) if cells.is_label(record[key])), None)
 
 
 def _label(value: Any) -> int | str | None:
     if isinstance(value, str):
-        if re.fullmatch(r"\s*-?\d{1,18}\s*", value):
-            return cells.label(int(value))
+        if number := re.fullmatch(r"\s*(-?\d{1,18})(?:\.0*)?\s*", value):
+            return cells.label(int(number[1]))
         if re.fullmatch(r"\s*\d+(?:[\s,]+\d+)+\s*", value):
             raise Rejected("bad record", f"its label is several numbers, {value!r:.60}: pass --label-column none")
     return cells.label(value)

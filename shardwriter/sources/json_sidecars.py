@@ -43,7 +43,12 @@ def read_labels(count: int, sidecars: Sidecars, reading: foreign.Reading) -> lis
     def label_at(at: int) -> int | str | None:
         sidecar = next((one for one in sidecars.of(at) if one.is_json), None)
         try:
-            return describe(sidecar, reading, []).label if sidecar else None
+            if sidecar is None:
+                return None
+            described = describe(sidecar, reading, [])
+            if reading.label_column is None and (key := foreign.usual_label_key(described.record)):
+                return foreign.describe_record(described.record, replace(reading, label_column=key)).label
+            return described.label
         except Rejected:  # its image is rejected when it is loaded
             return None
 

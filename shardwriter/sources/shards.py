@@ -208,6 +208,7 @@ class ShardSamples:
             raise OptionError(f"{key} in {self._shard}: {error}") from None
         if image:
             self._note_captions(described.captions, members)
+            self._note_label(described)
         return ShardSample(key, image, texts, members, described)
 
     def _duplicate(self, key: str, detail: str) -> BadSample:
@@ -257,6 +258,12 @@ class ShardSamples:
         if not captions and self._reading.caption_column is None:
             for suffix in (one for one in others if one.endswith(".txt")):
                 self.notes[f"images without a caption, for which --caption-column {suffix} would give one"] += 1
+
+    def _note_label(self, described: Description) -> None:
+        if described.label is None and self._reading.label_column is None:
+            key = foreign.usual_label_key(described.record)
+            if key and isinstance(described.record[key], str):
+                self.notes[f"images without a label, for which --label-column {key} would give one"] += 1
 
 
 def _first_groups(groups: Iterator[_Group]) -> tuple[list[_Group], DamagedError | None]:

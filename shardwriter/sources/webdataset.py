@@ -1,18 +1,19 @@
 """Other people's WebDataset shards, such as img2dataset's."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby, islice
 
 from shardwriter.errors import DamagedError, Rejected
-from shardwriter.format.foreign import Description, Reading, json_without_places
+from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.options import BuildOptions
+from shardwriter.parallel import map_on_threads
 from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
-from shardwriter.sources.source import Content, Record, Source
+from shardwriter.sources.source import Content, Record, Source, in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_now, read_span
 from shardwriter.sources.trees.tree import Read
@@ -30,6 +31,7 @@ class WebDatasetSource(Source):
         self._store, self._options = store, options
         by_name = {shard.name: shard for shard in shards}
         names, self.split = files_of_split(sorted(by_name), options.split, name)
+        self._every_shard = shards
         self._other_splits = sorted(by_name.keys() - set(names))
         self._shards = [by_name[one] for one in names]
         self.kind = f"WebDataset of {len(names):,} shard{'s' * (len(names) > 1)}"
@@ -40,6 +42,25 @@ class WebDatasetSource(Source):
         return self._other_splits
 
     def records(self) -> Iterator[Record]:
+        if self._options.labels != "none" and self._has_named_labels():
+            labels = labels_in(self._store, self._every_shard, self._options)
+            self.classes = {name: name for name in in_order(labels)}
+        return self._stream()
+
+    def _has_named_labels(self) -> bool:
+        named = self._options.label_column
+        if named == "none":
+            return False
+        if not named and all(
+            suffixes.isdisjoint(LABEL_MEMBERS) for suffixes in sniff(self._store, self._shards).values()
+        ):
+            return False
+        with closing(_scan(self._store, self._options, True, self._shards[0])) as found:
+            return any(
+                isinstance(one, Record) and isinstance(one.label, str) for one in islice(found, _SNIFFED_MEMBERS)
+            )
+
+    def _stream(self) -> Iterator[Record]:
         # On a cluster the images are left where they are, for its workers to read.
         scan = partial(_scan, self._store, self._options, self.map_files is not None or not self._store.remote)
         for found in chain.from_iterable((self.map_files or map)(scan, self._shards)):
@@ -47,6 +68,16 @@ class WebDatasetSource(Source):
                 yield found
             else:
                 self.notes.update(found)
+
+
+def labels_in(store: Store, shards: Sequence[File], options: BuildOptions) -> set[str]:
+    """Names are numbered in sorted order over every split, so that all splits number their classes alike."""
+
+    def of_shard(shard: File) -> set[str]:
+        found = _scan(store, options, True, shard)
+        return {str(one.label) for one in found if isinstance(one, Record) and one.label is not None}
+
+    return set().union(*map_on_threads(of_shard, shards, 8 if store.remote else 1))
 
 
 def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
@@ -66,7 +97,7 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
     return dict(groups[:-1] if len(names) >= _SNIFFED_MEMBERS and len(groups) > 1 else groups)
 
 
-def _scan(store: Store, options: BuildOptions, by_range: bool, shard: File) -> Iterator[Record | Counter[str]]:
+def _scan(store: Store, options: BuildOptions, by_range: bool, shard: File) -> Generator[Record | Counter[str]]:
     """The shard's records, and then its notes."""
     store, where, count = store.pinned(shard), store.describe(shard.name), 0
     reading = Reading.of(options)
