@@ -30,7 +30,6 @@ def lines(*labels, gap=" "):
 @pytest.mark.parametrize(
     ("labels", "expected"),
     [
-        (lines("0 0 0 31 31", "1 0 0 31 31", "0 2 2 9 9"), [0, 1, 0]),
         (
             lines("n01000000\t0\t0\t31\t31", "n01000001\t0\t0\t3\t3", "n01000000\t1\t1\t3\t3", gap="\t"),
             ["n01000000", "n01000001", "n01000000"],

@@ -96,3 +96,14 @@ def test_whole_numbers_with_a_point_and_names_in_json(tmp_path, out):
         "images without a label, for which --label-column class would give one" in build(source, tmp_path / "a").notes
     )
     assert build(source, tmp_path / "b", label_column="class").class_names == ["owl"]
+
+
+@pytest.mark.parametrize(
+    ("line", "field"), [("a.jpg 3 0 0 31 31", 2), ("a.jpg 10,20,30,40,3", 6), ("a.jpg,0,0,3,0,0", 4)]
+)
+def test_five_numbers_do_not_say_which_is_the_class(tmp_path, out, line, field):
+    source = write(tmp_path, {"in/a.jpg": jpeg(0), "labels.txt": line}) / "in"
+    with pytest.raises(OptionError, match="--label-column"):
+        build(source, out, labels=tmp_path / "labels.txt")
+    build(source, out, labels=tmp_path / "labels.txt", label_column=str(field))
+    assert column(out, "label") == {"a.jpg": 3}

@@ -24,7 +24,12 @@ def class_in(value: Any) -> int | str | None:
     if not isinstance(label, str) or not label[-1].isdecimal() or len(label) > _LONGEST_LINE:
         return label
     classes = _classes_before_boxes(label)
-    if len(classes) > 1 or _SEVERAL_FIELDS.fullmatch(classes[0] if classes else label):
+    # Of five numbers, the class may be the first or the last, or they may be a one-hot row.
+    if (
+        len(classes) > 1
+        or re.fullmatch(_NUMBER, "".join(classes))
+        or _SEVERAL_FIELDS.fullmatch(classes[0] if classes else label)
+    ):
         raise Rejected("bad record", f"the label {label!r:.100} has several fields, and an image has one class")
     return _number_or_name(classes[0]) if classes else label
 
@@ -36,13 +41,20 @@ def read_label_lines(lines: Sequence[str], table: Table) -> list[Entry] | None:
         return None
     file_column, label_column = table.options.file_column or "1", table.options.label_column or ""
     if label_column.isdecimal():
-        if not file_column.isdecimal() or any(re.search(r"[,;\t|]", line) for line in lines):
+        if not file_column.isdecimal() or any(map(_is_delimited, lines)):
             return None
         return [_numbered_fields(line, int(file_column), int(label_column), table) for line in lines]
     matches = [match for line in lines if (match := _IMAGE_AND_REST.fullmatch(line))]
     if len(matches) < len(lines):
         return None
     return [Entry(match[1], label=_class_in_line(match[2].rstrip(",; \t"), match[0], table)) for match in matches]
+
+
+def _is_delimited(line: str) -> bool:
+    """As against fields between spaces, one of which may be a box with commas."""
+    match = _IMAGE_AND_REST.fullmatch(line)
+    has_box = match and line[match.end(1)] == " " and re.fullmatch(r"[\d., ]+", match[2])
+    return bool(re.search(r"[,;\t|]", line)) and not has_box
 
 
 def _class_in_line(rest: str, line: str, table: Table) -> int | str | None:
@@ -61,7 +73,7 @@ def _class_in_line(rest: str, line: str, table: Table) -> int | str | None:
 
 def _numbered_fields(line: str, file_column: int, label_column: int, table: Table) -> Entry:
     match = _IMAGE_AND_REST.fullmatch(line) if file_column == 1 else None  # the image's name may have spaces
-    fields = dict(enumerate([match[1], *match[2].split()] if match else line.split(), 1))
+    fields = dict(enumerate([match[1], *re.split(r"[\s,]+", match[2])] if match else line.split(), 1))
     for number in (file_column, label_column):
         if number not in fields:
             raise OptionError(f"the line {line!r:.100} of {table.name} has no field {number}; the first is 1")
