@@ -107,3 +107,13 @@ def test_five_numbers_do_not_say_which_is_the_class(tmp_path, out, line, field):
         build(source, out, labels=tmp_path / "labels.txt")
     build(source, out, labels=tmp_path / "labels.txt", label_column=str(field))
     assert column(out, "label") == {"a.jpg": 3}
+
+
+@pytest.mark.parametrize(
+    "listed",
+    ['{"0": ["n2", "red"], "1": ["n1", "green"]}', "red 0\ngreen 1\nblue 3", "# colours\nred\ngreen"],
+)
+def test_a_list_of_classes_shifts_no_name(tmp_path, out, listed):
+    write(tmp_path, {"in/a.jpg": jpeg(0), "in/b.jpg": jpeg(1), "labels.txt": "a.jpg 0\nb.jpg 1", "names": listed})
+    build(tmp_path / "in", out, labels=tmp_path / "labels.txt", class_names=tmp_path / "names")
+    assert label_names(out) == {"a.jpg": "red", "b.jpg": "green"}

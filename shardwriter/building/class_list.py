@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError
@@ -61,16 +61,21 @@ def read_class_list(location: str, options: BuildOptions, present: Collection[st
         names, pairs = _from_json(text, str(store))
     else:
         names, pairs = _from_columns(text, str(store)) or _from_lines(text, str(store), present)
+        pairs = _by_id(pairs)
     if not names and not pairs:
         raise OptionError(f"--class-names {store} is empty")
     if not pairs:
         return ClassList(dict(classes_named(map(_name, names))), "names")
 
     listed: dict[str, str] = {}
-    for class_id, name in sorted(pairs, key=lambda pair: (len(pair[0]) if pair[0].isdecimal() else 0, pair[0])):
+    for class_id, name in pairs:
         if listed.setdefault(class_id, _name(name)) != _name(name):
             raise OptionError(f"--class-names {store} calls {class_id} both {listed[class_id]!r} and {name!r}")
     return ClassList(listed, "ids")
+
+
+def _by_id(pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    return sorted(pairs, key=lambda pair: (len(pair[0]) if pair[0].isdecimal() else 0, pair[0]))
 
 
 def _from_columns(text: str, file: str) -> tuple[list[str], Pairs] | None:
@@ -99,7 +104,7 @@ def _from_columns(text: str, file: str) -> tuple[list[str], Pairs] | None:
 
 def _from_lines(text: str, file: str, present: Collection[str]) -> tuple[list[str], Pairs]:
     """Lines of `id name`, of `name number`, or of a name alone."""
-    lines = [line.rstrip(",;\t ") for line in lines_of(text) if line.strip(",;\t ")]
+    lines = [line.rstrip(",;\t ") for line in lines_of(text) if line.strip(",;\t ") and not line.startswith("# ")]
     # A line that is a class as it stands, such as "3 wheeler", is a name. A bare synset is an id.
     if not lines or any(line in present and not re.fullmatch(r"n\d{8}", line) for line in lines):
         return lines, []
@@ -115,10 +120,10 @@ def _from_lines(text: str, file: str, present: Collection[str]) -> tuple[list[st
 
 
 def _name_and_number(lines: list[str]) -> Pairs:
-    """Names may end in a number themselves, so these must count the classes."""
+    """Names may end in a number themselves, so these must count the classes, with a few gaps at most."""
     pairs = [(match[2], match[1]) for line in lines if (match := _NAME_AND_NUMBER.fullmatch(line))]
     numbers = sorted(int(number) for number, _ in pairs)
-    counts = numbers in (list(range(len(lines))), list(range(1, len(lines) + 1)))
+    counts = len(set(numbers)) == len(lines) and numbers[0] <= 1 and numbers[-1] <= 2 * len(lines)
     names = {name for _, name in pairs if not name.isdecimal()}
     return [(str(int(number)), name) for number, name in pairs] if counts and len(names) == len(lines) else []
 
@@ -145,11 +150,11 @@ def _from_json(text: str, file: str) -> tuple[list[str], Pairs]:
     if isinstance(value, list) and _are_all(value, str):
         return value, []
     if isinstance(value, dict) and _are_all(value.values(), str):
-        return [], list(value.items())
+        return [], _by_id(value.items())
     if isinstance(value, dict) and _are_all(value.values(), int):
-        return [], [(str(number), name) for name, number in value.items()]
+        return [], _by_id((str(number), name) for name, number in value.items())
     if isinstance(value, dict) and all(isinstance(one, list) and len(one) == 2 for one in value.values()):
-        return [], [(str(class_id), str(name)) for class_id, name in value.values()]
+        return [], [(str(class_id), str(name)) for _, (class_id, name) in _by_id(value.items())]
     raise OptionError(f"--class-names {file} is JSON, but neither a list of names nor an object of ids and names")
 
 
