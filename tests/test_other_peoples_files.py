@@ -2,6 +2,8 @@
 
 import io
 import json
+import stat
+import zipfile
 
 import pyarrow
 import pyarrow.parquet
@@ -117,3 +119,25 @@ def test_a_list_of_classes_shifts_no_name(tmp_path, out, listed):
     write(tmp_path, {"in/a.jpg": jpeg(0), "in/b.jpg": jpeg(1), "labels.txt": "a.jpg 0\nb.jpg 1", "names": listed})
     build(tmp_path / "in", out, labels=tmp_path / "labels.txt", class_names=tmp_path / "names")
     assert label_names(out) == {"a.jpg": "red", "b.jpg": "green"}
+
+
+def test_links_in_a_zip_are_followed(tmp_path, out):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name, data in {"a.jpg": jpeg(0), "a.txt": "a fox"}.items():
+            archive.writestr(name, data)
+        for name, target in {"d/b.jpg": "../a.jpg", "d/b.txt": "../c.txt", "c.txt": "a.txt", "e.jpg": "e.jpg"}.items():
+            link = zipfile.ZipInfo(name)
+            link.external_attr = (stat.S_IFLNK | 0o777) << 16
+            archive.writestr(link, target)
+    build(tmp_path / "a.zip", out)
+    assert (column(out, "caption"), list(rejects(out))) == ({"a.jpg": "a fox", "d/b.jpg": "a fox"}, ["e.jpg"])
+
+
+def test_backslashes_after_accents_need_the_code_page(tmp_path, out):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for n, name in enumerate(["Caf~\\a.jpg", "Tea\\b.jpg"]):
+            archive.writestr(name, jpeg(n))
+    source = write(tmp_path, {"a.zip": file.getvalue().replace(b"Caf~", "Café".encode("cp850"))}) / "a.zip"
+    with pytest.raises(OptionError, match="--name-encoding"):
+        build(source, out)
+    assert build(source, out, name_encoding="cp850").class_names == ["Café", "Tea"]

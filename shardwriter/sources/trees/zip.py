@@ -2,7 +2,9 @@
 
 import bz2
 import lzma
+import posixpath
 import re
+import stat
 import struct
 import sys
 import zipfile
@@ -13,7 +15,7 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from shardwriter.errors import BuildError, OptionError, Rejected, one_line
-from shardwriter.imaging.formats import MAX_FILE_BYTES
+from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
 from shardwriter.sources.trees.tree import (
     HIDDEN_IMAGES,
     Read,
@@ -22,6 +24,7 @@ from shardwriter.sources.trees.tree import (
     check_packed_size,
     clean_path,
     is_hidden_image,
+    refusal,
 )
 from shardwriter.storage import File, Store
 from shardwriter.storage.litter import is_hidden_path
@@ -34,6 +37,7 @@ if sys.version_info >= (3, 14):
 
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _UNICODE_PATH = 0x7075
+_MOST_LINKS = 8  # in a chain
 _LOCAL_HEADER = 30
 _USUAL_EXTRA = 256  # read with the header, in the hope that the name and the extra field fit
 
@@ -55,11 +59,18 @@ class ZipTree(Tree):
         self._store, self._name, self.remote = store.pinned(archive), archive.name, store.remote
         self._name_encoding = name_encoding
         self._offsets, self._packed_sizes, self._methods = array("q"), array("q"), array("H")
+        self._links: list[int] = []
+        self._broken_links: set[int] = set()
+        self._doubtful_name: str | None = None
+        self._all_have_backslashes = True  # the images
         try:
             with self._store.open(archive.name) as file:
                 _Listing(file, self._take).close()
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError, OverflowError, struct.error) as error:
             raise BuildError(f"{store.describe(archive.name)} is cut short or is not a zip: {error}") from error
+        if self._links:
+            self._follow_links()
+        self._check_backslashes()
 
     def _take(self, member: zipfile.ZipInfo) -> None:
         path = self._name_of(member)
@@ -70,6 +81,10 @@ class ZipTree(Tree):
             return
         if member.flag_bits & _ENCRYPTED:
             raise BuildError(f"{self._store.describe(self._name)} has a password: unpack it first")
+        if stat.S_ISLNK(member.external_attr >> 16):
+            self._links.append(len(self))
+        if self._all_have_backslashes and "\\" not in member.orig_filename and is_image_name(path):
+            self._all_have_backslashes = False
         self.add(path, member.file_size, member.CRC << 32 | member.file_size & 0xFFFFFFFF)
         self._offsets.append(member.header_offset)
         self._packed_sizes.append(member.compress_size)
@@ -92,9 +107,42 @@ class ZipTree(Tree):
                 ) from None
         self.note_garbled()
         # In Shift JIS, GBK and Big5, a backslash after a byte that is not ASCII is half of a character.
-        return re.sub(rb"(?<=[\x80-\xff])\\", b"%5C", raw).decode("cp437")
+        escaped = re.sub(rb"(?<=[\x80-\xff])\\", b"%5C", raw)
+        if escaped != raw:
+            self._doubtful_name = member.orig_filename
+        return escaped.decode("cp437")
+
+    def _check_backslashes(self) -> None:
+        """In a Western code page such a backslash ends a folder's name, and those folders may be classes."""
+        if self._doubtful_name and self._all_have_backslashes:
+            raise OptionError(
+                f"{self._store.describe(self._name)} has names that are not UTF-8, such as {self._doubtful_name!r}, "
+                "whose backslash may or may not end a folder's name: pass --name-encoding, such as cp850 or cp932"
+            )
+
+    def _follow_links(self) -> None:
+        """A link's content is the path of its target, whose place in the zip it takes."""
+        by_path = {self.path(file): file for file in range(len(self))}
+        targets = {link: by_path.get(self._target_of(link)) for link in self._links}
+        for link, target in targets.items():
+            for _ in range(_MOST_LINKS):
+                target = targets.get(target, target) if target is not None else None
+            if target is None or target in targets:
+                self._broken_links.add(link)
+                continue
+            for column in (self._offsets, self._methods, self.sizes, self._packed_sizes, self.stamps):
+                column[link] = column[target]
+
+    def _target_of(self, link: int) -> str:
+        try:
+            target = self.reader(link)().decode(self._name_encoding or "utf-8", "replace")
+        except Rejected:
+            return ""
+        return clean_path(posixpath.normpath(posixpath.join(posixpath.dirname(self.path(link)), target)))
 
     def reader(self, file: int) -> Read:
+        if file in self._broken_links:
+            return refusal("unreadable", f"{self.path(file)} is a link to something outside the archive")
         member = _Member(
             self.stored_name(file),
             self._offsets[file],
