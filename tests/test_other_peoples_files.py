@@ -141,3 +141,10 @@ def test_backslashes_after_accents_need_the_code_page(tmp_path, out):
     with pytest.raises(OptionError, match="--name-encoding"):
         build(source, out)
     assert build(source, out, name_encoding="cp850").class_names == ["Café", "Tea"]
+
+
+def test_quotes_in_two_rows_of_a_tsv_do_not_join_them(tmp_path, out):
+    table = 'caption\tfile_name\n"red one\ta.jpg\ngreen 5"\tb.jpg\n'
+    write(tmp_path, {"in/a.jpg": jpeg(0), "in/b.jpg": jpeg(1), "t.tsv": table})
+    build(tmp_path / "in", out, captions=tmp_path / "t.tsv")
+    assert column(out, "caption") == {"a.jpg": '"red one', "b.jpg": 'green 5"'}

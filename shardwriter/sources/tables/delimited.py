@@ -187,7 +187,7 @@ def _parse(
     line = 1
     try:
         for cells in reader:
-            if strict and reader.line_num > line and _holds_a_row("".join(cells), delimiter):
+            if strict and reader.line_num > line and _holds_a_row(cells, delimiter):
                 raise csv.Error("it runs on into another image's row")
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
@@ -204,5 +204,9 @@ def _parse(
         ) from None
 
 
-def _holds_a_row(text: str, delimiter: str) -> bool:
+def _holds_a_row(cells: list[str], delimiter: str) -> bool:
+    """Whether a quoted cell has swallowed the lines up to the next quote."""
+    text = "".join(cells)
+    if delimiter in _RARE_IN_TEXT and text.count(delimiter) >= text.count("\n") * max(1, len(cells) - 1):
+        return True
     return any(map(names_an_image, re.findall(rf"\n([^\n]*?)[{delimiter}]", text)))
