@@ -148,3 +148,12 @@ def test_quotes_in_two_rows_of_a_tsv_do_not_join_them(tmp_path, out):
     write(tmp_path, {"in/a.jpg": jpeg(0), "in/b.jpg": jpeg(1), "t.tsv": table})
     build(tmp_path / "in", out, captions=tmp_path / "t.tsv")
     assert column(out, "caption") == {"a.jpg": '"red one', "b.jpg": 'green 5"'}
+
+
+def test_parquet_files_that_number_their_classes_differently(tmp_path, out):
+    def file(names):
+        features = json.dumps({"info": {"features": {"label": {"names": names}}}})
+        return parquet([{"image": jpeg(0), "label": 0}], huggingface=features)
+
+    build(write(tmp_path / "in", {"0.parquet": file(["red", "blue"]), "1.parquet": file(["blue", "red"])}), out)
+    assert label_names(out) == {"0.parquet/0": "red", "1.parquet/0": "blue"}

@@ -83,11 +83,8 @@ class ArrowSource(_RowsSource):
 
     def records(self) -> Iterator[Record]:
         with self._open(self._files[0]) as (schema, _, rows):
-            features = (
-                json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-            )
             images = [one.name for one in schema if "binary" in str(one.type) and not str(one.type).startswith("list")]
-            self._settle(schema.names, images, {name: one["names"] for name, one in features.items() if "names" in one})
+            self._settle(schema.names, images, _class_names_in(schema))
             self.total = rows if len(self._files) == 1 else None
             text_labels = self._label in schema.names and "string" in str(schema.field(self._label).type)
         if text_labels:  # of every split, so that all number their classes alike
@@ -109,6 +106,8 @@ class ArrowSource(_RowsSource):
                     raise BuildError(
                         f"{self._store.describe(file)} lacks the column {self._image} that the first file has"
                     )
+                if own := _class_names_in(schema).get(self._label or ""):  # each file numbers its own
+                    self._ids = [class_id for class_id, _ in classes_named(own)]
                 for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                     yield self._item(row, f"{file}/{number}")
 
@@ -135,6 +134,12 @@ class ArrowSource(_RowsSource):
                     yield stream.schema, stream, None
         except (arrow.ArrowException, OSError) as error:
             raise BuildError(f"{self._store.describe(name)} is cut short or damaged: {one_line(error)}") from error
+
+
+def _class_names_in(schema: Any) -> dict[str, list[str]]:
+    """By column, as Hugging Face keeps them."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
+    return {name: one["names"] for name, one in features.items() if "names" in one}
 
 
 class HuggingFaceSource(_RowsSource):
