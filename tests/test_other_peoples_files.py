@@ -157,3 +157,17 @@ def test_parquet_files_that_number_their_classes_differently(tmp_path, out):
 
     build(write(tmp_path / "in", {"0.parquet": file(["red", "blue"]), "1.parquet": file(["blue", "red"])}), out)
     assert label_names(out) == {"0.parquet/0": "red", "1.parquet/0": "blue"}
+
+
+@pytest.mark.parametrize("flag", ["--caption-column", "--label-column"])
+def test_a_misspelt_column_is_refused_by_index(cli, tmp_path, flag):
+    source = write(tmp_path / "in", {"0.tar": tarred({"a.jpg": jpeg(0), "a.json": '{"species": "owl"}'})})
+    assert "gives nothing for any sample; they have jpg, json, species" in cli("index", source, flag, "specie").err
+    assert cli("index", source, flag, "species").status == 0
+
+
+def test_class_folders_do_not_stand_in_for_a_misspelt_label_column(tmp_path, out):
+    source = write(tmp_path / "in", {"x/a.jpg": jpeg(0), "x/a.json": '{"species": "owl"}', "y/b.jpg": jpeg(1)})
+    with pytest.raises(OptionError, match="--label-column specie gives no image a label"):
+        build(source, out, label_column="specie")
+    assert build(source, out, label_column="species").class_names == ["owl"]

@@ -19,7 +19,16 @@ from shardwriter.sources import check_tables, open_sources
 from shardwriter.storage import Location, OptionsFor, open_store
 
 # Stored options that say how one kind of source is read. An append goes without those that its source cannot follow.
-_FOR_SOME_SOURCES = ("source_type", "image_column", "file_column", "rows", "caption_per", "captions", "labels")
+_FOR_SOME_SOURCES = (
+    "source_type",
+    "image_column",
+    "file_column",
+    "label_column",
+    "rows",
+    "caption_per",
+    "captions",
+    "labels",
+)
 _NO_FINGERPRINT = -1  # of a source that does not list all of its samples in the dataset
 
 
@@ -93,7 +102,7 @@ class Request:
             self.sources, options, self._stored_classes(), self.revision, doubts_classes, self._lists_to_match()
         )
         stored_tables = [*self._stored.get("captions", ()), self._stored.get("labels", "")]
-        check_tables(self.sources, may_miss=stored_tables if options.append else [])
+        check_tables(self.sources, options, may_miss=stored_tables if options.append else [])
 
     def _stored_classes(self) -> dict[str, str]:
         """They keep their numbers unless an update changes how classes are found."""

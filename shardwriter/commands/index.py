@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from shardwriter.commands.repair import repair
-from shardwriter.commands.scan import mixed_labels, scan
+from shardwriter.commands.scan import WITHOUT_CAPTION, mixed_labels, scan
 from shardwriter.errors import BuildError, DatasetError, NotFoundError, OptionError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
@@ -226,6 +226,13 @@ def _edition(
             raise BuildError(f"{note['entry'][0]} has no images and other shards do: index those by a glob or a range")
     labelled = any(note["labelled"] for note in notes)
     counted = sum((Counter(note["notes"]) for note in notes), Counter(left_out))
+    has = {"caption_column": counted[WITHOUT_CAPTION] < table.counts.sum(), "label_column": labelled}
+    for option, found in has.items():
+        if not found and settings["reading"][option] not in (None, "none"):
+            raise OptionError(
+                f"{flag_of(option)} {settings['reading'][option]} gives nothing for any sample; "
+                f"they have {', '.join([*members, *metadata][:30])}"
+            )
     gzipped = sorted({member for note in notes for member in note["gzipped"]})
     return edition(
         table,

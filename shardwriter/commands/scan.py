@@ -17,6 +17,7 @@ from shardwriter.imaging.picture import Picture
 from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples
 from shardwriter.storage import File, Store
 
+WITHOUT_CAPTION = "samples without a caption"
 _NOTHING = 0, 0, checksum(b"")
 
 
@@ -34,6 +35,7 @@ class _Row(NamedTuple):
     key: str
     facts: Facts
     label: int | str | None
+    has_caption: bool
     metadata: dict[str, Any]
     spans: dict[str, tuple[int, int, int]]  # offset, size and checksum by member
 
@@ -94,6 +96,7 @@ def scan(store: Store, shard: File, reading: Reading) -> Scanned:
         for path, rejected in bad
     ]
     index, types, classes = _index(shard.name, rows, where)
+    samples.notes[WITHOUT_CAPTION] = sum(not row.has_caption for row in rows)
     return Scanned(index, whole, types, rejects, +samples.notes, gzipped, classes)
 
 
@@ -122,7 +125,7 @@ def _row(key: str, sample: ShardSample, members: dict[str, Member]) -> _Row:
     described = sample.described
     facts = Facts(*size, *(described.original_size or size), *size, 0, 0, NO_LABEL, len(described.captions) or 1)
     spans = {suffix: (member.offset, member.size, checksum(member.read())) for suffix, member in members.items()}
-    return _Row(key, facts, described.label, described.record, spans)
+    return _Row(key, facts, described.label, bool(described.captions), described.record, spans)
 
 
 def _index(shard: str, rows: list[_Row], where: str) -> tuple[Index, dict[str, str], list[str]]:

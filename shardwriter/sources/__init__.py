@@ -112,8 +112,14 @@ def _check_use(sources: Sequence[Source], options: BuildOptions) -> None:
             raise OptionError(message)
 
 
-def check_tables(sources: Sequence[Source], may_miss: Collection[str]) -> None:
+def check_tables(sources: Sequence[Source], options: BuildOptions, may_miss: Collection[str]) -> None:
     """Once the sources are listed: a table must match an image of at least one of them."""
+    ignored = all(isinstance(source, FilesSource) and source.ignores_label_column for source in sources)
+    if ignored and options.label_column not in (None, "none"):
+        raise OptionError(
+            f"--label-column {options.label_column} gives no image a label, from a table or from JSON beside it: "
+            "correct it, or leave it out"
+        )
     uses = [source.table_uses for source in sources if isinstance(source, FilesSource)]
     for table in {table for some in uses for table in some} - set(may_miss):
         own = [some[table] for some in uses if table in some]

@@ -29,6 +29,7 @@ class FileLabels:
     ) -> None:
         self._tree, self._files, self._sidecars, self._options, self._notes = tree, files, sidecars, options, notes
         self._by_synset = False
+        self.has_label_column = False  # whether a table or JSON gave labels
         self._from_json: list[int | str | None] = []
         self.by_folder: Mapping[str, str | None] = {}
         self.reading = replace(Reading.of(options), label_column="none")  # for loading the sidecars
@@ -38,6 +39,7 @@ class FileLabels:
     ) -> set[int | str]:
         """Decide where the labels come from, and give all that there are."""
         options = self._options
+        self.has_label_column = bool(joined.labels)
         if options.labels in ("folders", "subfolders"):
             classes = folders.class_folders(parts, options.labels)
             # kohya's 3_fox and 10_fox are one class.
@@ -46,6 +48,7 @@ class FileLabels:
         if joined.has_labels or options.labels != "auto":
             return joined.labels
         if options.label_column not in (None, "none") and (labels := self._by_json()):
+            self.has_label_column = True
             return labels
         if options.source_type != "kohya" and (labels := self._by_names(taken, parts)):
             return labels

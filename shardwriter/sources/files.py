@@ -38,6 +38,7 @@ class FilesSource(Source):
         self.kind, self.remote, self.paths_may_repeat = tree.kind, tree.remote, tree.sequential
         self._tree, self._options, self._own_name = tree, options, name
         self.table_uses: dict[str, TableUse] = {}
+        self.ignores_label_column = False
         self.label_numbers: set[int] = set()  # the labels that are numbers, in any split
         self.root = tree.store.root if isinstance(tree, FolderTree) else ""
         self._companion_folders: list[CompanionFolder] = []
@@ -61,6 +62,7 @@ class FilesSource(Source):
 
         self._labels = FileLabels(tree, files, self._sidecars, options, self.notes)
         labels = self._labels.settle(taken, self._parts, self._folders, self._joined)
+        self.ignores_label_column = options.labels == "auto" and not self._labels.has_label_column
         self.label_numbers = {label for label in labels if isinstance(label, int)}
         self.classes = {name: name for name in in_order(label for label in labels if isinstance(label, str))}
         self._refuse_garbled("become classes", self._labels.by_folder.values())
