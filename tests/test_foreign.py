@@ -324,3 +324,14 @@ def test_a_conditioning_image_of_any_format_is_cropped_with_its_image(tmp_path, 
     build(shards(tmp_path / "in", members), out, size=32)
     sample = Dataset(out)[0]
     assert distance(sample["conditioning"], sample["image"]) < 6
+
+
+def test_a_lone_shard_gives_the_captions_that_it_gives_beside_others(both, tmp_path):
+    assert both(shards(tmp_path / "in", {"a.png": png(0), "a.txt": "a photo\nof red"})) == [(["a photo\nof red"], -1)]
+
+
+def test_two_images_of_one_key_are_a_sample_and_a_reject(both, tmp_path, out):
+    members = {f"{n}.{suffix}": data for n in range(3) for suffix, data in (("png", png(n)), ("txt", "plain"))}
+    members |= {"z.png": png(5), "z.png.txt": "fifth", "z.webp": png(6), "z.webp.txt": "sixth"}
+    assert both(shards(tmp_path / "in", members, members))[:3] == [(["fifth"], -1)] * 2 + [(["plain"], -1)]
+    assert sorted(rejects(out)) == ["000.tar/z#1", "001.tar/z#1"]

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from shardwriter.errors import OptionError
 from shardwriter.format.captions import SIDECAR_EXTENSIONS
@@ -100,6 +101,8 @@ def _from_files(store: Store, files: Sequence[File], options: BuildOptions, kind
         return ArrowSource(name, store, files, options)
     if kind == "tar" and _is_webdataset(store, files, options):
         return webdataset.WebDatasetSource(name, store, files, options)
+    if kind == "tar" and _is_lone_shard(files, options):
+        options = replace(options, caption_per="file")
     tree: Tree
     if kind == "zip":
         tree = ZipTree(store, files[0], options.name_encoding)
@@ -198,6 +201,12 @@ def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -
     # Images alone: numbered tars without folders are shards, and others are folders, which may be classes.
     numbered = all(re.search(r"\d$", TAR_SUFFIX.sub("", file.name)) for file in files)
     return numbered and len(with_image) == len(samples) and not any("/" in key for key in samples)
+
+
+def _is_lone_shard(files: Sequence[File], options: BuildOptions) -> bool:
+    """One of a series, such as 0.tar or shard-000001.tar, gives the captions that it gives beside the others."""
+    numbered = re.search(r"(?:^|/)\d$|(?<!\d)0\d+$", TAR_SUFFIX.sub("", files[0].name))
+    return len(files) == 1 and bool(numbered) and options.source_type == options.caption_per == "auto"
 
 
 def _has_image(suffixes: set[str]) -> bool:

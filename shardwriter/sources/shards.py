@@ -98,6 +98,7 @@ class ShardSamples:
         self._members, self._reader, self._shard, self._reading = members, reader, shard, reading
         self._never_images = {*COMPANIONS, *(name.lower() for name in companions)}
         self._seen: dict[str, frozenset[str]] = {}
+        self._has_two_formats = False  # whether most samples have, say, both a jpg and a png
         self._repeats: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
 
@@ -106,6 +107,7 @@ class ShardSamples:
         first, damage = _first_groups(groups)
         fields = Counter(field for group in first for field in set(map(_field, group.members)))
         usual = {field for field, count in fields.items() if 2 * count > len(first)}
+        self._has_two_formats = 2 * sum(len(_plain_pictures(group.members)) > 1 for group in first) > len(first)
         for group in first:
             self._note_companions(group.members)
         for group in first:
@@ -152,7 +154,12 @@ class ShardSamples:
             return
         for key, members in self._apart(group.key, group.members, usual):
             self._note_companions(members)
+            namesakes = [] if self._has_two_formats or self._reading.image_column else _plain_pictures(members)[1:]
+            for suffix in [one for one in members if one.partition(".")[0] in namesakes] if namesakes else ():
+                del members[suffix]
             yield self._sample(key, members)
+            for suffix in namesakes:
+                yield self._duplicate(key, f"{key}.{suffix} is a second image of that key; {_AS_PLAIN_TARS} takes both")
             for _ in range(most - 1):
                 yield self._duplicate(key, f"{key} comes twice in the shard")
 
@@ -280,6 +287,10 @@ def _first_groups(groups: Iterator[_Group]) -> tuple[list[_Group], DamagedError 
     return first, None
 
 
+def _plain_pictures(suffixes: Collection[str]) -> list[str]:
+    return sorted(EXTENSIONS.intersection(suffixes))
+
+
 def _has_sidecar(field: str, suffixes: Collection[str]) -> bool:
     return any(f"{field}.{sidecar}" in suffixes for sidecar in _SIDECARS)
 
@@ -289,7 +300,14 @@ def _name_sidecars_plainly(members: dict[str, Member]) -> None:
     for suffix in [one for one in members if "." in one]:
         picture, _, sidecar = suffix.rpartition(".")
         plain = f"{_field(picture)}.{sidecar}".removeprefix(".")
-        if sidecar in _SIDECARS and is_picture(picture) and picture in members and plain not in members:
+        is_second = picture in _plain_pictures(members)[1:]
+        if (
+            sidecar in _SIDECARS
+            and is_picture(picture)
+            and picture in members
+            and plain not in members
+            and not is_second
+        ):
             members[plain] = members.pop(suffix)
 
 
