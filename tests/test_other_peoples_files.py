@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from helpers import build, column, encoded, jpeg, picture, rejects, stored, tarred, tree, write
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 
 from shardwriter.errors import OptionError
 from shardwriter.loaders import Dataset
@@ -171,3 +171,15 @@ def test_class_folders_do_not_stand_in_for_a_misspelt_label_column(tmp_path, out
     with pytest.raises(OptionError, match="--label-column specie gives no image a label"):
         build(source, out, label_column="specie")
     assert build(source, out, label_column="species").class_names == ["owl"]
+
+
+def test_a_posts_description_does_not_displace_a_caption(tmp_path, out):
+    tags = PngImagePlugin.PngInfo()
+    tags.add_text("tags", "a fox")
+    sidecar = '{"description": "Suivez-moi à Paris"}'.encode("cp1252")
+    source = write(tmp_path / "in", {"a.png": encoded(picture(0), "PNG", pnginfo=tags), "a.json": sidecar})
+    build(source, out, caption_encoding="cp1252")
+    assert (column(out, "caption"), column(out, "metadata")) == (
+        {"a.png": "a fox"},
+        {"a.png": {"description": "Suivez-moi à Paris"}},
+    )

@@ -28,7 +28,8 @@ CAPTION_MEMBERS = ("txt", "text", "caption")
 LABEL_MEMBERS = ("cls", "cls2", "class")
 DESCRIBING_MEMBERS = (*CAPTION_MEMBERS, JSON_CAPTIONS, "json")  # all that the captions and the metadata come from
 
-# Downloaders write the site's name under "category", so that is no label here.
+# Downloaders write the site's name under "category", and a post's text under "description".
+_CAPTION_KEYS = tuple(name for name in columns.CAPTION if name != "description")
 _LABEL_KEYS = tuple(name for name in columns.LABEL if name != "category")
 _IMG2DATASET_KEYS = ("key", "status", "error_message", "width", "height", "original_width", "original_height")
 
@@ -83,9 +84,10 @@ def describe_record(record: dict[str, Any], reading: Reading, captions: list[str
     return Description(captions or [], _record_label(record, reading), record, metadata, original_size(record))
 
 
-def parse_record(data: bytes, name: str) -> dict[str, Any]:
+def parse_record(data: bytes, name: str, encoding: str | None = None) -> dict[str, Any]:
+    """In a shard, JSON is UTF-8 whatever the captions are."""
     try:
-        parsed = parse_json(decode_text(data, name, "utf-8")) if data else {}
+        parsed = parse_json(decode_text(data, name, encoding) if encoding else data.decode("utf-8-sig")) if data else {}
     except ValueError as error:
         raise Rejected("bad record", f"{name} is not JSON: {error}") from error
     return parsed if isinstance(parsed, dict) else {"json": parsed}
@@ -198,7 +200,7 @@ def _member_captions(members: Mapping[str, bytes], reading: Reading) -> list[str
 
 def _usual_captions(record: Mapping[str, Any]) -> tuple[list[str], str | None]:
     """The captions under a usual name, and that name. Whatever else has such a name stays metadata."""
-    names = [key for key in _keys_among(tuple(record), columns.CAPTION) if _is_text(record[key])]
+    names = [key for key in _keys_among(tuple(record), _CAPTION_KEYS) if _is_text(record[key])]
     key = names[0] if len(names) == 1 else columns.pick(names, columns.CAPTION, None, "--caption-column", "the JSON")
     return ([], None) if key is None else (cells.captions(record[key]), key)
 

@@ -21,7 +21,7 @@ def describe(sidecar: Sidecar, reading: foreign.Reading, captions: list[str]) ->
     try:
         if sidecar.size > MAX_RECORD_BYTES:
             raise Rejected("too large", f"{sidecar.path} has more than {MAX_RECORD_BYTES:,} bytes")
-        record = foreign.parse_record(sidecar.read(), sidecar.path)
+        record = foreign.parse_record(sidecar.read(), sidecar.path, reading.caption_encoding)
     except Rejected as rejected:
         raise Rejected(rejected.reason, f"{rejected.detail}; --captions none ignores JSON beside images") from None
     record = _without_coordinates(record)
