@@ -183,3 +183,12 @@ def test_a_posts_description_does_not_displace_a_caption(tmp_path, out):
         {"a.png": "a fox"},
         {"a.png": {"description": "Suivez-moi à Paris"}},
     )
+
+
+def test_shards_whose_names_only_look_like_splits(cli, tmp_path, out):
+    shard = tarred({"a.jpg": jpeg(0), "a.cls": "0"})
+    source = write(tmp_path / "in", {f"{name}-00000-of-00001.tar": shard for name in ("cats", "dogs")})
+    assert "--split all takes every file" in cli("index", source).err
+    for command in (["index", source], ["build", source, out]):
+        assert "2 samples" in cli(*command, "--split", "all").out
+    assert cli("verify", source).status == 0

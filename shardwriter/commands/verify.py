@@ -12,7 +12,7 @@ from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns
 from shardwriter.parallel import map_on_threads, usable_cores
-from shardwriter.sources.splits import canonical, split_of_file
+from shardwriter.sources.splits import EVERY_SPLIT, canonical, split_of_file
 from shardwriter.storage.litter import is_hidden
 
 _NAMED_SAMPLES = 5
@@ -32,7 +32,7 @@ def verify(dataset: StoredDataset) -> Iterator[str]:
     live = set(map(dataset.table.name, shards))
     split = dataset.manifest.settings.get("split") if dataset.manifest.foreign else None
     for file in sorted(dataset.shards.walk(is_hidden)):
-        if split and canonical(split_of_file(file.name) or "train") != canonical(split):
+        if split not in (None, EVERY_SPLIT) and canonical(split_of_file(file.name) or "train") != canonical(str(split)):
             continue
         if file.name.endswith(".tar") and file.name not in live and (dataset.manifest.foreign or "/" not in file.name):
             pending = (names.shard_number(file.name) or -1) >= dataset.manifest.next_shard

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 
 from shardwriter.errors import OptionError
 
+EVERY_SPLIT = "all"  # for shards whose names only look like splits
+
 _WORDS = "train|training|val|valid|validation|dev|eval|test|testing"
 # "train", "val2017", "seg_test" and "DIV2K_valid_HR", but not "steam_train" unless a sibling is "steam_test".
 _FOLDER = re.compile(
@@ -60,6 +62,8 @@ def split_of_file(path: str) -> str:
 
 
 def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tuple[list[str], str | None]:
+    if asked == EVERY_SPLIT:
+        return list(paths), asked
     by_split: dict[str, list[str]] = {}
     for path in paths:
         by_split.setdefault(split_of_file(path), []).append(path)
@@ -68,5 +72,8 @@ def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tupl
     if "" in by_split and len(by_split) > 1:  # beside test.tar, shards without such a name are for training
         train = next((name for name in by_split if canonical(name) == "train"), "train")
         by_split[train] = sorted([*by_split.get(train, ()), *by_split.pop("")])
-    split = choose_split(by_split.keys() - {""}, asked, source)
+    try:
+        split = choose_split(by_split.keys() - {""}, asked, source)
+    except OptionError as error:
+        raise OptionError(f"{error}; --split {EVERY_SPLIT} takes every file") from None
     return by_split[split], split
