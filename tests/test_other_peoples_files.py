@@ -192,3 +192,25 @@ def test_shards_whose_names_only_look_like_splits(cli, tmp_path, out):
     for command in (["index", source], ["build", source, out]):
         assert "2 samples" in cli(*command, "--split", "all").out
     assert cli("verify", source).status == 0
+
+
+def test_namesakes_in_two_sources_do_not_share_captions(tmp_path, out):
+    files = {"a/1.jpg": jpeg(0), "b/1.jpg": jpeg(1), "ca/1.txt": "red", "cb/1.txt": "green"}
+    write(tmp_path, files | {"t.csv": "file_name,caption\na/1.jpg,red"})
+    sources, folders = [tmp_path / "a", tmp_path / "b"], [tmp_path / "ca", tmp_path / "cb"]
+    with pytest.raises(OptionError, match="fit images in both a and b: build each source into a dataset of its own"):
+        build(sources, out, captions=folders)
+    for source, folder in zip(sources, folders):
+        build(source, f"{source}-built", captions=folder)
+    build([f"{source}-built" for source in sources], out)
+    assert sorted(sample["caption"] for sample in Dataset(out)) == ["green", "red"]
+    build(sources, tmp_path / "by-table", captions=tmp_path / "t.csv")
+    assert sorted(sample["caption"] for sample in Dataset(tmp_path / "by-table")) == ["", "red"]
+
+
+def test_one_splits_folder_of_captions_does_not_serve_another(tmp_path, out):
+    source = write(tmp_path / "in", {"train/1.jpg": jpeg(0), "val/1.jpg": jpeg(1), "train_captions/1.txt": "red"})
+    with pytest.raises(OptionError, match=r"could go with train/1\.jpg or val/1\.jpg"):
+        build(source, out, captions=source / "train_captions", split="val")
+    build(source, out, captions=source / "train_captions")
+    assert column(out, "caption") == {"train/1.jpg": "red"}

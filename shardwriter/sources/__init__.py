@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from shardwriter.sources.own import OwnSource
 from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.webdataset import WebDatasetSource
-from shardwriter.storage import File, Store, open_store
+from shardwriter.storage import File, Store, open_store, redact
 
 __all__ = ["Content", "Record", "Source", "check_tables", "open_sources"]
 
@@ -35,6 +36,9 @@ def open_sources(given: Any, options: BuildOptions, destination: Store) -> list[
             copies += 1
             source.name = f"{name}-{copies}"
         taken.add(source.name)
+    for source in sources:
+        if isinstance(source, FilesSource):
+            source.other_sources = [other.name for other in sources if other is not source]
     _check_use(sources, options)
     return sources
 
@@ -120,9 +124,21 @@ def check_tables(sources: Sequence[Source], options: BuildOptions, may_miss: Col
             f"--label-column {options.label_column} gives no image a label, from a table or from JSON beside it: "
             "correct it, or leave it out"
         )
+    _refuse_shared_rows([source for source in sources if isinstance(source, FilesSource)])
     uses = [source.table_uses for source in sources if isinstance(source, FilesSource)]
     for table in {table for some in uses for table in some} - set(may_miss):
         own = [some[table] for some in uses if table in some]
         if not (matched := np.logical_or.reduce([use.matched for use in own])).any():
             raise OptionError(own[0].complaint)
         sources[0].notes["table rows without an image"] += int((~matched).sum())
+
+
+def _refuse_shared_rows(sources: Sequence[FilesSource]) -> None:
+    """a/1.jpg and b/1.jpg are different images, and a row or a file for `1.jpg` describes one of them."""
+    for first, second in combinations(sources, 2):
+        for location in first.claimed.keys() & second.claimed.keys():
+            if len(np.intersect1d(first.claimed[location], second.claimed[location])):
+                raise OptionError(
+                    f"{redact(location)} has names that fit images in both {first.name} and {second.name}: build each "
+                    "source into a dataset of its own with what describes it, and then build one dataset from those"
+                )

@@ -10,6 +10,7 @@ from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.sources.sidecars import ByName, pair, stem_of
+from shardwriter.sources.tables.match import split_named_in, split_word
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import Tree, clean_path
 from shardwriter.storage import Store, open_store, redact
@@ -63,14 +64,18 @@ class CompanionFolder:
     def has_file_for(self, image: int) -> bool:
         return bool(self.found[image].max() >= 0)
 
-    def refuse_doubtful_pairs(self, images: np.ndarray, taken: np.ndarray) -> None:
+    def refuse_doubtful_pairs(self, images: np.ndarray, taken: np.ndarray, split: str | None) -> None:
+        """A file must not fit an image of another split too, unless the folder's name says which split it is for."""
+        own_split = split_named_in(self.location.rstrip("/"))
+        is_for_this_split = not split or (own_split and split_word(own_split) == split_word(split))
         for kind, found in zip(self.kinds.values(), self.found.T):
+            rivals = taken if is_for_this_split else np.flatnonzero(np.isin(found, found[taken]))
             namesakes = {} if self.option == "captions" else kind.namesakes()
-            shared = np.bincount(found[taken] + 1) > 1
+            shared = np.bincount(found[rivals] + 1) > 1
             shared[0] = False  # the images that have none
-            doubtful = shared[found[taken] + 1] | np.isin(found[taken], list(namesakes))
+            doubtful = shared[found[rivals] + 1] | np.isin(found[rivals], list(namesakes))
             first_owner: dict[int, str] = {}
-            for at in taken[doubtful]:
+            for at in rivals[doubtful]:
                 file, image = int(found[at]), self._source.path(images[at])
                 path, earlier = self.tree.path(file), first_owner.setdefault(file, image)
                 if stem_of(earlier) != stem_of(image):

@@ -39,6 +39,8 @@ class FilesSource(Source):
         self._tree, self._options, self._own_name = tree, options, name
         self.table_uses: dict[str, TableUse] = {}
         self.ignores_label_column = False
+        self.other_sources: Sequence[str] = ()  # the names of the build's other sources
+        self.claimed: dict[str, np.ndarray] = {}  # the rows or files that its images use, by table or folder
         self.label_numbers: set[int] = set()  # the labels that are numbers, in any split
         self.root = tree.store.root if isinstance(tree, FolderTree) else ""
         self._companion_folders: list[CompanionFolder] = []
@@ -56,6 +58,7 @@ class FilesSource(Source):
         if self._joined.has_tables:
             self._refuse_garbled("miss their table", self._images_without(lambda at: bool(self._joined.row(at).stamp)))
         self._taken = taken = self._choose(files, count)
+        self.claimed = {table: np.flatnonzero(use.matched) for table, use in self.table_uses.items()}
         self._pair_sidecars(files.sidecars, count)
         self._pair_folders(taken, count)
         count.check(self._own_name)
@@ -121,6 +124,7 @@ class FilesSource(Source):
         if self.archives and not own and not options.captions:
             tables += tables_beside(self.archives[0])
         self._joined = Joined(tree, self._images, self._own_name, options, self.notes)
+        self._joined.other_sources = self.other_sources
         self._joined.join([*tables, *named])
         self.metadata_types, self.table_uses = self._joined.types, self._joined.uses
 
@@ -213,7 +217,7 @@ class FilesSource(Source):
             if folder.tree is not self._tree:
                 self._refuse_garbled(f"miss their {WHAT[folder.option]}", self._images_without(folder.has_file_for))
             if len(taken):
-                folder.refuse_doubtful_pairs(self._images, taken)
+                folder.refuse_doubtful_pairs(self._images, taken, self.split)
             if folder.tree is self._tree:
                 count.companions(folder.found.ravel())
         for folder in self._companion_folders:
@@ -221,6 +225,7 @@ class FilesSource(Source):
             if folder.tree is self._tree:
                 count.skip(count.unsettled(folder.files), note)
             else:  # they may be for another source
+                self.claimed[folder.location] = np.setdiff1d(folder.found[taken], [-1])
                 self.notes[f"{note} in {self.name}"] += len(np.setdiff1d(folder.files, folder.found))
             if folder.option == "captions":
                 self._sidecars.add(folder.tree, list(folder.kinds), folder.found)

@@ -5,7 +5,7 @@ import re
 import sys
 import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import groupby
@@ -62,6 +62,7 @@ class Joined:
         self._companions: set[int] = set()  # images that the column of --mask or --conditioning names
         self._named_by: dict[int, str] = {}  # images that another column names, with that column
         self.uses: dict[str, TableUse] = {}  # of the tables that options name
+        self.other_sources: Collection[str] = ()  # of the same build, which a table's paths may name
         self.names: list[str] = []
         self.types: dict[str, str] = {}
         self.has_labels = False
@@ -127,7 +128,7 @@ class Joined:
 
     @cached_property
     def _matcher(self) -> Matcher:
-        return Matcher(self._tree, self._images, self._source)
+        return Matcher(self._tree, self._images, self._source, self.other_sources)
 
     def _join_table(self, found: FoundTable) -> None:
         data, options = found.read(), self._options

@@ -3,7 +3,7 @@
 import re
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,8 @@ class Match(NamedTuple):
 class Matcher:
     """A name may be a whole path from another machine, a part of the path, or lack the extension."""
 
-    def __init__(self, tree: Tree, images: np.ndarray, source: str) -> None:
+    def __init__(self, tree: Tree, images: np.ndarray, source: str, other_sources: Collection[str]) -> None:
+        self._other_sources = {name.casefold() for name in other_sources}
         self._tree, self._images, self._source = tree, images, source
         stems = (string_code(stem_of(tree.path(file).rpartition("/")[2]).casefold()) for file in images)
         codes = np.fromiter(stems, np.uint64, len(images))
@@ -44,6 +45,7 @@ class Matcher:
         own = {above for above, parent in parents.items() if parent.casefold() == self._source.casefold()}
         if not own:
             split = canonical(word_of(self._source) or "")
+            parents = {above: one for above, one in parents.items() if one.casefold() not in self._other_sources}
             own = {
                 above for above, parent in parents.items() if not split or canonical(word_of(parent) or split) == split
             }
@@ -61,7 +63,7 @@ class Matcher:
         found, above = self.best(name, folder)
         if self._are_several(found) and all(any(map(word_of, self._folders(at))) for at in found):
             exactly = [at for at in found if split in self._folders(at)]
-            found = exactly or [at for at in found if _split_word(split) in map(_split_word, self._folders(at))]
+            found = exactly or [at for at in found if split_word(split) in map(split_word, self._folders(at))]
         if self._are_several(found):
             paths = self._path(found[0]), self._path(found[-1])
             raise OptionError(
@@ -106,7 +108,7 @@ def split_named_in(table: str) -> str | None:
     return None
 
 
-def _split_word(name: str) -> str:
+def split_word(name: str) -> str:
     return canonical(word_of(name) or name)
 
 
