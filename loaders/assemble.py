@@ -120,7 +120,7 @@ class Assembler:
     def _described(self, raw: Raw, keys: list[str]) -> list[dict[str, Any]]:
         """Each sample's json member. Someone else's sample is given the shape of ours."""
         if not self._any_foreign:
-            return list(json.loads(b"[%b]" % b",".join(raw.members.get("json", ()))))
+            return list(json.loads(b"[%b]" % b",".join(raw.members["json"]))) if "json" in raw.members else []
         described = []
         read = [member for member in DESCRIBING_MEMBERS if member in raw.members]
         for at, which in enumerate(raw.datasets.tolist()):
