@@ -15,7 +15,7 @@ from typing import NamedTuple
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-from helpers import build, free_port, tree, wait_for
+from helpers import build, column, free_port, jpeg, tree, wait_for, write, zipped
 from servers import S3_KEY, S3_SECRET, Server
 
 from shardwriter.errors import AccessError, CancelledError, ChangedError, ExistsError, OptionError, StorageError
@@ -471,3 +471,10 @@ def test_a_version_that_listings_word_in_another_way_is_no_change(tmp_path, monk
     memory.pipe(f"{tmp_path}/a", b"two")
     with pytest.raises(ChangedError):
         store.pinned(file).read("a")
+
+
+def test_an_edit_of_the_same_size_inside_a_zip_url_is_noticed(tmp_path, out):
+    for caption in ("a red cat", "a big dog"):
+        write(tmp_path, {"a.zip": zipped({"in/a.jpg": jpeg(0), "in/a.txt": caption})})
+        build(f"zip://in::{tmp_path}/a.zip", out, update=True, source_storage_options={"skip_instance_cache": True})
+        assert column(out, "caption") == {"a.jpg": caption}

@@ -35,6 +35,11 @@ _STAMP_KEYS = (
     "Last-Modified",
     "last_modified",
     "created",
+    "CRC",  # zip
+    "modify",  # FTP
+    "modified",
+    "modificationTime",  # WebHDFS
+    "sha",  # GitHub
 )
 PATIENCE_S = 5.0  # for how long a store may be silent before a request is made again
 _COMPARED_BYTES = 8 << 20
