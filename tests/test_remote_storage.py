@@ -1,5 +1,6 @@
 """Remote stores as they really answer: MinIO, web servers, GCS, the hub, and back ends with real folders."""
 
+import http.server
 import os
 import pickle
 import signal
@@ -10,6 +11,7 @@ import time
 import uuid
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import fsspec
@@ -478,3 +480,20 @@ def test_an_edit_of_the_same_size_inside_a_zip_url_is_noticed(tmp_path, out):
         write(tmp_path, {"a.zip": zipped({"in/a.jpg": jpeg(0), "in/a.txt": caption})})
         build(f"zip://in::{tmp_path}/a.zip", out, update=True, source_storage_options={"skip_instance_cache": True})
         assert column(out, "caption") == {"a.jpg": caption}
+
+
+def test_a_web_page_gives_the_names_that_its_files_have(tmp_path, out):
+    files = {
+        "red fox/été 1.jpg": jpeg(0),
+        "owl/50%.jpg": jpeg(1),
+        "metadata.csv": "file_name,text\nred fox/été 1.jpg,a fox",
+    }
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=write(tmp_path / "served" / "in", files).parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            manifest = build(f"http://127.0.0.1:{server.server_port}/in/", out)
+        finally:
+            server.shutdown()
+    assert manifest.class_names == ["owl", "red fox"]
+    assert column(out, "caption") == {"red fox/été 1.jpg": "a fox", "owl/50%25.jpg": ""}

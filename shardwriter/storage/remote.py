@@ -3,12 +3,14 @@
 import copy
 import io
 import os
+import re
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
 from typing import IO, Any, Self, TypeVar
+from urllib.parse import unquote
 
 import xxhash
 
@@ -146,9 +148,10 @@ class RemoteStore(Store):
                 info = entries.pop()
                 path = info["name"].lstrip("/")
                 name = path.removeprefix(prefix).rstrip("/")
-                parts = name.split("/")
                 if not path.startswith(prefix) or name in ("", folder):
                     continue
+                shown = _unescaped(name) if self._http else name
+                parts = shown.split("/")
                 if any(skip("/".join(parts[: end + 1])) for end in range(len(parts))):
                     continue
                 if info["type"] == "directory":
@@ -159,9 +162,9 @@ class RemoteStore(Store):
                 elif path.endswith("/"):  # consoles mark an empty folder with such an object
                     continue
                 elif info["type"] == "file" and info["size"] is not None:
-                    yield _file(name, info)
+                    yield _file(shown, info)
                 else:  # a link, or an entry of a web page, which lists no sizes
-                    yield self.stat(name) or File(name, 0, "None-")
+                    yield self.stat(shown) or File(shown, 0, "None-")
 
     def _list(self, folder: str) -> list[Info]:
         """A folder's entries, or all below it where that is one listing. fsspec's general `find` is not used,
@@ -350,6 +353,14 @@ class RemoteStore(Store):
             return self._create(LEASE, upload, io.BytesIO(content))
         self._ask("write", LEASE, upload)
         return True
+
+
+def _unescaped(link: str) -> str:
+    """A link of a web page as the file's name. What would mean something else in a URL stays escaped."""
+    try:
+        return unquote(re.sub("%(25|23|2F|3F)", r"%25\1", link, flags=re.IGNORECASE), errors="strict")
+    except UnicodeError:
+        return link
 
 
 def _tag(info: Info) -> object:
