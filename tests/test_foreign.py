@@ -335,3 +335,12 @@ def test_two_images_of_one_key_are_a_sample_and_a_reject(both, tmp_path, out):
     members |= {"z.png": png(5), "z.png.txt": "fifth", "z.webp": png(6), "z.webp.txt": "sixth"}
     assert both(shards(tmp_path / "in", members, members))[:3] == [(["fifth"], -1)] * 2 + [(["plain"], -1)]
     assert sorted(rejects(out)) == ["000.tar/z#1", "001.tar/z#1"]
+
+
+def test_the_advice_for_a_damaged_index_works(cli, tmp_path):
+    source = shards(tmp_path / "in", *[{"a.png": png(0), "a.alt": "a tile"}] * 2)
+    cli("index", source, "--caption-column", "alt")
+    (source / ".shardwriter/001.index").write_bytes(b"damaged")
+    assert "`shardwriter index` rebuilds it" in cli("verify", source).out
+    assert (cli("index", source).status, cli("verify", source).status) == (0, 0)
+    assert [sample["caption"] for sample in Dataset(source)] == ["a tile"] * 2

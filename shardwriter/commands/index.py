@@ -31,7 +31,7 @@ from shardwriter.progress import Progress
 from shardwriter.sources.own import refuse_datasets_inside
 from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.sources.source import in_order
-from shardwriter.sources.splits import files_of_split
+from shardwriter.sources.splits import EVERY_SPLIT, files_of_split
 from shardwriter.sources.trees.tar import TAR_SUFFIX
 from shardwriter.sources.webdataset import labels_in
 from shardwriter.storage import File, Store
@@ -71,7 +71,11 @@ def index_folder(
     indexes = indexes or shards.below(names.FOREIGN_FOLDER)
     old = _old_manifest(indexes)
 
-    stored = {"split": old.settings.get("split"), **old.settings.get("reading", {})} if old and update else {}
+    stored: dict[str, Any] = {}
+    if old and (update or not given):
+        stored = {"split": old.settings.get("split"), **old.settings.get("reading", {})}
+    if old and not update and "reading" not in old.settings and not given:
+        stored["split"] = EVERY_SPLIT if len(files) == old.shards else None  # the first release knew no splits
     options = BuildOptions.parse(given, stored)
     reading = Reading.of(options)
     chosen, split = files_of_split(sorted(file.name for file in files), options.split, shards.name)
@@ -84,10 +88,13 @@ def index_folder(
         indexes.clear_unfinished()
         indexes.write(names.MARKER, names.MARKER_TEXT)
         found = map_on_threads(partial(_note, indexes), files, 16)
-        notes = {file: note for file, note in zip(files, found) if note}
+        noted = {file: note for file, note in zip(files, found) if note}
+        has_index = map_on_threads(lambda file: _has_index(indexes, file, noted[file]), noted, 16)
+        notes = {file: noted[file] for file, sound in zip(noted, has_index) if sound}
         if old and not update:
-            _refuse_changes(shards, old, reading, len(notes) == len(files) and _pattern(chosen) == old.pattern)
-            if "reading" not in old.settings:  # reading it anew could change the samples, and void a loader's state
+            _refuse_changes(shards, old, reading, len(noted) == len(files) and _pattern(chosen) == old.pattern)
+            # Reading the first release's shards anew could change their samples, and void a loader's state.
+            if "reading" not in old.settings and len(notes) == len(files):
                 return shards, indexes, old
         todo = [file for file in files if notes.get(file, {}).get("reading") != settings["reading"]]
         work = partial(_index_shard, shards, indexes, reading)
@@ -141,13 +148,19 @@ def _note_name(file: File) -> str:
 
 
 def _note(indexes: Store, file: File) -> Note | None:
-    """What an earlier run noted of this shard, if the shard and its index are still as they were."""
+    """What an earlier run noted of this shard, if the shard is still as it was."""
     with suppress(NotFoundError, ValueError):
         note: Note = unpack(unsealed(indexes.read(_note_name(file))) or b"")
-        index = indexes.read(names.index_name(file.name))
-        if note["stamp"] == file.stamp and checksum(index) == note["entry"][_INDEX_CHECKSUM]:
+        if note["stamp"] == file.stamp:
             return note
     return None
+
+
+def _has_index(indexes: Store, file: File, note: Note) -> bool:
+    try:
+        return bool(checksum(indexes.read(names.index_name(file.name))) == note["entry"][_INDEX_CHECKSUM])
+    except NotFoundError:
+        return False
 
 
 def _indexed(work: Callable[[File], Note], files: Sequence[File], workers: int, remote: bool) -> Iterator[Note]:
