@@ -63,7 +63,7 @@ class Selection:
             )
         elif buckets is not None:
             target, step = (
-                parsed("buckets", buckets, values.size),
+                parsed("buckets", buckets, values.area),
                 parsed("bucket_step", 64 if bucket_step is None else bucket_step, values.whole(1)),
             )
             if target[0] * target[1] < step**2:

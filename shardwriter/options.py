@@ -59,7 +59,7 @@ class BuildOptions:
 
     size: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.size, "give every image this size")
     fit: str = choice(GEOMETRY, "crop|wide|pad|stretch|short-side", "how an image is fitted to --size", "size")
-    buckets: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.size, "sort into aspect buckets of this area")
+    buckets: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.area, "sort into aspect buckets of this area")
     bucket_step: int = option(GEOMETRY, "N", whole(1), "bucket sides are multiples of this", 64, "buckets")
     bucket_min: int | None = option(GEOMETRY, "N", whole(1), "shortest side (default: half)", needs="buckets")
     bucket_max: int | None = option(GEOMETRY, "N", whole(1), "longest side (default: twice)", needs="buckets")
@@ -150,11 +150,10 @@ class BuildOptions:
         """`given` on top of the settings that a dataset has `stored`. None or "none" restores a default."""
         declared = {item.name: item for item in fields(cls)}
         parsed = {}
-        if isinstance(buckets := given.get("buckets"), list) and len(buckets) > 1:
-            raise OptionError(
-                f'--buckets takes one area, and {buckets} may mean several: write it as 512 or as "768x512"'
-            )
-        for name, value in layered(stored or {}, given).items():
+        stored = dict(stored or {})
+        if stored.get("buckets"):
+            stored["buckets"] = tuple(stored["buckets"])  # JSON has made it a list
+        for name, value in layered(stored, given).items():
             if name not in declared:
                 raise OptionError(f"build has no option {name!r}{did_you_mean(name, declared)}")
             try:

@@ -47,6 +47,13 @@ def size(value: Any) -> tuple[int, int]:
     return width, height
 
 
+def area(value: Any) -> tuple[int, int]:
+    """Of buckets. To other tools, [512, 1024] means two resolutions."""
+    if isinstance(value, list) and len(value) > 1:
+        raise ValueError('one area, such as 512 or "768x512"')
+    return size(value)
+
+
 def byte_count(value: Any) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", str(value).strip().lower())
     count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])

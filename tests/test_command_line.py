@@ -1,6 +1,8 @@
 import pytest
 from helpers import jpeg, tarred, write, zipped
 
+from shardwriter.errors import OptionError
+from shardwriter.loaders import Loader
 from shardwriter.options import BuildOptions
 
 SOURCE_TYPES = BuildOptions.__dataclass_fields__["source_type"].metadata["metavar"].split("|")
@@ -41,7 +43,10 @@ def test_any_source_type_on_any_source_builds_or_says_why_not(cli, tmp_path, sou
 
 def test_a_list_of_buckets_in_a_config_is_refused(cli, photos, tmp_path, out):
     config = write(tmp_path, {"run.toml": "buckets = [64, 128]\nbucket-step = 16"}) / "run.toml"
-    assert "[64, 128] may mean several" in cli("build", photos, out, "--config", config).err
+    assert "one area, such as 512" in cli("build", photos, out, "--config", config).err
     write(tmp_path, {"run.toml": 'buckets = "64x128"\nbucket-step = 16'})
     for flags in ([], ["--update"]):
         assert cli("build", photos, out, "--config", config, *flags).status == 0
+    assert cli("build", photos, out, "--update").status == 0
+    with pytest.raises(OptionError, match="one area"):
+        Loader(out, buckets=[64, 128])
