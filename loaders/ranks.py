@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch.distributed
 
 from shardwriter.errors import OptionError
-from shardwriter.parallel import usable_cores
+from shardwriter.parallel import cpu_quota, usable_cores
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,8 @@ def cores_per_rank() -> int:
     on_this_node = os.environ.get(launcher.on_this_node, "") if launcher else ""
     sharing = max(1, int(on_this_node)) if on_this_node.isdecimal() else 1
     cores = usable_cores()
-    return max(1, min(cores, (os.cpu_count() or cores) // sharing))
+    shared = min(filter(None, (os.cpu_count(), cpu_quota())), default=cores)  # a rank's affinity may be its own share
+    return max(1, min(cores, shared // sharing))
 
 
 def warn_if_tasks_are_ignored() -> None:

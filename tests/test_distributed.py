@@ -12,6 +12,7 @@ import pytest
 from helpers import build, jpeg, keys_of, plain, torchrun
 
 from shardwriter.loaders import CannyHint, Dataset, Loader, RandomFlip, ToFloat
+from shardwriter.loaders.ranks import cores_per_rank
 
 RANK = Path(__file__).with_name("rank.py")
 
@@ -80,3 +81,12 @@ def test_memory_is_flat_over_epochs(full):
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[-1] - held[4] < 50_000
+
+
+def test_ranks_share_a_containers_quota(monkeypatch):
+    for name, value in {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("os.cpu_count", lambda: 96)
+    for name in ("cpu_quota", "usable_cores"):
+        monkeypatch.setattr(f"shardwriter.loaders.ranks.{name}", lambda: 8)
+    assert cores_per_rank() == 2
