@@ -262,10 +262,11 @@ def test_a_png_with_right_checksums_and_wrong_content_is_never_stored_as_it_is(b
     }
     start = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 40, 20, 8, 2, 0, 0, 0))
     files = {f"{name}.png": start + chunk(b"IDAT", data) + chunk(b"IEND", b"") for name, data in streams.items()}
+    files["second header.png"] = start + chunk(b"IHDR", streams["sound"]) + chunk(b"IEND", b"")
     files["wrong crc.png"] = files["sound.png"][:-16] + bytes(4) + files["sound.png"][-12:]
     built(files)
     assert [name for name, one in stored(out).items() if one["raw"]["png"] == files[name]] == ["sound.png"]
-    assert {"no such filter.png", "cut stream.png"} <= rejects(out).keys()
+    assert {"no such filter.png", "cut stream.png", "second header.png"} <= rejects(out).keys()
 
 
 def test_an_orientation_after_the_pixels_of_a_png_counts(built):

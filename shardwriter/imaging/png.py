@@ -83,8 +83,8 @@ def tags_alone(data: bytes) -> bytes:
 
 def strip(data: bytes) -> bytes:
     """Nothing but the pixels: no profile, text, time, place or trailer."""
-    kept = [data[start:end] for kind, start, end in _chunks(data) if kind in (b"IHDR", b"IDAT")]
-    return b"".join([SIGNATURE, *kept, _END])
+    kept = [data[start:end] for kind, start, end in _chunks(data) if kind == b"IDAT"]
+    return b"".join([data[:_HEADER_END], *kept, _END])
 
 
 def with_exif(data: bytes, exif: bytes) -> bytes:
