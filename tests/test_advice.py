@@ -74,7 +74,7 @@ def test_an_append_with_other_settings_or_models(photos, more, out):
 
 
 def test_namesakes_in_an_append(photos, more, tmp_path, out):
-    build(photos, out, source_name="photos")
+    build(photos, out)
     namesake = write(tmp_path / "elsewhere/photos", {"000.jpg": jpeg(99)})
     with pytest.raises(BuildError, match="one source at a time with --source-name"):
         build([namesake, more], out, append=True)
@@ -119,7 +119,8 @@ def test_a_list_or_table_that_has_moved(photos, more, tmp_path, out, option, tex
     with pytest.raises(OptionError, match=f"pass it again, or pass --{option} none"):
         build(more, out, append=True)
     assert build(more, shutil.copytree(out, tmp_path / "copy"), append=True, **{option: ["none"]}).changes.added == 2
-    build(more, out, append=True, **{option: moved})
+    build(photos, out, append=True, update=True, **{option: moved})
+    build(more, out, append=True)
     assert build([photos, more], out, update=True).changes == (0, 0, 0)
 
 
@@ -131,6 +132,4 @@ def test_a_stored_setting_that_does_not_fit_the_source(cli, follow, photos, tmp_
     tar, mixed = write(tmp_path, {"first.tar": tarred({"a.jpg": jpeg(50)})}) / "first.tar", tmp_path / "mixed"
     build(tar, mixed, source_type="tar")
     build(photos, mixed, append=True)
-    with pytest.raises(OptionError, match="one at a time, with --update --append"):
-        build([tar, write(photos, {"001.txt": "edited"})], mixed, update=True)
-    assert [build(source, mixed, update=True, append=True).changes.changed for source in (tar, photos)] == [0, 1]
+    assert build([tar, write(photos, {"001.txt": "edited"})], mixed, update=True).changes == (0, 1, 0)

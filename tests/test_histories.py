@@ -1,5 +1,7 @@
 """Any history of edits, appends, updates, prunes and kills ends with the samples of a fresh build.
 
+Its sources have files of the same names, two are folders of the same name, and each has its own table or labels.
+
 SHARDWRITER_HISTORIES=100-600 runs those seeds instead of the first few.
 """
 
@@ -22,17 +24,23 @@ from shardwriter.format.dataset import StoredDataset
 
 SEEDS = range(*map(int, os.environ.get("SHARDWRITER_HISTORIES", "0-8").split("-")))
 STEPS = 10
+FILE_NAMES = [f"{number}.jpg" for number in range(40)]
 
 
 def published(dest):
     """The members of each sample that the manifest has, by key."""
-    table, samples = StoredDataset.open(dest).table, {}
+    dataset, samples = StoredDataset.open(dest), {}
+    table, class_names = dataset.table, dataset.manifest.class_names
     for shard in range(len(table.shards)):
         with tarfile.open(dest / table.name(shard)) as tar:
             for member in tar:
                 key, _, suffix = member.name.partition(".")
                 assert suffix not in samples.setdefault(key, {})
                 samples[key][suffix] = tar.extractfile(member).read()
+    for members in samples.values():  # a class's number depends on when it came
+        described = json.loads(members["json"])
+        assert int(members.pop("cls")) == described["label"]
+        members["json"] = described | {"label": described["label"] >= 0 and class_names[described["label"]]}
     return samples
 
 
@@ -47,15 +55,31 @@ def strays(dest):
 class History:
     def __init__(self, root, seed):
         self.root, self.dest, self.chance, self.serial = root, root / "out", random.Random(seed), count(1)
-        self.folders = [root / "a", root / "b"]
-        self.size, self.lists = 8, []  # what the user has asked for so far
+        self.names = {root / "a/images": "images", root / "b/images": "second", root / "c": "c"}
+        self.folders = list(self.names)
+        self.flags = {
+            root / "a/images": {"captions": root / "a.csv"},
+            root / "b/images": {"captions": root / "b.csv", "labels": root / "b.txt", "source_name": "second"},
+            root / "c": {"captions": ["none"], "labels": root / "c.txt"},
+        }
+        self.size, self.excluded = 8, {self.folders[0]: set()}  # what the user has asked for so far
         for folder in self.folders:
             self.put(folder / "stays.jpg", jpeg(next(self.serial), (16, 16)))
-            for _ in range(self.chance.randint(1, 6)):
+            for _ in range(self.chance.randint(1, 5)):
                 self.put(self.new_name(folder), jpeg(next(self.serial), (16, 16)))
+            self.describe(folder)
+
+    def describe(self, folder):
+        """Write its table and its labels anew, with a few rows that differ."""
+        flags, some = self.flags[folder], self.chance.sample(FILE_NAMES[:8], 2)
+        words = {name: f"{self.names[folder]}-{int(name in some)}" for name in ["stays.jpg", *FILE_NAMES]}
+        if flags["captions"] != ["none"]:
+            self.put(flags["captions"], "file_name,text\n" + "".join(f"{n},{w} of {n}\n" for n, w in words.items()))
+        if "labels" in flags:
+            self.put(flags["labels"], "".join(f"{name} {word}\n" for name, word in words.items()))
 
     def new_name(self, folder):
-        return folder / f"{next(self.serial)}.jpg"
+        return folder / self.chance.choice([name for name in FILE_NAMES if not (folder / name).exists()][:3])
 
     def put(self, path, content):
         write(path.parent, {path.name: content})
@@ -66,7 +90,9 @@ class History:
 
     def edit(self):
         folder, fresh = self.chance.choice(self.folders), jpeg(next(self.serial), (16, 16))
-        edit = self.chance.choice(["add", "image", "caption", "rename", "overwrite", "duplicate", "delete", "spoil"])
+        edit = self.chance.choice(
+            ["table", "add", "image", "caption", "rename", "overwrite", "duplicate", "delete", "spoil"]
+        )
         if edit == "add" or not self.images(folder):
             self.put(self.new_name(folder), fresh)
             return
@@ -75,6 +101,8 @@ class History:
             self.put(image, fresh)
         elif edit == "caption":
             self.put(image.with_suffix(".txt"), f"caption {next(self.serial)}")
+        elif edit == "table":
+            self.describe(folder)
         elif edit == "rename":
             image.rename(self.new_name(folder))
         elif edit == "overwrite":
@@ -87,7 +115,7 @@ class History:
             self.put(image, b"junk")
 
     def first_build(self):
-        options = {"size": self.size, "shard_samples": 3, "max_rejects": 1}
+        options = {"size": self.size, "shard_samples": 3, "max_rejects": 1, **self.flags[self.folders[0]]}
         while self.chance.random() < 0.4 and not (self.dest / names.MANIFEST).exists():
             self.edit()
             attempt(self.folders[0], self.dest, self.chance.randrange(20), {}, options)
@@ -95,7 +123,8 @@ class History:
             build(self.folders[0], self.dest, encoders=[Counting()], **options)
 
     def held_sources(self):
-        return [self.root / name for name in StoredDataset.open(self.dest).manifest.sources]
+        held = [one for one in self.folders if self.names[one] in StoredDataset.open(self.dest).manifest.sources]
+        return self.chance.sample(held, len(held))
 
     def some_command(self):
         chance = self.chance
@@ -103,6 +132,8 @@ class History:
         options = {"update": "update" in kind, "append": "append" in kind, "max_rejects": 1}
         options["prune"] = options["update"] and chance.random() < 0.6
         sources = self.held_sources() if kind == "update" else [chance.choice(self.folders)]
+        if kind != "update" and (sources[0] not in self.held_sources() or chance.random() < 0.2):
+            options |= self.flags[sources[0]]
         if kind == "update" and chance.random() < 0.3:
             options |= chance.choice([{"size": chance.choice([8, 12])}, {"shard_samples": chance.randint(1, 4)}])
         if options["prune"] and self.images(sources[0]) and chance.random() < 0.3:
@@ -135,7 +166,7 @@ class History:
             assert published(self.dest) == before
             if "--prune" in str(error):
                 assert not options["prune"]
-                assert before.keys() - self.fresh(self.held_sources(), self.lists).keys()
+                assert before.keys() - self.fresh(self.held_sources()).keys()
             else:
                 assert "--update as well" in str(error)
                 assert not options["update"]
@@ -150,13 +181,15 @@ class History:
     def check_samples(self, before, sources, options):
         """After a command that has published."""
         self.size = options.get("size", self.size)
-        if "exclude" in options:
-            self.lists.append(options["exclude"])
-        after, expected = published(self.dest), self.fresh(sources, self.lists)
+        for source in sources:  # a new one starts with the lists of all the others
+            excluded = self.excluded.setdefault(source, set().union(*self.excluded.values()))
+            if "exclude" in options:
+                excluded.add(options["exclude"].read_text())
+        after, expected = published(self.dest), self.fresh(sources)
         if options["append"]:
-            updated = [source.name for source in sources] if options["update"] else []
+            updated = [self.names[source] for source in sources] if options["update"] else []
             for key, members in before.items():
-                path = json.loads(members["json"])["source"]
+                path = members["json"]["source"]
                 if not any(key == names.sample_key(name, path) for name in updated):
                     assert expected.setdefault(key, members) == members
         assert after == expected
@@ -164,13 +197,15 @@ class History:
             assert len(after) >= len(before)
         return after
 
-    def fresh(self, sources, lists):
-        folder = self.root / "fresh"
-        shutil.rmtree(folder, ignore_errors=True)
-        build(sources, folder, size=self.size, max_rejects=1, encoders=[Counting()])
-        excluded = {path.read_text() for path in lists}
-        samples = published(folder)
-        return {key: one for key, one in samples.items() if json.loads(one["json"])["source"] not in excluded}
+    def fresh(self, sources):
+        """Each source as a build of its own gives it."""
+        folder, samples = self.root / "fresh", {}
+        for source in sources:
+            shutil.rmtree(folder, ignore_errors=True)
+            build(source, folder, size=self.size, max_rejects=1, encoders=[Counting()], **self.flags[source])
+            excluded = self.excluded.get(source, ())
+            samples |= {key: one for key, one in published(folder).items() if one["json"]["source"] not in excluded}
+        return samples
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -180,4 +215,4 @@ def test_any_history_ends_with_the_samples_of_a_fresh_build(tmp_path, seed):
     for _ in range(STEPS):
         history.step()
     history.run(history.held_sources(), {"update": True, "append": False, "prune": True, "max_rejects": 1})
-    assert published(history.dest) == history.fresh(history.held_sources(), history.lists)
+    assert published(history.dest) == history.fresh(history.held_sources())

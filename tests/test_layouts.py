@@ -12,7 +12,7 @@ from PIL import Image
 from shardwriter.errors import BuildError, NotFoundError, OptionError
 from shardwriter.format.sample import user_metadata
 from shardwriter.options import BuildOptions
-from shardwriter.sources import open_sources
+from shardwriter.sources import find_sources
 from shardwriter.sources.file_count import FileCount
 from shardwriter.storage import open_store
 
@@ -166,7 +166,7 @@ def test_the_files_of_any_tree_add_up_and_no_image_gets_anothers_companions(tmp_
         archive = write(tmp_path, {f"{number}.zip": zipped(contents)}) / f"{number}.zip"
         options = BuildOptions.parse({name: chance.choice(values) for name, values in choices.items()})
         try:
-            records = open_sources(archive, options, open_store(tmp_path / "out"))[0].records()
+            records = find_sources(archive, options, open_store(tmp_path / "out"))[0].open(options).records()
         except (OptionError, NotFoundError):
             continue
         listed += 1

@@ -273,7 +273,9 @@ def test_new_pixels_drop_the_features_of_the_old(full, out):
 
 def test_merging_keeps_every_sample_and_refuses_mismatched_features(full, tmp_path, out):
     for name in "ab":
-        build([{"image": jpeg(n), "label": name} for n in range(3)], tmp_path / name)  # with the same keys
+        build(
+            [{"image": jpeg(ord(name) + 3 * n), "label": name} for n in range(3)], tmp_path / name
+        )  # with the same keys
     manifest = build([tmp_path / "a", tmp_path / "b"], out)
     assert sorted(sample["label_name"] for sample in Dataset(out)) == list("aaabbb")
     assert (len(set(keys_of(Loader(out)))), manifest.rejects) == (6, {})

@@ -21,9 +21,7 @@ class Classes:
     def __init__(self, sources: Sequence[Source], options: BuildOptions, stored: Mapping[str, str]) -> None:
         """`stored` are the classes of the dataset that is being updated, which keep their numbers."""
         present = {class_id: name for source in sources for class_id, name in source.classes.items()}
-        if options.labels == "none":
-            present = {}
-        elif all(list(source.classes) == in_order(source.classes) for source in sources):
+        if all(list(source.classes) == in_order(source.classes) for source in sources):
             present = {class_id: present[class_id] for class_id in in_order(present)}
         known = {number for one in sources if isinstance(one, FilesSource) for number in one.label_numbers}
         known.update(number for number in map(_number_of, present) if number is not None)

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from shardwriter.building import namesakes
 from shardwriter.building.holdings import Holdings
 from shardwriter.building.ledger import Ledger
 from shardwriter.building.request import Request
@@ -46,7 +45,10 @@ class Comparison:
         for job in self._request.listing.jobs():
             at = holdings.find(job.key)
             if at is not None and job.record.key and self._others[at] and int(stamps[at]) != job.stamp:
-                namesakes.set_apart_from_held(job, holdings.twin(at), self._request.sources)
+                if self._request.listing.namesakes.is_held_already(job, holdings.twin(at)):
+                    self._seen[at] = True
+                    self.kept_inputs[job.source] += 1
+                    continue
                 at = holdings.find(job.key)
             if at is None:
                 self.new[job.key in known_rejects] += 1

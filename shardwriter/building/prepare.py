@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ class Preparer:
     layout: Layout
     recipe: Recipe
     encoders: Sequence[Encoder]
+    options_of: Mapping[str, BuildOptions]  # by source
 
     def __call__(self, work: Sequence[Job | Copy]) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -65,7 +66,7 @@ class Preparer:
             members |= self._reusable(job.twin, captions or [""], same_picture)
         path, metadata = finished.path if finished else job.record.path, kept_metadata(content, self.options)
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys)
-        members |= self._own_members(content, picture, placement)
+        members |= self._own_members(content, picture, placement, self.options_of[job.source])
 
         waiting = [encoder for encoder in self.encoders if f"{encoder.fields[0]}.npy" not in members]
         if pixels is None:
@@ -85,19 +86,21 @@ class Preparer:
         return draft
 
     def _captions(self, job: Job, content: Content, picture: Picture) -> list[str]:
-        captions = list(content.captions)
+        captions, options = list(content.captions), self.options_of[job.source]
         if not captions and not content.finished:
-            captions = list(filter(None, [picture.text(self.options.png_key) or job.class_caption]))
-        if not captions and self.options.skip_uncaptioned:
+            captions = list(filter(None, [picture.text(options.png_key) or job.class_caption]))
+        if not captions and options.skip_uncaptioned:
             raise Rejected(SKIPPED, "--skip-uncaptioned leaves it out")
         return captions
 
-    def _own_members(self, content: Content, picture: Picture, placement: Placement) -> dict[str, bytes]:
+    def _own_members(
+        self, content: Content, picture: Picture, placement: Placement, options: BuildOptions
+    ) -> dict[str, bytes]:
         if not content.members and not self.layout.own_members:
             return {}
         members = {}
         unchanged = content.finished and placement == Placement.whole(picture.size)
-        for member, name in companions.stored_members(content.members, self.options).items():
+        for member, name in companions.stored_members(content.members, options).items():
             data = content.members[member]
             if name in ("conditioning.png", "mask.png") and not unchanged:
                 data = companions.fitted(name.removesuffix(".png"), member, data, picture, placement, self.geometry)

@@ -23,7 +23,12 @@ PROBE_BYTES = 64 << 20
 
 
 def probe(
-    jobs: Iterator[Job], options: BuildOptions, encoders: Sequence[Encoder], declared: Mapping[str, str], workers: int
+    jobs: Iterator[Job],
+    options: BuildOptions,
+    options_of: Mapping[str, BuildOptions],
+    encoders: Sequence[Encoder],
+    declared: Mapping[str, str],
+    workers: int,
 ) -> tuple[Layout, Iterator[Job]]:
     """The layout that the first inputs call for, and the jobs again, with those inputs still loaded.
 
@@ -31,16 +36,17 @@ def probe(
     """
     first: list[Job] = []
     contents: list[Content] = []
+    member_sets: Counter[frozenset[str]] = Counter()
     for job in map_on_threads(Job.preload, _first(jobs, first), workers):
         if isinstance(job.loaded, Content):
             contents.append(job.loaded)
+            member_sets[frozenset(stored_members(job.loaded.members, options_of[job.source]).values())] += 1
 
     image_format = options.image_format
     if image_format == "auto":
         votes = Counter(filter(None, map(_format_for, contents)))
         image_format = max(votes, key=lambda name: (votes[name], name == "jpg"), default="jpg")
     encoded = [f"{name}.npy" for encoder in encoders for name in encoder.fields]
-    member_sets = Counter(frozenset(stored_members(content.members, options).values()) for content in contents)
     own = sorted(max(member_sets, key=member_sets.__getitem__, default=frozenset()) - set(encoded))
     own = sorted({*own, *(f"{name}.png" for name in COMPANIONS if getattr(options, name))})
     _check_names(own, encoded)

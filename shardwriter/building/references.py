@@ -1,7 +1,7 @@
 """How a dataset remembers the models and files that its options name, without holding a home path."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -10,9 +10,9 @@ from shardwriter.encoders import MODEL_OPTIONS
 from shardwriter.encoders.locate import is_local, public_name, split_architecture, weights_stamp
 from shardwriter.encoders.spatial import with_spatial_fields
 from shardwriter.errors import OptionError
-from shardwriter.format.checksum import fingerprint
+from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.options import LABEL_WORDS, BuildOptions, flag_of
-from shardwriter.storage import Store, redact
+from shardwriter.storage import Store, read_location, redact
 
 _LIST_OPTIONS = ("include", "exclude", "positions")
 _PATH_OPTIONS = (*MODEL_OPTIONS, *_LIST_OPTIONS, "captions", "labels", "class_names", "conditioning", "mask")
@@ -38,27 +38,40 @@ def own_encoder_name(name: str) -> str:
     return f"own {name}"
 
 
-def ways_back(options: BuildOptions, store: Store) -> dict[str, list[str | None]]:
-    """For each value: None if it is no local path, and empty if it is one that cannot be kept."""
+def ways_back(options: BuildOptions, store: Store, names: Collection[str]) -> dict[str, list[str | None]]:
+    """For each value of these options: None if it is no local path, and empty if it is one that cannot be kept."""
     ways = {
         name: [_way_back(local_path(name, one), store) for one in _each(getattr(options, name))]
         for name in _PATH_OPTIONS
+        if name in names
     }
     return {name: some for name, some in ways.items() if some.count(None) < len(some)}
 
 
-def inherited_settings(
+def marks_of(value: str) -> list[str]:
+    """Checksums of a local list's path and of its content. Either shows that a given list is a stored one."""
+    if not local_path("exclude", value):
+        return []
+    return [fingerprint(os.path.realpath(os.path.expanduser(value))), f"{checksum(read_location(value)):016x}"]
+
+
+def absolute(name: str, values: Sequence[str] | None) -> list[str]:
+    return [os.path.abspath(os.path.expanduser(one)) if local_path(name, one) else one for one in values or ()]
+
+
+def found_again(
     stored: Mapping[str, Any],
     ways: Mapping[str, list[str | None]],
-    given: Mapping[str, Any],
-    added: Mapping[str, list[str]],
     store: Store,
+    passed: Sequence[str] = (),
+    list_marks: Sequence[list[str]] = (),
 ) -> dict[str, Any]:
-    """The stored settings, with their local paths found again. The values in `added` join the stored ones."""
+    """The stored settings, with their local paths. One that cannot be found may be among those `passed`."""
     settings = dict(stored)
-    for name in ways.keys() - (given.keys() - added.keys()):
+    for name in ways.keys() & settings.keys():
         values = []
-        for value, way in zip_longest(_each(settings[name]), ways[name]):
+        all_marks = list_marks if name == "exclude" else ()
+        for value, way, marks in zip_longest(_each(settings[name]), ways[name], all_marks):
             if value is None:
                 break
             path = os.path.normpath(os.path.join(store.root, os.path.expanduser(way or "")))
@@ -67,8 +80,8 @@ def inherited_settings(
             elif way and os.path.exists(os.path.dirname(path) if "*" in value else path):  # a pattern of masks
                 architecture = split_architecture(value)[0] if name in MODEL_OPTIONS else None
                 values.append(f"{architecture}:{path}" if architecture else path)
-            elif passed_again := [one for one in added.get(name, ()) if public_name(one) == value]:
-                values.append(passed_again[0])
+            elif same := [one for one in passed if _is_the_same(one, value, marks)]:
+                values.append(same[0])
             else:
                 raise OptionError(
                     f"{store} was built with {flag_of(name)} {value}, a local path that cannot be found from here: "
@@ -76,6 +89,12 @@ def inherited_settings(
                 )
         settings[name] = _like(settings[name], values)
     return settings
+
+
+def _is_the_same(passed: str, stored: str, marks: list[str] | None) -> bool:
+    if marks:
+        return not set(marks).isdisjoint(marks_of(passed))
+    return public_name(passed) == stored
 
 
 def _each(value: Any) -> list[str]:

@@ -7,20 +7,26 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardwriter.building.revision import PRESENT
+from shardwriter.building.source_records import PER_SOURCE
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError, ShardwriterError
-from shardwriter.format.names import REJECTS
+from shardwriter.format.names import REJECTS, sample_key
 from shardwriter.format.rejects import Reject
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.storage import Store
 
 if TYPE_CHECKING:
     from shardwriter.building.comparison import Comparison
+    from shardwriter.building.holdings import Holdings
     from shardwriter.building.request import Request
 
 UPDATE_FIRST = "first run --update with all of its sources, and without --append"
 # How errors speak of an option without naming its flag.
-_WORDS_FOR = {"split": "no split|--split", "include": "left out by a list|--include"}
+_WORDS_FOR = {
+    "split": "no split|--split",
+    "include": "left out by a list|--include",
+    "source_type": "found no images|kohya|--source-type",
+}
 
 
 def same_settings(request: "Request", wanted: Mapping[str, Any]) -> None:
@@ -40,13 +46,28 @@ def same_settings(request: "Request", wanted: Mapping[str, Any]) -> None:
 
 def with_inherited(error: ShardwriterError, request: "Request", inherited: Collection[str]) -> ShardwriterError:
     """An error about an option that the user did not pass says where it came from."""
-    for name in inherited:
+    for name in () if "--update --append" in str(error) else inherited:  # that is advice for a stored option
         if re.search(_WORDS_FOR.get(name, rf"{flag_of(name)}(?![\w-])"), str(error)):
             remedy = f"{_unsetting(name)} goes without it"
-            if request.old and len(request.old.sources) > 1 and not request.options.append:
-                remedy = "sources that are read in different ways are updated one at a time, with --update --append"
+            if name in PER_SOURCE and len(request.given_sources.all) > 1:
+                remedy = "give a source its own with --update --append, one at a time"
+            elif name in PER_SOURCE:
+                remedy += ", or pass this source's own"
             return type(error)(f"{error} ({flag_of(name)} is a stored setting of {request.store}: {remedy})")
     return error
+
+
+def borrowed_for_namesakes(request: "Request", holdings: "Holdings") -> None:
+    """cats/1.jpg and dogs/1.jpg are different images, and a row or a file for `1.jpg` describes one of them."""
+
+    def is_held(source: str, path: str) -> bool:
+        return holdings.find(sample_key(source, path)) is not None
+
+    for option, name, other, path in request.given_sources.borrowed_for_namesakes(is_held):
+        raise BuildError(
+            f"{name} and {other} both have a {path}, and the stored {flag_of(option)} of {request.store} may be for "
+            f"{other} alone: pass {flag_of(option)} with what describes {name}, or {_unsetting(option)}"
+        )
 
 
 def same_encoders(request: "Request", encoders: Sequence[Encoder]) -> None:
@@ -91,7 +112,13 @@ def changed_source(request: "Request", comparison: "Comparison") -> BuildError:
 
 
 def append_only_adds(request: "Request", comparison: "Comparison") -> None:
-    options = request.options
+    options, old = request.options, request.old
+    keeps_samples = options.append and (not options.update or request.sources_not_given())
+    if old and keeps_samples and "label" in old.fields and not old.class_ids and request.listing.classes.names:
+        raise BuildError(
+            f"the labels of {request.store} are bare numbers, which would become those of the classes that this adds: "
+            "run --update with all of its sources and this one, and without --append; or pass --labels none"
+        )
     if options.append and not options.update and comparison.changed:
         rename = "pass another --source-name" if options.source_name else "pass --source-name"
         if len(request.sources) > 1:

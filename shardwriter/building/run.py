@@ -70,7 +70,7 @@ class Build:
                 refusals.same_encoders(request, encoders)
             only_compares = old and not options.update and not options.append
             if not only_compares:
-                namesakes.refuse_copies_at_other_sizes(request.sources, options.where)
+                namesakes.refuse_copies(request.sources, request.options_of)
             if options.dry_run:
                 holdings = self._holdings(request.destination, request.destination.ledgers(), encoders)
                 comparison = Comparison(self._request, holdings)
@@ -104,7 +104,10 @@ class Build:
             recipe["columns"] = next((one.recipe["columns"] for one in published.values() if one.recipe), "")
             pending = [ledger for number, ledger in ledgers.items() if number >= below]
             ledgers = published | {one.number: one for one in self._of_this_append(pending, published.values())}
-        return Holdings(self._store, ledgers, below, recipe)
+        holdings = Holdings(self._store, ledgers, below, recipe)
+        if self._options.append:
+            refusals.borrowed_for_namesakes(request, holdings)
+        return holdings
 
     def _of_this_append(self, pending: list[Ledger], published: Iterable[Ledger]) -> list[Ledger]:
         """An interrupted change to other sources is not an append's to finish, nor is an interrupted update."""
@@ -159,12 +162,16 @@ class Build:
     ) -> tuple[Pipeline, Iterator[Job]]:
         options, layout = self._options, holdings.layout
         if layout is None:
-            layout, jobs = probe(jobs, options, encoders, self._request.metadata_types(), self._readers)
+            layout, jobs = probe(
+                jobs, options, self._request.options_of, encoders, self._request.metadata_types(), self._readers
+            )
         if layout.image_member is None and not layout.encoded_members and not layout.own_members:
             raise OptionError("--image-format none leaves nothing to train on: add --vae or --clip")
         if (options.update and len(holdings)) or not holdings.current.all():
             jobs = map_on_threads(holdings.with_twin, jobs, self._readers)
-        preparer = Preparer(options, self._request.geometry, layout, holdings.recipe, encoders)
+        preparer = Preparer(
+            options, self._request.geometry, layout, holdings.recipe, encoders, self._request.options_of
+        )
         return Pipeline(self._store, preparer, self._remote), jobs
 
     def _write(self, engine: Engine, destination: Destination, encoders: Sequence[Encoder]) -> Manifest:

@@ -3,13 +3,14 @@
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardwriter.building.classes import parse_numbers
 from shardwriter.errors import OptionError
 from shardwriter.format.captions import lines_of
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions
+from shardwriter.sources import Source
 from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.tables.read import text_of
 from shardwriter.sources.trees.tree import clean_path
@@ -21,66 +22,87 @@ def is_list_file(value: str) -> bool:
 
 
 class Sieve:
-    def __init__(self, options: BuildOptions) -> None:
-        self._include = _lists(options.include or (), "--include", options)
-        self._exclude = _lists(options.exclude or (), "--exclude", options)
-        self._positions = None
-        if options.positions:
-            self._positions = set(
-                parse_numbers(" ".join(_lines(options.positions, "--positions", options)), "--positions")
-            )
+    def __init__(self, options_of: Mapping[str, BuildOptions]) -> None:
+        """Each source has its own lists. One that several have is read once, and may match in any of them."""
+        self._all: dict[tuple[str, ...], _Names] = {}
+        self._include = {name: self._lists(own.include or (), "--include", own) for name, own in options_of.items()}
+        self._exclude = {name: self._lists(own.exclude or (), "--exclude", own) for name, own in options_of.items()}
+        self._positions = {
+            name: set(parse_numbers(" ".join(_lines(own.positions, "--positions", own)), "--positions"))
+            for name, own in options_of.items()
+            if own.positions
+        }
 
-    def takes(self, root: str, path: str, position: int) -> bool:
-        takes = self._positions is None or position in self._positions
+    def _lists(self, given: Sequence[str], flag: str, options: BuildOptions) -> list["_Names"]:
+        """Each file is a list, and the entries that are given directly make one more."""
+        files = [value for value in given if is_list_file(value)]
+        direct = [value for value in given if value not in files]
+        groups = [[file] for file in files]
+        if direct:
+            groups.append(direct)
+        for group in groups:
+            if (flag, *group) not in self._all:
+                self._all[flag, *group] = _Names(group, flag, options)
+        return [self._all[flag, *group] for group in groups]
+
+    def takes(self, source: Source, path: str, position: int) -> bool:
+        name = source.name
+        takes = name not in self._positions or position in self._positions[name]
         # Every list is asked, because each keeps track of its entries that have matched.
-        if self._include:
-            takes &= sum(names.has(root, path) for names in self._include) > 0
-        if self._exclude:
-            takes &= sum(names.has(root, path) for names in self._exclude) == 0
+        if include := self._include[name]:
+            takes &= sum(names.has(source.root, path) for names in include) > 0
+        if exclude := self._exclude[name]:
+            takes &= sum(names.has(source.root, path) for names in exclude) == 0
         return takes
 
     def unmatched(self) -> int:
-        return sum(len(names.unmatched) for names in (*self._include, *self._exclude))
+        return sum(len(names.unmatched) for names in self._all.values())
 
     def refuse_idle_lists(self, must_match: Collection[str]) -> None:
         """Once every input has been seen."""
-        for names in (*self._include, *self._exclude):
+        for names in self._all.values():
             names.refuse_if_idle(must_match)
-
-
-def _lists(given: Sequence[str], flag: str, options: BuildOptions) -> list["_Names"]:
-    """Each file is a list, and the entries that are given directly make one more."""
-    files = [value for value in given if is_list_file(value)]
-    direct = [value for value in given if value not in files]
-    groups = [[file] for file in files]
-    if direct:
-        groups.append(direct)
-    return [_Names(group, flag, options) for group in groups]
 
 
 class _Names:
     """An entry is a path, a file name, either of those without its extension, a folder, or a glob. A path
-    starts from the source, or is one that leads there from here."""
+    starts from the source, or leads there from any folder, so that it holds wherever an update is run."""
 
     def __init__(self, given: Sequence[str], flag: str, options: BuildOptions) -> None:
         self._given, self._flag = given, flag
         self.unmatched = {line for value in given for line in _lines(value, flag, options)}
         self._entries = len(self.unmatched)
-        self._exact = {
+        self._forms = {
             clean_path(form).rstrip("/"): line for line in self.unmatched for form in (os.path.abspath(line), line)
         }
         # In a file's long list, a name with brackets is just a name.
-        globs = {line for line in self.unmatched if "*" in line or (line in given and re.search(r"[?[]", line))}
-        self._globs = [
-            (re.compile(fnmatch.translate(form)), line) for form, line in self._exact.items() if line in globs
-        ]
+        self._glob_lines = {
+            line for line in self.unmatched if "*" in line or (line in given and re.search(r"[?[]", line))
+        }
+        self._by_root: dict[str, tuple[dict[str, str], list[tuple[re.Pattern[str], str]]]] = {}
+
+    def _seen_from(self, root: str) -> tuple[dict[str, str], list[tuple[re.Pattern[str], str]]]:
+        """The entries and the globs, also as full paths where they start with the last folders of `root`."""
+        if root not in self._by_root:
+            parts, exact = root.split("/"), dict(self._forms)
+            endings = tuple("/".join(parts[start:]) + "/" for start in range(len(parts))) if root else ()
+            for form, line in self._forms.items():
+                inner = re.sub(r"^(\.\./)+", "", form) if form.startswith("../") else form
+                if inner.startswith(endings):
+                    exact |= {f"{root}/{inner.removeprefix(one)}": line for one in endings if inner.startswith(one)}
+            globs = [
+                (re.compile(fnmatch.translate(one)), line) for one, line in exact.items() if line in self._glob_lines
+            ]
+            self._by_root[root] = exact, globs
+        return self._by_root[root]
 
     def has(self, root: str, path: str) -> bool:
         parts, root = path.split("/"), clean_path(root)
+        exact, globs = self._seen_from(root)
         names = [path, stem_of(path), *("/".join(parts[:end]) for end in range(1, len(parts)))]
         names += [parts[-1], stem_of(parts[-1]), *(f"{root}/{name}" for name in names)]
-        found = {self._exact[name] for name in names if name in self._exact}
-        found.update(line for glob, line in self._globs if any(map(glob.match, (path, parts[-1], f"{root}/{path}"))))
+        found = {exact[name] for name in names if name in exact}
+        found.update(line for glob, line in globs if any(map(glob.match, (path, parts[-1], f"{root}/{path}"))))
         self.unmatched -= found
         return bool(found)
 

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,43 +21,50 @@ from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.webdataset import WebDatasetSource
 from shardwriter.storage import File, Store, open_store, redact
 
-__all__ = ["Content", "Record", "Source", "check_tables", "open_sources"]
+__all__ = ["Content", "Found", "Record", "Source", "check_tables", "check_use", "find_sources", "found_files"]
 
 
-def open_sources(given: Any, options: BuildOptions, destination: Store) -> list[Source]:
+class Found(NamedTuple):
+    """A source that is not open yet, since the options to open it with depend on which one it is."""
+
+    store: Store | None  # its folder
+    names: tuple[str, ...]  # those that it is likely to have
+    open: Callable[[BuildOptions], Source]
+    holds: Callable[[str], bool]  # whether it can be read as a --source-type
+
+
+def find_sources(
+    given: Any, options: BuildOptions, destination: Store, stored_types: Sequence[str] = ()
+) -> list[Found]:
+    """`stored_types` are what --source-type has been for the dataset's sources."""
     several = isinstance(given, list | tuple) and given and not any(isinstance(one, Mapping) for one in given)
-    sources = list(_open(given if several else [given], options, destination))
-    if len(sources) > 1 and options.source_name:
-        raise OptionError("--source-name names one source, and there are several")
-    taken: set[str] = set()
-    for source in sources:
-        source.name = name = options.source_name or source.name
-        copies = 1
-        while source.name in taken:  # a/images and b/images may hold the same file names
-            copies += 1
-            source.name = f"{name}-{copies}"
-        taken.add(source.name)
-    for source in sources:
-        if isinstance(source, FilesSource):
-            source.other_sources = [other.name for other in sources if other is not source]
-    _check_use(sources, options)
-    return sources
+    return list(_find(given if several else [given], options, destination, stored_types))
 
 
-def _open(given: Sequence[Any], options: BuildOptions, destination: Store) -> Iterator[Source]:
+def found_files(store: Store, files: Sequence[File], kind: str) -> Found:
+    is_alone = len(files) == 1 and kind != "image"
+    names = (recognise.archive_stem(files[0].name), store.name) if is_alone else (store.name,)
+    return Found(store, names, partial(recognise.from_files, store, files, kind=kind), partial(recognise.fits, kind))
+
+
+def _find(
+    given: Sequence[Any], options: BuildOptions, destination: Store, stored_types: Sequence[str]
+) -> Iterator[Found]:
     # A shell expands shards/*.tar itself, so files of one kind in one folder are one source.
     gathered: dict[tuple[str, str, str], tuple[Store, list[File]]] = {}
     for one in given:
         if not isinstance(one, str | os.PathLike):
-            yield _from_object(one, options)
+            names = (one.name,) if isinstance(one, Source) else ("samples",)
+            yield Found(None, names, partial(_from_object, one), lambda source_type: True)
             continue
         store, files = _locate(os.fspath(one), options)
         if files is None:
-            yield recognise.from_folder(store, options, destination)
+            open_folder = partial(recognise.from_folder, store, destination=destination)
+            yield Found(store, (store.name,), open_folder, partial(recognise.folder_holds, store))
         kinds: dict[str, str] = {}  # one look at the content does for all files of an extension
         for file in files or ():
             extension = os.path.splitext(file.name)[1]
-            kind = kinds[extension] = kinds.get(extension) or recognise.kind_of_file(store, file, options)
+            kind = kinds[extension] = kinds.get(extension) or recognise.kind_of_file(store, file, options, stored_types)
             alone = file.name if kind in ("zip", "lmdb") else ""
             gathered.setdefault((store.root, kind, alone), (store, []))[1].append(file)
     images = [gathered.pop(key) for key in list(gathered) if key[1] == "image" and not gathered[key][0].remote]
@@ -69,7 +77,7 @@ def _open(given: Sequence[Any], options: BuildOptions, destination: Store) -> It
         ]
         gathered[above.root, "image", ""] = above, files
     for (_, kind, _), (store, files) in gathered.items():
-        yield recognise.from_files(store, sorted(set(files)), options, kind)
+        yield found_files(store, sorted(set(files)), kind)
 
 
 def _from_object(given: Any, options: BuildOptions) -> Source:
@@ -96,7 +104,7 @@ def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | N
     raise OptionError(f"the source {store} does not exist" + hub * bool(like_hub_id))
 
 
-def _check_use(sources: Sequence[Source], options: BuildOptions) -> None:
+def check_use(sources: Sequence[Source], options: BuildOptions) -> None:
     """An option that no source can follow must not pass unnoticed."""
     files, rows = (FilesSource,), (ArrowSource, HuggingFaceSource, WebDatasetSource)
     needs: dict[str, tuple[Any, tuple[type, ...], str]] = {
@@ -116,12 +124,12 @@ def _check_use(sources: Sequence[Source], options: BuildOptions) -> None:
             raise OptionError(message)
 
 
-def check_tables(sources: Sequence[Source], options: BuildOptions, may_miss: Collection[str]) -> None:
+def check_tables(sources: Sequence[Source], label_column: str | None, may_miss: Collection[str | None]) -> None:
     """Once the sources are listed: a table must match an image of at least one of them."""
     ignored = all(isinstance(source, FilesSource) and source.ignores_label_column for source in sources)
-    if ignored and options.label_column not in (None, "none"):
+    if ignored and label_column not in (None, "none"):
         raise OptionError(
-            f"--label-column {options.label_column} gives no image a label, from a table or from JSON beside it: "
+            f"--label-column {label_column} gives no image a label, from a table or from JSON beside it: "
             "correct it, or leave it out"
         )
     _refuse_shared_rows([source for source in sources if isinstance(source, FilesSource)])
@@ -139,6 +147,7 @@ def _refuse_shared_rows(sources: Sequence[FilesSource]) -> None:
         for location in first.claimed.keys() & second.claimed.keys():
             if len(np.intersect1d(first.claimed[location], second.claimed[location])):
                 raise OptionError(
-                    f"{redact(location)} has names that fit images in both {first.name} and {second.name}: build each "
-                    "source into a dataset of its own with what describes it, and then build one dataset from those"
+                    f"{redact(location)} has names that fit images in both {first.name} and {second.name}: build one "
+                    "of them, and --append the other with its own table or folder. If the dataset has both already, "
+                    "give each its own with --update --append"
                 )

@@ -29,6 +29,7 @@ from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import Read, Tree
 from shardwriter.storage import open_store, redact
 
+_DESCRIBING = ("captions", "labels", *COMPANIONS)  # the options that name a table or a folder
 _LEFT_OUT_OF_IMAGENET = "n06596364_9591.JPEG"  # as latent-diffusion does
 
 
@@ -54,6 +55,7 @@ class FilesSource(Source):
         self._images = files.images
         if not len(files.images):
             return []
+        self._joined_tables = {table.location for table in named}
         self._join_tables(files.tables, named)
         if self._joined.has_tables:
             self._refuse_garbled("miss their table", self._images_without(lambda at: bool(self._joined.row(at).stamp)))
@@ -80,6 +82,29 @@ class FilesSource(Source):
     def other_paths(self) -> Iterator[str]:
         others = np.setdiff1d(np.arange(len(self._tree)), self._images[self._taken])
         return filter(is_image_name, map(self._tree.path, others.data))
+
+    def options_in_use(self) -> list[str]:
+        """Those whose tables, folders or column give something to one of its images."""
+        used = [option for option in _DESCRIBING if self._takes_from(option)]
+        if self._options.label_column not in (None, "none") and not self.ignores_label_column:
+            used.append("label_column")
+        return used
+
+    def described_by(self, option: str) -> Iterator[str]:
+        """The paths of the images that may have something from the option's tables or folders."""
+        used = self._takes_from(option)
+        only_tables = all(location in self._joined_tables for location in used)
+        for at in self._taken.data if used else ():
+            if not only_tables or self._joined.row(at).stamp:
+                yield self._tree.path(self._images[at])
+
+    def _takes_from(self, option: str) -> list[str]:
+        if option not in _DESCRIBING:
+            return []
+        value = getattr(self._options, option)
+        locations = list(value or ()) if option == "captions" else [value]
+        matched = {location for location, use in self.table_uses.items() if use.matched.any()}
+        return [one for one in locations if one in matched or len(self.claimed.get(one, ()))]
 
     def _refuse_garbled(self, outcome: str, names: Iterable[str | None]) -> None:
         """An archive's names in an unknown code page do for telling images apart, and for nothing more."""

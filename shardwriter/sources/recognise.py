@@ -29,6 +29,7 @@ from shardwriter.storage.litter import is_hidden
 # Shards outweigh the odd preview image beside them, and a folder of photos outweighs its one backup.
 _OUTWEIGHS, _ODD_IMAGES = 10, 5
 _TREE_TYPES = ("folder", "kohya", "imagenet")
+_FILE_TYPES = ("zip", "tar", "lmdb", "mnist", "parquet", "webdataset")
 _ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
@@ -88,7 +89,7 @@ def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind:
 
 def _from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
     files, name = sorted(files), store.name
-    stem = re.sub(r"\.(zip|parquet|arrow|mdb|lmdb)$", "", TAR_SUFFIX.sub("", files[0].name), flags=re.IGNORECASE)
+    stem = archive_stem(files[0].name)
     if kind in ("zip", "lmdb") and len(files) > 1:
         raise OptionError(f"{store} holds {len(files)} {kind} files: pass each as a source of its own")
     if kind == "image":
@@ -118,6 +119,27 @@ def _from_files(store: Store, files: Sequence[File], options: BuildOptions, kind
     return _files_source(name, tree, options)
 
 
+def archive_stem(name: str) -> str:
+    return re.sub(r"\.(zip|parquet|arrow|mdb|lmdb)$", "", TAR_SUFFIX.sub("", name), flags=re.IGNORECASE)
+
+
+def fits(kind: str | None, source_type: str) -> bool:
+    """Whether files of a kind can be read as this --source-type."""
+    if source_type in _TREE_TYPES:
+        return kind in ("image", "zip", "tar")
+    return source_type == "auto" or kind == source_type.replace("webdataset", "tar")
+
+
+def folder_holds(store: Store, source_type: str) -> bool:
+    if source_type == "auto":
+        return True
+    if is_ours(store):
+        return source_type == "shardwriter"
+    return source_type in _TREE_TYPES or any(
+        fits(_kind_by_name(one.name), source_type) for one in store.walk(is_hidden)
+    )
+
+
 def _files_source(name: str, tree: Tree, options: BuildOptions) -> FilesSource:
     source = FilesSource(name, tree, options)
     source.notes.update(tree.notes)
@@ -135,8 +157,9 @@ def _count_companions(tree: Tree, source: Source) -> int:
     return sum(1 for file in range(len(tree)) if re.search(pattern, tree.path(file))) if pattern else 0
 
 
-def kind_of_file(store: Store, file: File, options: BuildOptions) -> str:
-    if options.source_type in ("zip", "tar", "lmdb", "mnist", "parquet", "webdataset"):
+def kind_of_file(store: Store, file: File, options: BuildOptions, stored_types: Sequence[str]) -> str:
+    """`stored_types` are those of a dataset's sources, for a file that does not show what it is."""
+    if options.source_type in _FILE_TYPES:
         return options.source_type.replace("webdataset", "tar")
     try:
         with store.open(file.name, buffer=4096) as stored:
@@ -153,6 +176,8 @@ def kind_of_file(store: Store, file: File, options: BuildOptions) -> str:
     }
     if kind := next((kind for kind, test in tests.items() if test()), None) or (TAR_SUFFIX.search(file.name) and "tar"):
         return kind
+    if stored_type := next((one for one in stored_types if one in _FILE_TYPES), None):
+        return stored_type.replace("webdataset", "tar")
     hint = "to use it for captions, pass the images' folder and --captions with this file"
     if not file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
         hint = "sources are folders, zips, tars (plain, gzip, bzip2 or xz), Parquet, LMDB, CIFAR and MNIST"
