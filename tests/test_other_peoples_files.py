@@ -198,7 +198,7 @@ def test_namesakes_in_two_sources_do_not_share_captions(tmp_path, out):
     files = {"a/1.jpg": jpeg(0), "b/1.jpg": jpeg(1), "ca/1.txt": "red", "cb/1.txt": "green"}
     write(tmp_path, files | {"t.csv": "file_name,caption\na/1.jpg,red"})
     sources, folders = [tmp_path / "a", tmp_path / "b"], [tmp_path / "ca", tmp_path / "cb"]
-    with pytest.raises(OptionError, match="fit images in both a and b: build each source into a dataset of its own"):
+    with pytest.raises(OptionError, match="fit images in both a and b: build one of them, and --append the other"):
         build(sources, out, captions=folders)
     for source, folder in zip(sources, folders):
         build(source, f"{source}-built", captions=folder)

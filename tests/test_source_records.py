@@ -135,6 +135,23 @@ def test_namesakes_of_the_first_release_are_not_guessed_at(namesakes, out):
     assert described(out, "images-2")["captions"] == ["of b"]
 
 
+def test_namesakes_of_the_first_release_are_not_swapped(namesakes, out):
+    as_the_first_release_kept_it(out)
+    with pytest.raises(BuildError, match="b/images as its source images-2"):
+        build(namesakes[::-1], out, update=True)
+    assert build(namesakes, out, update=True).changes == (0, 1, 0)
+
+
+def test_a_source_that_the_first_release_appended_under_a_name_is_not_added_again(pets, out):
+    build("cats", out)
+    build("dogs", out, append=True, source_name="second")
+    as_the_first_release_kept_it(out)
+    with pytest.raises(BuildError, match="--update --append --source-name second"):
+        build("dogs", out, append=True, update=True)
+    build("dogs", out, append=True, update=True, source_name="second")
+    assert build(["cats", "dogs"], out, update=True).changes == UNCHANGED
+
+
 def test_a_source_name_outlasts_an_append(pets, tmp_path, out):
     build("cats", out, source_name="v1")
     build("dogs", out, append=True)

@@ -201,6 +201,10 @@ class GivenSources:
                 for path in one.source.described_by(option) if owners else ():
                     yield from ((option, one.record.name, owner, path) for owner in owners if is_held(owner, path))
 
+    def unplaced(self) -> list[str]:
+        """The sources that an earlier release added, of which only the name is known."""
+        return [record.name for record in self._records if record.place is None]
+
     def records(self) -> list[SourceRecord]:
         """Those of the dataset that this command makes, oldest first."""
         given = {one.record.name: one.record for one in self.all}

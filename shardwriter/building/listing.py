@@ -1,5 +1,6 @@
 """The inputs of a build, as jobs in the order in which they fill shards."""
 
+import math
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -110,6 +111,14 @@ class Listing:
                         _duplicate(job)
                     seen[number] = job.stamp if job.record.key else 0
                 yield job
+
+    def some_jobs(self, name: str, count: int) -> list[Job]:
+        """At most so many, from all over a listed source. A stream gives none."""
+        for source, records in self._listed:
+            if source.name == name:
+                step = math.ceil(len(records) / count)
+                return list(filter(None, (self._job(source, record) for record in records[::step])))
+        return []
 
     def _taken(self, source: Source, records: Iterable[Record]) -> Iterator[tuple[int, Job]]:
         """The one pass over a source that counts what is left out, and takes its fingerprint."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwriter.building.revision import PRESENT
 from shardwriter.building.source_records import PER_SOURCE
+from shardwriter.building.work import Job
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError, ShardwriterError
 from shardwriter.format.names import REJECTS, sample_key
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from shardwriter.building.request import Request
 
 UPDATE_FIRST = "first run --update with all of its sources, and without --append"
+_COMPARED_IMAGES = 16
 # How errors speak of an option without naming its flag.
 _WORDS_FOR = {
     "split": "no split|--split",
@@ -68,6 +70,31 @@ def borrowed_for_namesakes(request: "Request", holdings: "Holdings") -> None:
             f"{name} and {other} both have a {path}, and the stored {flag_of(option)} of {request.store} may be for "
             f"{other} alone: pass {flag_of(option)} with what describes {name}, or {_unsetting(option)}"
         )
+
+
+def held_under_another_name(request: "Request", holdings: "Holdings") -> None:
+    """Only their images show which source is which, where an earlier release named or numbered them."""
+    options, given = request.options, request.given_sources
+    if options.source_name or not request.old or (len(request.old.sources) == 1 and not options.append):
+        return
+
+    def count_held(name: str, jobs: Sequence[Job]) -> int:
+        found = [(job, holdings.find(sample_key(name, job.record.path))) for job in jobs]
+        return sum(at is not None and holdings.rows["digest"][at] == job.identify()[1] for job, at in found)
+
+    for one in given.all:
+        name = one.source.name
+        others = [other for other in given.unplaced() if other != name]
+        if not others or (one.earlier and one.earlier.place is not None):
+            continue
+        jobs = request.listing.some_jobs(name, _COMPARED_IMAGES)
+        for other in others:
+            if (held := count_held(other, jobs)) > len(jobs) // 4 and held > count_held(name, jobs):
+                raise BuildError(
+                    f"{request.store} has the images of {one.source.root or name} as its source {other}: give that "
+                    f"alone with --update --append --source-name {other}, which is remembered, or add it as a new "
+                    "source with --append and another --source-name"
+                )
 
 
 def same_encoders(request: "Request", encoders: Sequence[Encoder]) -> None:

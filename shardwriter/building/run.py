@@ -107,6 +107,8 @@ class Build:
         holdings = Holdings(self._store, ledgers, below, recipe)
         if self._options.append:
             refusals.borrowed_for_namesakes(request, holdings)
+        if self._options.append or self._options.update:
+            refusals.held_under_another_name(request, holdings)
         return holdings
 
     def _of_this_append(self, pending: list[Ledger], published: Iterable[Ledger]) -> list[Ledger]:

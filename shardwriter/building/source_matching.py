@@ -46,7 +46,7 @@ class SourceMatcher:
             if record.archives == 1 and name in (None, record.name) and (record.place or ending)[-1:] == ending
         }
         alone.discard(source.name)
-        apart = [file for file in files if TAR_SUFFIX.search(file.name) and archive_stem(file.name) in alone]
+        apart = [file for file in sorted(files) if TAR_SUFFIX.search(file.name) and archive_stem(file.name) in alone]
         if not apart:
             return []
         known = f"{store.describe(apart[0].name)} is a source of its own in the dataset, and stays one"
