@@ -252,5 +252,4 @@ def _export(dataset: str, index: str | None, storage_options: str | None, dest: 
     from shardwriter.commands.export import export
 
     opened = _dataset(dataset, index, storage_options)
-    export(opened, _open(dest, storage_options), to)
-    print(f"Wrote {opened.manifest.samples:,} samples to {redact(dest)}")
+    print(export(opened, _open(dest, storage_options), to))

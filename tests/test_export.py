@@ -214,7 +214,7 @@ def test_indexed_shards_lose_their_exif_and_an_image_that_does_not_decode_is_cou
     members = {"a.jpg": square, "a.json": '{"caption": "a fox"}', "a.mask.jpg": jpeg(1, (16, 16))}
     shards = write(tmp_path / "theirs", {"0.tar": tarred(members | {"b.jpg": square[:-150], "b.txt": "cut"})})
     assert cli("index", shards).status == 0
-    summary = export(StoredDataset.open(shards), open_store(out, None), "kohya")
+    summary = cli("export", shards, out, "--to", "kohya").out
     assert "Wrote 1 samples" in summary
     assert "1  the whole sample" in summary
     assert "Could not decode 0/b: truncated" in summary
