@@ -13,7 +13,6 @@ from shardwriter.errors import Rejected
 from shardwriter.imaging import heif
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
-from shardwriter.imaging.profiles import copy_of
 from shardwriter.loaders import Dataset
 
 STORED = (180, 110, 70)
@@ -118,10 +117,11 @@ def test_narrow_range_and_linear_grey():
 
 
 @pytest.mark.parametrize("kind", ["png", "avif", "heic"])
-def test_the_copy_of_an_opened_image_keeps_its_colour(kind):
-    assert np.abs(colour_of(copy_of(Image.open(io.BytesIO(named(kind, 12, 13))))) - in_srgb(P3)).max() <= 3
-    with pytest.raises(Rejected, match="HLG"):
-        copy_of(Image.open(io.BytesIO(named(kind, 9, 18))))
+def test_an_opened_image_keeps_its_colour(kind, out):
+    opened = [Image.open(io.BytesIO(named(kind, *codes))) for codes in [(12, 13), (9, 18)]]
+    build([{"image": image} for image in opened], out, image_format="png")
+    assert np.abs(Dataset(out)[0]["image"][:, 16, 16].numpy() - in_srgb(P3)).max() <= 3
+    assert "HLG" in (out / "rejects.jsonl").read_text()
 
 
 def test_a_profile_that_names_pq_is_rejected():

@@ -13,6 +13,7 @@ from shardwriter.errors import Rejected, one_line
 from shardwriter.format import cells
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.npy import to_npy
+from shardwriter.imaging.profiles import copy_of
 from shardwriter.options import BuildOptions
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.trees.folder import read_file
@@ -116,11 +117,9 @@ def _snapshot(image: Any) -> bytes | Image.Image | np.ndarray:
         return bytes(image)
     if isinstance(image, Image.Image):
         try:
-            copy = image.copy()
+            return copy_of(image)
         except (OSError, SyntaxError, ValueError) as error:
             raise Rejected("truncated or damaged", one_line(error)) from error
-        copy.format = image.format
-        return copy
     if not hasattr(image, "__array__"):
         raise Rejected("bad record", f"'image' is a {type(image).__name__}, not bytes, a path, an image or an array")
     array = _array(image)
