@@ -1,6 +1,7 @@
 """Image files as people have them, each checked by its pixel values."""
 
 import io
+import multiprocessing
 import struct
 import zlib
 
@@ -10,6 +11,7 @@ from helpers import build, distance, encoded, picture, real_photo, rejects, stor
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from shardwriter.errors import Rejected
+from shardwriter.imaging import budget
 from shardwriter.imaging.picture import Picture
 from shardwriter.imaging.private import without_metadata
 from shardwriter.loaders import Dataset
@@ -334,3 +336,15 @@ def test_an_unchanged_png_keeps_its_data_and_loses_its_text(built, out):
     info.add_text("Author", "SECRET")
     built({"a.png": encoded(picture(0), "PNG", pnginfo=info, dpi=(300, 300))})
     assert stored(out)["a.png"]["raw"]["png"] == encoded(picture(0), "PNG")
+
+
+def test_a_child_forked_while_a_large_image_decodes_can_decode_its_own():
+    def decode():
+        with budget.decoding(budget.BUDGET_BYTES):
+            pass
+
+    with budget.decoding(budget.BUDGET_BYTES):
+        child = multiprocessing.get_context("fork").Process(target=decode, daemon=True)
+        child.start()
+        child.join(60)
+    assert child.exitcode == 0

@@ -1,5 +1,6 @@
 """Bounds the memory of the images that threads decode at one time. One larger than the bound goes alone."""
 
+import os
 import threading
 from collections.abc import Generator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +12,15 @@ BUDGET_BYTES = max(600 << 20, usable_cores() * (128 << 20))
 _FREE = nullcontext()
 _changed = threading.Condition()
 _in_use = 0
+
+
+def _forget_other_threads() -> None:
+    """A forked child has none of the threads that hold a share, or the lock."""
+    global _changed, _in_use
+    _changed, _in_use = threading.Condition(), 0
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def decoding(cost: int) -> AbstractContextManager[None]:
