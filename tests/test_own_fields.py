@@ -205,3 +205,14 @@ def test_a_member_that_does_not_fit_names_its_sample(cli, tmp_path, member, soun
     field = member.partition(".")[0]
     with pytest.raises(DamagedError, match=f"the {field} of sample 0/2 .*{told}"):
         list(Loader(shards, 4, fields=["image", field]))
+
+
+def test_a_sequential_of_torchvision_transforms_moves_every_picture(out):
+    build([{"image": picture(n), "edges": picture(n)} for n in range(3)], out, size=32, conditioning="edges")
+    flip, pure = v2.RandomHorizontalFlip(1), v2.ToPureTensor()
+    before = Dataset(out)[0]
+    for transform in (torch.nn.Sequential(torch.nn.Sequential(flip)), v2.Compose([flip, pure])):
+        after = Dataset(out, transforms=[transform])[0]
+        assert all(torch.equal(after[name], before[name].flip(-1)) for name in ("image", "conditioning"))
+    with pytest.raises(OptionError, match="put that last"):
+        Dataset(out, transforms=[v2.Compose([pure, flip])])

@@ -19,6 +19,7 @@ from shardwriter.loaders.transforms.transform import Transform
 _RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson
     uniform_ normal_ bernoulli_ random_ exponential_ geometric_ log_normal_ cauchy_ _sample_dirichlet _standard_gamma"""
 _RANDOM_FUNCTIONS = frozenset(_RANDOM_NAMES.split())
+_V2 = "torchvision.transforms.v2."
 _OF_THE_FRAME = ("crop_top_left", "target_size")
 
 
@@ -29,8 +30,21 @@ def as_transform(given: Any) -> Transform:
         raise OptionError(f"transforms= takes {given.__name__}(), not the class itself")
     if not callable(given):
         raise OptionError(f"transforms= takes transforms and functions, not {given!r}")
-    from_torchvision = any(kind.__module__.startswith("torchvision.") for kind in type(given).__mro__)
-    return _Torchvision(given) if from_torchvision else _Function(given)
+    if isinstance(given, torch.nn.Sequential) and any(_is_from(one, "torchvision.") for one in given.modules()):
+        given = _composed(given)
+    return _Torchvision(given) if _is_from(given, "torchvision.") else _Function(given)
+
+
+def _is_from(transform: object, package: str) -> bool:
+    return any(kind.__module__.startswith(package) for kind in type(transform).__mro__)
+
+
+def _composed(sequence: torch.nn.Sequential) -> Any:
+    """Sequential passes on one argument, so it could not move the other pictures with the image."""
+    from torchvision.transforms import Compose, v2
+
+    steps = [_composed(one) if isinstance(one, torch.nn.Sequential) else one for one in sequence]
+    return v2.Compose(steps) if all(_is_from(one, _V2) for one in steps) else Compose(steps)
 
 
 class _OwnGenerator(TorchFunctionMode):
@@ -110,13 +124,15 @@ class _Torchvision(Transform):
         schema.need("image", self)
         if "low_res" in schema.present:
             raise OptionError(f"{self} would change the image but not its low_res: put it before SuperResolution")
-        is_v2 = any(".v2." in kind.__module__ for kind in type(self.transform).__mro__)
+        is_v2 = _is_from(self.transform, _V2)
         if not is_v2 and re.search(r"Random(Choice|Order)\(", repr(self.transform)):
             raise OptionError(f"{self} draws from Python's global generator: use torchvision.transforms.v2")
         if len(schema.pictures) > 1 and not is_v2:
             raise OptionError(
                 f"{self} would move the image but not {schema.pictures[1]}: use torchvision.transforms.v2"
             )
+        if len(schema.pictures) > 1 and re.search(r"ToPureTensor\(\)[\s)]+\w", repr(self.transform)):
+            raise OptionError(f"after ToPureTensor, {self} would leave {schema.pictures[1]} behind: put that last")
         schema.any_size = False
 
     def apply(self, batch: Batch, draws: Draws) -> None:
