@@ -44,9 +44,14 @@ class Assembler:
         self.transforms, self._geometry = transforms, geometry
         self.buffers = Buffers()
         self._loaded, self._helpers = schema.loaded, schema.helpers
-        self._suffixes = {field: member.rpartition(".")[2] for field, member in schema.members[0].items()}
+        self._picture_names = schema.picture_names
+        self._pictures = [name for name in schema.loaded if name in schema.picture_names]
+        self._suffixes = {
+            field: member.rpartition(".")[2]
+            for field, member in schema.members[0].items()
+            if member not in ("txt", "cls", "json")  # a field of such a name is metadata
+        }
         self._empty_caption, self._picks_caption = schema.empty_caption, schema.picks_caption
-        self._sizes = [name for name in schema.loaded if name in CONDITIONING]
         self._promised = set(schema.asked) - set(schema.stored)
         self._class_names = [manifest.class_names for manifest in manifests]
         self._indexed = [Indexed(manifest) if manifest.foreign else None for manifest in manifests]
@@ -73,11 +78,20 @@ class Assembler:
     def __call__(self, raw: Raw) -> dict[str, Any]:
         keys = [key.decode() for key in raw.rows["key"].tolist()]
         fields = {"key": keys, "padding": raw.padding}
-        batch = Batch(fields, raw.rows, self._sizes, self._helpers, self._spatial, self._empty_caption, self.buffers)
+        batch = Batch(
+            fields,
+            raw.rows,
+            self._loaded,
+            self._picture_names,
+            self._helpers,
+            self._spatial,
+            self._empty_caption,
+            self.buffers,
+        )
         if self._gzipped:
             raw = self._unpacked(raw)
         described = self._described(raw, keys)
-        pictures = [name for name in self._loaded if name in columns.PICTURES]
+        pictures = self._pictures
         if pictures or self._geometry:
             foreign = [self._indexed[which] is not None for which in raw.datasets.tolist()]
             columns.load_pictures(

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from shardwriter.errors import OptionError
+from shardwriter.format.fields import CONDITIONING
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging.geometry import Placement
 from shardwriter.loaders.buffers import Buffers
@@ -26,14 +27,17 @@ class Batch:
         self,
         fields: dict[str, Any],
         rows: np.ndarray,
-        sizes: Sequence[str],
+        loaded: Sequence[str],
+        picture_names: frozenset[str],
         helpers: Sequence[str],
         spatial: Sequence[str],
         empty_caption: Mapping[str, np.ndarray],
         buffers: Buffers,
     ) -> None:
         self.fields, self._rows, self._buffers = fields, rows, buffers
-        self.sizes = sizes  # those of original_size, crop_top_left and target_size that are asked for
+        self.loaded = loaded  # the fields that come from the dataset
+        self.sizes = [name for name in loaded if name in CONDITIONING]
+        self.picture_names = picture_names
         self.helpers = helpers  # fields that are here for a transform, and are not handed over
         self.spatial = spatial  # cached fields that are laid out like the image, and cannot move with it
         self.empty_caption = empty_caption
@@ -46,7 +50,7 @@ class Batch:
     @property
     def pictures(self) -> list[str]:
         """The fields that move with the image."""
-        return [name for name in self.fields if name in PICTURE_FIELDS and name != "low_res"]
+        return [name for name in self.fields if name in self.picture_names and name != "low_res"]
 
     def require_bytes(self, user: object) -> None:
         """What a function or a torchvision transform returns is only known now."""
@@ -100,23 +104,25 @@ class Batch:
     def finish(self) -> dict[str, Any]:
         fields = self.fields | {name: self.conditioning(name) for name in self.sizes}
         names = [name for name in fields if name not in self.helpers]
-        handed = {self.names.get(name, name): _handed_over(name, fields[name]) for name in names}
+        handed = {
+            self.names.get(name, name): _handed_over(name, fields[name], name in self.picture_names) for name in names
+        }
         if len(handed) < len(names):
             raise OptionError(f"Rename would give two fields one name, with {self.names}")
         return handed
 
 
-def _handed_over(name: str, column: Any) -> Any:
+def _handed_over(name: str, column: Any, is_picture: bool) -> Any:
     if isinstance(column, list) and isinstance(
         next((one for one in column if one is not None), None), np.ndarray | torch.Tensor
     ):
         if all(one is not None and one.shape == column[0].shape for one in column):
             column = torch.stack(column) if isinstance(column[0], torch.Tensor) else np.stack(column)
-        elif name in PICTURE_FIELDS:
+        elif is_picture:
             raise OptionError(f"the {name}s of a batch differ in size: end the transforms with a crop or a resize")
         else:
             return [_tensor(one) for one in column]
-    if isinstance(column, np.ndarray) and name in PICTURE_FIELDS:
+    if isinstance(column, np.ndarray) and is_picture:
         return torch.from_numpy(column).permute(0, 3, 1, 2)
     return _tensor(column)
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from shardwriter.errors import OptionError, Rejected, one_line
 from shardwriter.format.npy import from_npy, read_header
-from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging import codec, jpeg, png
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.companion import fit_companion
@@ -19,7 +18,6 @@ from shardwriter.loaders.batch import Batch
 from shardwriter.loaders.damage import DamagedSample
 from shardwriter.loaders.transforms.transform import Choices
 
-PICTURES = ("image", *COMPANIONS)
 _AS_STORED = Geometry()
 _UNREADABLE = (Rejected, ValueError, RecursionError)
 

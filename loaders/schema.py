@@ -8,6 +8,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import COMPANIONS
+from shardwriter.imaging.formats import EXTENSIONS
 from shardwriter.loaders.batch import PICTURE_FIELDS
 
 _ONLY_ON_REQUEST = ("latent_flip", "latent_std", "latent_flip_std", "captions", "metadata")
@@ -29,7 +30,6 @@ class Schema:
         self.floats = False  # whether the pixels are no longer uint8
         self.picks_caption = False  # whether a caption other than the first may be delivered
         self.flipped_fields: dict[str, str] = {}  # what a flipped sample reads in place of a field
-        self.flips = False
         self.tokenized = False
         self.open_ended = False  # whether a user's function may have added fields
         if isinstance(fields, str):
@@ -43,10 +43,18 @@ class Schema:
         self.loaded = [name for name in self.asked if name in self.stored]
         self.helpers: list[str] = []  # loaded for a transform, and left out of the batch
         self.present = list(self.loaded)  # what the next transform finds
+        # A user's array or metadata may go by the name of a picture, and is none for that.
+        namesakes = {name for name in self.loaded if name in PICTURE_FIELDS and not self._is_decoded(name)}
+        self.picture_names = frozenset(PICTURE_FIELDS) - namesakes
+        self._spatial |= namesakes & self.members[0].keys()
+
+    def _is_decoded(self, name: str) -> bool:
+        member = self.members[0].get(name)
+        return name in ("image", *COMPANIONS) and member is not None and not member.endswith((".npy", ".json", ".txt"))
 
     @property
     def pictures(self) -> list[str]:
-        return [name for name in self.present if name in ("image", "hint", *COMPANIONS)]
+        return [name for name in self.present if name in self.picture_names and name != "low_res"]
 
     @property
     def text_features(self) -> list[str]:
@@ -61,23 +69,26 @@ class Schema:
         return [
             name
             for name in self.present
-            if name in self._spatial or (self.mirror_of(name) and name not in self.empty_caption)
+            if name in self._spatial or (any(self._mirrors(name)) and name not in self.empty_caption)
         ]
 
     def mirror_of(self, name: str) -> str | None:
-        """The stored field that holds the same for the mirrored image. NAME and NAME_flip are each other's."""
-        if name in PICTURE_FIELDS or name.removesuffix("_flip") in PICTURE_FIELDS:
-            return None  # pixels are mirrored as they are
+        """The field that holds the same for the mirrored image, if every dataset stores it."""
+        mirrors = self._mirrors(name)
+        return mirrors[0] if all(mirrors) else None
+
+    def _mirrors(self, name: str) -> list[str | None]:
+        """For each dataset. NAME and NAME_flip are each other's, if they are files of one kind."""
+        if name.removesuffix("_flip") in self.picture_names:
+            return [None]  # pixels are mirrored as they are
         if name == "latent_std":
             other = "latent_flip_std"
         else:
             other = name.removesuffix("_flip") if name.endswith("_flip") else f"{name}_flip"
-        for members in self.members:
-            if name not in members or other not in members:
-                return None
-            if members[name].removeprefix(name) != members[other].removeprefix(other):  # another kind of file
-                return None
-        return other
+        return [
+            other if name in members and members.get(other) == other + members[name].removeprefix(name) else None
+            for members in self.members
+        ]
 
     def need(self, name: str, user: object, fix: str = "") -> None:
         """Load a field for a transform, whether or not the batch is to hold it."""
@@ -90,7 +101,8 @@ class Schema:
 
     def add(self, name: str) -> None:
         if name in self.present:
-            raise OptionError(f"two fields would have the name {name!r}")
+            advice = ": pass fields= without the stored one" if name in self.loaded else ""
+            raise OptionError(f"two fields would have the name {name!r}{advice}")
         self.present.append(name)
         self.asked = [asked for asked in self.asked if asked != name]
 
@@ -142,6 +154,8 @@ def _maker(dataset: StoredDataset, field: str) -> dict[str, object]:
     """What gives a field's values their meaning."""
     if field == "label":
         return {"class names": dataset.manifest.class_names}
-    members = [member for member in dataset.manifest.members if field_of(member) == field and field != "image"]
-    stored: dict[str, object] = {"member": members}
+    if field in ("image", "caption"):
+        return {}
+    kinds = {member.rpartition(".")[2] for member in dataset.manifest.members if field_of(member) == field}
+    stored: dict[str, object] = {"member": {"picture" if kind in EXTENSIONS else kind for kind in kinds}}
     return stored | next((meaning_of(one) for one in dataset.manifest.encoders.values() if field in one["fields"]), {})

@@ -216,3 +216,39 @@ def test_a_sequential_of_torchvision_transforms_moves_every_picture(out):
         assert all(torch.equal(after[name], before[name].flip(-1)) for name in ("image", "conditioning"))
     with pytest.raises(OptionError, match="put that last"):
         Dataset(out, transforms=[v2.Compose([pure, flip])])
+
+
+def test_a_field_that_one_dataset_of_a_mix_stores_flipped_is_spatial(tmp_path):
+    red, mirrored = (lambda pixels: pixels[..., 0]), (lambda pixels: pixels[:, ::-1, 0])
+    build(rows(2), tmp_path / "a", encoders=[Own("pixels", red=red, red_flip=mirrored)])
+    build(rows(2), tmp_path / "b", encoders=[Own("pixels", red=red)])
+    for transform in (RandomFlip(1), RandomCrop(8)):
+        with pytest.raises(OptionError, match="would not match the cached red"):
+            Dataset([tmp_path / "b", tmp_path / "a"], fields=["image", "red"], transforms=[transform])
+
+
+@pytest.mark.parametrize("name", ["low_res", "hint", "mask", "conditioning"])
+def test_an_array_with_the_name_of_a_picture_arrives_as_it_was_stored(out, name):
+    array = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+    build([row | {name: array} for row in rows(2)], out)
+    assert np.array_equal(Dataset(out, transforms=[lambda sample: sample])[0][name], array)
+    with pytest.raises(OptionError, match=f"would not match the cached {name}"):
+        Dataset(out, transforms=[RandomFlip(1)])
+
+
+@pytest.mark.parametrize("name", ["hint", "mask", "json", "txt", "flipped"])
+def test_metadata_may_have_the_name_of_a_picture_or_a_member(out, name):
+    build([row | {name: "theirs"} for row in rows(2)], out)
+    assert Dataset(out, fields=["image", name], transforms=[RandomFlip(1)])[0][name] == "theirs"
+
+
+def test_indexed_pictures_in_two_formats_are_one_field_and_mix_with_ours(cli, tmp_path, out):
+    members = {"a.jpg": encoded(picture(0)), "a.mask.png": encoded(picture(1), "PNG"), "a.caption": "a fox"}
+    members |= {"b.jpg": encoded(picture(2)), "b.mask.jpg": encoded(picture(3)), "b.caption": "an owl"}
+    shards = write(tmp_path / "theirs", {"0.tar": tarred(members)})
+    assert cli("index", shards).status == 0
+    build([{"image": picture(4), "caption": "ours", "area": picture(5)}], out, mask="area")
+    mixed = Dataset([shards, out], fields=["caption", "mask"])
+    assert [(one["caption"], one["mask"].shape) for one in mixed] == [
+        (caption, (1, 48, 64)) for caption in ("a fox", "an owl", "ours")
+    ]

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import PICTURE_FIELDS, Batch
+from shardwriter.loaders.batch import Batch
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.transforms.transform import Transform
@@ -76,7 +76,10 @@ class _Function(Transform):
         results, sizes = [], {name: batch.conditioning(name) for name in batch.sizes}
         before = [picture.shape[:2] for picture in batch.fields.get("image", ())]
         for at, seed in enumerate(draws.seeds.tolist()):
-            sample = {name: _for_torch(name, column[at]) for name, column in (batch.fields | sizes).items()}
+            sample = {
+                name: _for_torch(column[at], name in batch.picture_names)
+                for name, column in (batch.fields | sizes).items()
+            }
             with _OwnGenerator(seed):
                 result = self.function(sample, rng=np.random.default_rng(seed)) if takes_rng else self.function(sample)
             if not isinstance(result, Mapping):
@@ -86,7 +89,9 @@ class _Function(Transform):
             results.append(result)
         kept = {name: batch.fields[name] for name in ("key", "padding")}
         batch.fields = kept | {
-            name: _column(name, [one[name] for one in results]) for name in results[0] if name not in kept | sizes
+            name: _column(name, [one[name] for one in results], name in batch.picture_names)
+            for name in results[0]
+            if name not in kept | sizes
         }
         after = [picture.shape[:2] for picture in batch.fields.get("image", ())]
         stale = [name for name in batch.pictures if [one.shape[:2] for one in batch.fields[name]] != after]
@@ -143,25 +148,25 @@ class _Torchvision(Transform):
         names = ["image", *(name for name in batch.pictures if name != "image")]
         results = []
         for at, seed in enumerate(draws.seeds.tolist()):
-            image, *others = (_for_torch(name, batch.fields[name][at]) for name in names)
+            image, *others = (_for_torch(batch.fields[name][at], is_picture=True) for name in names)
             others = [Mask(one) if name == "mask" else Guide(one) for name, one in zip(names[1:], others)]
             with _OwnGenerator(seed):
                 results.append(self.transform(image, *others) if others else [self.transform(image)])
         for name, pictures in zip(names, zip(*results)):
-            batch.fields[name] = _column(name, list(pictures))
+            batch.fields[name] = _column(name, list(pictures), is_picture=True)
 
 
-def _for_torch(name: str, value: Any) -> Any:
+def _for_torch(value: Any, is_picture: bool) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-        return torch.from_numpy(value).permute(2, 0, 1) if name in PICTURE_FIELDS else torch.from_numpy(value)
+        return torch.from_numpy(value).permute(2, 0, 1) if is_picture else torch.from_numpy(value)
     return value
 
 
-def _column(name: str, values: list[Any]) -> Any:
+def _column(name: str, values: list[Any], is_picture: bool) -> Any:
     """Back to what the other transforms work on."""
-    if name in PICTURE_FIELDS:
+    if is_picture:
         if not isinstance(values[0], torch.Tensor) or values[0].ndim != 3 or values[0].dtype == torch.bfloat16:
             raise OptionError(
                 f"a transform must leave {name} a tensor of channels × height × width that numpy can hold"

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import PICTURE_FIELDS, Batch
+from shardwriter.loaders.batch import Batch
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.transforms.transform import Choices, Transform, check_probability
@@ -15,7 +15,7 @@ from shardwriter.loaders.transforms.transform import Choices, Transform, check_p
 @dataclass(frozen=True)
 class RandomFlip(Transform):
     """The pictures and the crop coordinates flip together, and a field NAME gives way to NAME_flip where that is
-    stored. Other features stay as they are. Adds `flipped`."""
+    stored. Other features stay as they are. Adds `flipped`, unless the dataset has a field of that name."""
 
     p: float = 0.5
 
@@ -24,9 +24,8 @@ class RandomFlip(Transform):
 
     def check(self, schema: Schema) -> None:
         schema.refuse([name for name in schema.present if name.startswith("latent_flip")], self, "which would not flip")
-        if not schema.flips:
+        if "flipped" not in schema.present:
             schema.add("flipped")
-            schema.flips = True
         if not self.p:
             return
         schema.flipped_fields |= {name: other for name in schema.loaded if (other := schema.mirror_of(name))}
@@ -45,8 +44,9 @@ class RandomFlip(Transform):
     def apply(self, batch: Batch, draws: Draws) -> None:
         flipped = draws.uniform() < self.p
         batch.mirror(flipped)
-        batch.fields["flipped"] = batch.flipped.copy()
-        for name in batch.fields.keys() & PICTURE_FIELDS:
+        if "flipped" not in batch.loaded:
+            batch.fields["flipped"] = batch.flipped.copy()
+        for name in batch.fields.keys() & batch.picture_names:
             pictures = batch.fields[name]
             for at in np.flatnonzero(flipped).tolist():
                 pictures[at] = cv2.flip(pictures[at], 1).reshape(pictures[at].shape)

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import PICTURE_FIELDS, Batch
+from shardwriter.loaders.batch import Batch
 from shardwriter.loaders.chance import Draws
 from shardwriter.loaders.schema import Schema
 from shardwriter.loaders.transforms.transform import Transform
@@ -28,7 +28,7 @@ class ToFloat(Transform):
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.require_bytes(self)
-        for name in batch.fields.keys() & PICTURE_FIELDS:
+        for name in batch.fields.keys() & batch.picture_names:
             if name in batch.helpers:
                 continue
             pictures, table = batch.fields[name], _SIGNED if name in ("image", "low_res") else _UNSIGNED

@@ -14,7 +14,7 @@ from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Facts, add_types, metadata_columns
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.imaging.picture import Picture
-from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples
+from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples, is_picture
 from shardwriter.storage import File, Store
 
 WITHOUT_CAPTION = "samples without a caption"
@@ -105,8 +105,15 @@ def _key(prefix: str, own_key: str) -> str:
 
 
 def _indexed_members(sample: ShardSample) -> dict[str, Member]:
-    """Whatever its format, the image is indexed as jpg. A png beside it must not pass for the image too."""
-    members = {f"{one}.{one}" if one in IMAGE_MEMBERS else one: member for one, member in sample.others.items()}
+    """Whatever their formats, the image is indexed as jpg and `depth.webp` as depth.png, so that a field is one member."""
+    members = {}
+    for suffix, member in sample.others.items():
+        field = suffix.rpartition(".")[0]
+        if suffix in IMAGE_MEMBERS:  # a png beside the image must not pass for the image too
+            suffix = f"{suffix}.{suffix}"
+        elif field and is_picture(suffix) and f"{field}.png" not in sample.others | members:
+            suffix = f"{field}.png"
+        members[suffix] = member
     members |= {suffix: member for suffix, member in sample.texts.items() if suffix != "cls"}
     if sample.image:
         members["jpg"] = sample.image
