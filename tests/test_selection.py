@@ -329,3 +329,9 @@ def test_fitting_a_dataset_without_images_is_refused(tmp_path, cli, fitting):
     with pytest.raises(OptionError, match="'image', which .* does not have"):
         Loader(tmp_path, 2, **fitting)
     assert len(keys_of(Loader(tmp_path, 2))) == 3
+
+
+@pytest.mark.parametrize("flags", [[0, 1, True, False], [True, False, 0, 1]])
+def test_a_flag_may_be_a_number_in_some_samples_and_a_boolean_in_others(out, flags):
+    build([{"image": jpeg(n), "nsfw": flag} for n, flag in enumerate(flags)], out)
+    assert [one["nsfw"] for one in Dataset(out, fields=["nsfw"], where="not nsfw")] == [0, 0]

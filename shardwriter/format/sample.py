@@ -58,14 +58,14 @@ def string_code(text: str) -> int:
 
 
 def metadata_columns(metadata: Mapping[str, Any], types: MetadataTypes) -> dict[str, float | int]:
-    """A missing number or boolean is NaN, and a missing string is 0."""
+    """A missing number or boolean is NaN, and a missing string is 0. As in Python, true is 1 and 1 is true."""
     columns: dict[str, float | int] = {}
     for key, kind in types.items():
-        present = json_type(metadata.get(key)) == kind
+        value = metadata.get(key)
         if kind == "string":
-            columns[f"string:{key}"] = string_code(metadata[key]) if present else 0
+            columns[f"string:{key}"] = string_code(value) if isinstance(value, str) else 0
         else:
-            columns[f"number:{key}"] = _as_float(metadata[key]) if present else math.nan
+            columns[f"number:{key}"] = _as_float(value) if isinstance(value, int | float) else math.nan
     return columns
 
 
