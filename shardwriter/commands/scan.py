@@ -105,8 +105,8 @@ def _key(prefix: str, own_key: str) -> str:
 
 
 def _indexed_members(sample: ShardSample) -> dict[str, Member]:
-    """Whatever their formats, the image is indexed as jpg and `depth.webp` as depth.png, so that a field is one member."""
-    members = {}
+    """Whatever their formats, the image is indexed as jpg and `depth.webp` as depth.png: one member for a field."""
+    members: dict[str, Member] = {}
     for suffix, member in sample.others.items():
         field = suffix.rpartition(".")[0]
         if suffix in IMAGE_MEMBERS:  # a png beside the image must not pass for the image too

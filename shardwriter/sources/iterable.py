@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
@@ -118,7 +119,7 @@ def _snapshot(image: Any) -> bytes | Image.Image | np.ndarray:
     if isinstance(image, Image.Image):
         try:
             return copy_of(image)
-        except (OSError, SyntaxError, ValueError) as error:
+        except (OSError, SyntaxError, ValueError, struct.error) as error:
             raise Rejected("truncated or damaged", one_line(error)) from error
     if not hasattr(image, "__array__"):
         raise Rejected("bad record", f"'image' is a {type(image).__name__}, not bytes, a path, an image or an array")
