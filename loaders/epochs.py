@@ -30,6 +30,7 @@ class Epochs:
         self._origin = self._reached = Position()  # of the last pass that counts, or where the loader was sent
         self._cut_short = 0  # how many passes in a row have begun at the origin, and not reached their last batch
         self._under_way: Pass | None = None
+        self._resumed: Position | None = None  # of a loaded state, until a pass counts
         self._possible_peeks: list[Pass] = []  # open passes that have handed over one batch, and no more
 
     @property
@@ -45,13 +46,14 @@ class Epochs:
     def set_epoch(self, epoch: int) -> None:
         """A position that was loaded within that same epoch is kept, and a pass over it goes on."""
         going_on = {one for one in self._open if one.origin.epoch == epoch}
-        self.go_to(self._origin if self._origin.epoch == epoch else Position(epoch))
+        self._rest_at(self._origin if self._origin.epoch == epoch else Position(epoch))
         self._open = going_on
         for one in going_on:
             one.earlier = 0
 
-    def go_to(self, position: Position) -> None:
+    def resume_at(self, position: Position) -> None:
         self._open.clear()
+        self._resumed = position
         self._rest_at(position)
 
     def begin(self, world_size: int) -> Pass:
@@ -72,6 +74,14 @@ class Epochs:
             return
         current.reached = reached
         current.batches += 1
+        if current.batches == 2:
+            if self._resumed == Position(current.origin.epoch + 1):
+                _log.warning(
+                    "epoch %d comes again, though the loaded state had completed it; to go on instead, "
+                    "start the loop at loader.epoch",
+                    current.origin.epoch,
+                )
+            self._resumed = None
         if reached.epoch > current.origin.epoch:
             self._rest_at(reached)
         elif current.batches == 1:

@@ -124,17 +124,17 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The batches handed over so far. It is the same on every rank while they are in step."""
-        return state.save(self._epochs.position, self._settings())
+        return state.save(self._epochs.position, self._settings(), self.samples)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        position = state.load(saved, self._settings())
+        position = state.load(saved, self._settings(), self.samples)
         # On another world size, all that was left of the epoch may have been padding.
         plan = self._plan(continued := position.continued_on(self.world_size, self.accumulate))
         if continued.legs[-1].steps > plan.steps:
             raise OptionError(f"the state is at step {continued.legs[-1].steps} of an epoch of {plan.steps}")
         if continued.legs[-1].steps == plan.steps:
             position = Position(position.epoch + 1)
-        self._epochs.go_to(position)
+        self._epochs.resume_at(position)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if torch.utils.data.get_worker_info() is not None:

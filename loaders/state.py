@@ -1,5 +1,6 @@
 """A place in training, as a small dict that JSON can hold."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from shardwriter.errors import OptionError
 from shardwriter.loaders.plan import Leg
 
 VERSION = 1  # of the state, and of the order that it refers to
+
+_log = logging.getLogger(__name__)
 
 
 class Position(NamedTuple):
@@ -25,12 +28,12 @@ class Position(NamedTuple):
         return Position(self.epoch, (*self.legs[:-1], Leg(world_size, accumulate, steps)))
 
 
-def save(position: Position, settings: Mapping[str, Any]) -> dict[str, Any]:
+def save(position: Position, settings: Mapping[str, Any], samples: int) -> dict[str, Any]:
     legs = [leg._asdict() for leg in position.legs if leg.steps]
-    return {"version": VERSION, "epoch": position.epoch, "done": legs, "settings": dict(settings)}
+    return {"version": VERSION, "epoch": position.epoch, "done": legs, "settings": dict(settings), "samples": samples}
 
 
-def load(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
+def load(state: Mapping[str, Any], settings: Mapping[str, Any], samples: int) -> Position:
     try:
         version, saved = state["version"], dict(state["settings"])
         position = Position(int(state["epoch"]), tuple(Leg(**leg) for leg in state["done"]))
@@ -47,9 +50,18 @@ def load(state: Mapping[str, Any], settings: Mapping[str, Any]) -> Position:
         for name in {**settings, **saved}
         if saved.get(name) != settings.get(name)
     ]
+    if not differences and state.get("samples", samples) != samples:
+        differences.append(f"the same selection took {state['samples']} samples and now takes {samples}")
     if differences:
         raise OptionError(
             f"the state does not fit this loader: {'; '.join(differences)}. "
             f"To go on from the start of its epoch instead, call set_epoch({position.epoch})"
+        )
+    if "samples" not in state and saved.get("where") and position.legs:
+        _log.warning(
+            "the state is from a release whose filters read label, label_name, key and a bare number otherwise, "
+            "so where=%r may now take other samples; if it does, call set_epoch(%d)",
+            saved["where"],
+            position.epoch + 1,
         )
     return position

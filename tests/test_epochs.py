@@ -145,5 +145,27 @@ def test_states_of_the_first_release_resume_at_the_exact_batch(tmp_path):
         data = tmp_path / named if isinstance(named, str) else {tmp_path / name: named[name] for name in named}
         loader = Loader(data, transforms=[DropCaption(0.3)], **case["keywords"])
         loader.load_state_dict(case["state"])
-        assert loader.state_dict() == case["state"]
+        assert loader.state_dict() == case["state"] | {"samples": loader.samples}
         assert [[batch["caption"] for batch in loader] for _ in range(2)] == case["captions"]
+
+
+def test_a_state_from_an_epochs_last_step_goes_on_at_the_next_and_a_replay_is_noticed(data, caplog):
+    first = Loader(data, 4)
+    state = [first.state_dict() for _ in first][-1]
+    for start, noticed in [(1, False), (0, True)]:
+        resumed = Loader(data, 4)
+        resumed.load_state_dict(state)
+        assert resumed.epoch == 1
+        resumed.set_epoch(start)
+        list(resumed)
+        assert ("had completed it" in caplog.text) == noticed
+
+
+def test_a_state_whose_filter_took_other_samples_is_refused(data, caplog):
+    loader = Loader(data, 4, where="width > 0")
+    state = [loader.state_dict() for _ in loader][1]
+    with pytest.raises(OptionError, match=f"took {loader.samples + 1} samples"):
+        loader.load_state_dict(state | {"samples": loader.samples + 1})
+    del state["samples"]
+    loader.load_state_dict(state)
+    assert "may now take other samples" in caplog.text
