@@ -12,7 +12,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from PIL import Image, PngImagePlugin
 import shardwriter
 from shardwriter.errors import ShardwriterError
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.foreign import Reading
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.format.tar_reader import TarReader
@@ -31,6 +32,7 @@ from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 from shardwriter.imaging.private import without_metadata
 from shardwriter.options import BuildOptions
+from shardwriter.sources.shards import ShardSample, ShardSamples
 from shardwriter.sources.tables.read import read_labels, read_table
 
 MOST_PIXELS = 1 << 18  # A larger image may rightly take long, so only its header is read.
@@ -221,6 +223,12 @@ def read_tar(data: bytes) -> None:
         if not member.link and member.size <= 1 << 20:  # callers set their own limit
             assert len(reader.read(member)) == member.size
 
+    shard = TarReader(io.BufferedReader(io.BytesIO(data)), "a.tar")
+    small = (member for member in shard if member.size <= 1 << 20)
+    for sample in ShardSamples(small, lambda member: partial(bytes, shard.read(member)), "a.tar", Reading()):
+        if isinstance(sample, ShardSample):
+            assert all(caption.strip() for caption in sample.described.captions)
+
 
 def tar_seeds() -> Iterator[bytes]:
     for tar_format, name in ((tarfile.USTAR_FORMAT, "a"), (tarfile.GNU_FORMAT, "a" * 120), (tarfile.PAX_FORMAT, "é")):
@@ -233,6 +241,13 @@ def tar_seeds() -> Iterator[bytes]:
         yield file.getvalue()[:end]
     for compress in (gzip.compress, bz2.compress, lzma.compress):
         yield compress(file.getvalue())
+    members = {"a.jpg": b"", "a.cls": b"3", "a.json": b'{"prompt": "x"}', "v1.5.png": b"", "v1.5.txt": b"an owl"}
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as tar:
+        for name, content in (members | {"b.png": b"", "b.txt.gz": gzip.compress(b"a fox")}).items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    yield file.getvalue()
 
 
 TARGETS = {
