@@ -252,3 +252,26 @@ def test_indexed_pictures_in_two_formats_are_one_field_and_mix_with_ours(cli, tm
     assert [(one["caption"], one["mask"].shape) for one in mixed] == [
         (caption, (1, 48, 64)) for caption in ("a fox", "an owl", "ours")
     ]
+
+
+class Blanking(Own):
+    """Changes what it is given, in place."""
+
+    def prepare(self, item, notes):
+        item[0] = "" if self.reads == "captions" else 0
+        return item
+
+
+@pytest.mark.parametrize("size", [32, 16])
+def test_an_encoder_may_change_its_input_without_touching_the_others(tiny_vae, tmp_path, size):
+    source = write(tmp_path / "one", {"a.png": picture(0, (32, 32)), "a.txt": "a cat"})
+    watching = [Own("pixels", seen=np.asarray), Own("captions", read=letters)]
+    blanking = [Blanking("pixels", blanked=np.asarray), Blanking("captions", emptied=letters)]
+    for encoder in watching + blanking:
+        encoder.name = encoder.fields[0]
+    build(source, tmp_path / "alone", size=size, vae=tiny_vae, encoders=watching)
+    build(source, tmp_path / "together", size=size, vae=tiny_vae, encoders=blanking + watching)
+    alone, together = (stored(tmp_path / name)["a.png"] for name in ("alone", "together"))
+    assert not together["blanked"][0].any()
+    for field in ("image", "latent", "seen", "read"):
+        assert np.array_equal(together[field], alone[field]), field

@@ -80,7 +80,10 @@ class Preparer:
         for encoder in self.encoders:
             # Captions are prepared even where their features are reused, because that counts the long ones.
             if encoder.reads == "captions" or encoder in waiting:
-                prepared = encoder.prepare(captions or [""] if encoder.reads == "captions" else pixels, notes)
+                item = (captions or [""]) if encoder.reads == "captions" else pixels
+                if any(own.name == encoder.name for own in self.options.encoders):
+                    item = item.copy()  # A user's encoder may change it, while the others still wait to read it.
+                prepared = encoder.prepare(item, notes)
                 if encoder in waiting:
                     draft.unencoded[encoder.name] = prepared
         return draft
