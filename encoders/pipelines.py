@@ -49,11 +49,12 @@ _CONVENTIONS = {
     # The first two train on codebook indices. The third has a scale for each place in a patch, not for each channel.
     Convention.UNSUPPORTED: "Amused VQDiffusion BriaFibo2",
 }
-_TEXT_PRESETS = {
+_TEXT_PRESETS: dict[str | None, str] = {
     "sd": """StableDiffusion StableUnCLIP LatentConsistencyModel AnimateDiff CycleDiffusion PIA TextToVideo
         VideoToVideoSD SemanticStableDiffusion LEditsPPPipelineStableDiffusion Marigold""",
     "sdxl": "StableDiffusionXL AnimateDiffSDXL TextToVideoZeroSDXL LEditsPPPipelineStableDiffusionXL",
     "flux": "Flux VisualCloze",
+    None: "StableDiffusionLatentUpscale",  # it takes CLIP's states before the last norm
 }
 
 

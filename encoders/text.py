@@ -25,6 +25,7 @@ def load_text_encoder(model: str, options: BuildOptions) -> list["HiddenStateEnc
         files = TextModel.find(model)
         networks = files.read_networks()
         preset, tokenizers = files.preset, files.read_tokenizers(networks)
+        note = files.note()
     lengths = [
         options.text_length or _T5_LENGTH
         if name == "T5EncoderModel"
@@ -47,15 +48,18 @@ def load_text_encoder(model: str, options: BuildOptions) -> list["HiddenStateEnc
     if preset == "sd" and getattr(networks[0].config, "use_attention_mask", False):
         identity["attention_mask"] = True
     network = Model(networks, files.read_networks, lambda some, dtype: cast(some, runtime.device, dtype), runtime)
-    return [HiddenStateEncoder(network, tokenizers, identity, options.batch_size or (4 if runtime.on_cpu else 32))]
+    batch_size = options.batch_size or (4 if runtime.on_cpu else 32)
+    return [HiddenStateEncoder(network, tokenizers, identity, batch_size, note)]
 
 
 class HiddenStateEncoder:
     name = "text_hidden"
     reads = "captions"
 
-    def __init__(self, model: Model, tokenizers: Sequence[Any], identity: dict[str, Any], batch_size: int) -> None:
-        self._model, self._tokenizers, self._batch_size = model, tokenizers, batch_size
+    def __init__(
+        self, model: Model, tokenizers: Sequence[Any], identity: dict[str, Any], batch_size: int, note: str | None
+    ) -> None:
+        self._model, self._tokenizers, self._batch_size, self._note = model, tokenizers, batch_size, note
         self._preset, self._lengths = identity["preset"], identity["lengths"]
         self.fields: Sequence[str] = (self.name, "text_mask", *["text_pooled"] * (self._preset != "t5"))
         self.identity, self.chunk_size = identity, batch_size
@@ -72,6 +76,8 @@ class HiddenStateEncoder:
         notes["captions truncated by the text encoder"] += sum(
             len(ids) > self._lengths[-1] for ids in roomy["input_ids"]
         )
+        if self._note:
+            notes[self._note] += 1
         return torch.cat([*(one["input_ids"] for one in tokens), tokens[-1]["attention_mask"]], dim=1)
 
     def encode(self, samples: Sequence[torch.Tensor]) -> Sequence[Mapping[str, np.ndarray]]:

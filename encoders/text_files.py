@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwriter.encoders.locate import TEXT_PRESETS, is_local, split_architecture, tokenizer_beside
+from shardwriter.encoders.locate import TEXT_PRESETS, is_local, pipeline_above, split_architecture, tokenizer_beside
 from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
 from shardwriter.encoders.vocabulary import check_vocabulary
@@ -47,6 +47,20 @@ class TextModel(NamedTuple):
                 raise OptionError(f"--text-encoder {model} is a {kind} model, not CLIP or T5: {_WRITE_YOUR_OWN}")
             preset = _LONE_PRESETS[kind]
         return cls(model, where, preset)
+
+    def note(self) -> str | None:
+        """For the summary, where a part of a pipeline is read as a lone model and that may give other values."""
+        above = pipeline_above(self.where) if is_local(self.where) else None
+        pipeline = pipeline_at(str(above)) if above else None
+        if pipeline is None or self.preset not in ("clip", "t5"):
+            return None
+        try:
+            if _preset_of(pipeline, None, self.given) == "sd":  # its rule is the lone CLIP's
+                return None
+            advice = "name the pipeline's folder"
+        except OptionError:
+            advice = _WRITE_YOUR_OWN
+        return f"images with hidden states from a lone model, which may not be {pipeline.name}'s: for those, {advice}"
 
     def read_networks(self) -> Any:
         """In float32 on the CPU."""

@@ -82,7 +82,10 @@ def hidden_states(model, tokenizer_folder, captions, length):
     return model(**tokenizer(captions, max_length=length, padding="max_length", return_tensors="pt")).last_hidden_state
 
 
-@pytest.mark.parametrize("name", ["StableDiffusion3Pipeline", "HiDreamImagePipeline", "Flux2Pipeline"])
+@pytest.mark.parametrize(
+    "name",
+    ["StableDiffusion3Pipeline", "HiDreamImagePipeline", "Flux2Pipeline", "StableDiffusionLatentUpscalePipeline"],
+)
 @pytest.mark.parametrize("preset", ["", "sdxl:"])
 def test_no_preset_is_advised_or_taken_for_a_pipeline_that_encodes_in_another_way(
     two, tiny_pipeline, out, name, preset
@@ -144,6 +147,26 @@ def test_a_part_of_a_pipeline_finds_its_tokenizer_and_a_bare_folder_is_refused(
         shutil.copy(tokenizer / name, bare)
     build(two, tmp_path / "other", text_encoder=bare, text_length=12, precision="fp32")
     assert shards(tmp_path / "other") == shards(out)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "part", "advice"),
+    [
+        ("flux", "FluxPipeline", "text_encoder_2", "name the pipeline's folder"),
+        ("sdxl", "StableDiffusionXLPipeline", "text_encoder_2", "name the pipeline's folder"),
+        ("sdxl", "StableDiffusion3Pipeline", "text_encoder", "write an encoder of your own"),
+        ("sd", "StableDiffusionPipeline", "text_encoder", None),
+    ],
+)
+def test_the_summary_says_where_a_part_may_differ_from_its_pipeline(two, tiny_pipeline, out, kind, name, part, advice):
+    pipeline = call_it(tiny_pipeline(kind), name)
+    notes = build(two, out, text_encoder=pipeline / part, text_length=12).notes
+    told = [note for note in notes if "lone model" in note]
+    assert [name in note and advice in note for note in told] == ([True] if advice else [])
+    if advice == "name the pipeline's folder":
+        whole = build(two, out, text_encoder=pipeline, update=True)
+        assert whole.encoders["text_hidden"]["preset"] == kind
+        assert not any("lone model" in note for note in whole.notes)
 
 
 @pytest.mark.parametrize("embeddings", [20, 1000])
