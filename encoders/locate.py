@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
+from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
 
 PIPELINE_INDEXES = ("model_index.json", "modular_model_index.json")
@@ -11,6 +13,8 @@ TEXT_PRESETS = ("sd", "sdxl", "flux", "clip", "t5")
 # Raise this when the same files of a model come to give other outputs. Every dataset that it may concern then has
 # its models loaded, so that their identities can be compared.
 _REVISION = 2
+# Such as model.fp16.safetensors or, of weights in several files, model.safetensors.index.fp16.json.
+_WEIGHTS = re.compile(r"\w*model(?:\.(\w+))?\.(?:safetensors|bin)(?:\.index(?:\.(\w+))?\.json)?")
 
 
 def is_local(model: str) -> bool:
@@ -46,6 +50,19 @@ def tokenizer_beside(folder: str | Path) -> Path | None:
         return None
     sibling = path.with_name(path.name.replace("text_encoder", "tokenizer", 1))
     return sibling if sibling.is_dir() else None
+
+
+def only_variant(folder: Path) -> str | None:
+    """Such as "fp16", where a local folder has no plain weights. The libraries load a variant only by its name."""
+    matches = (_WEIGHTS.fullmatch(path.name) for path in folder.glob("*"))
+    variants = {match[1] or match[2] for match in matches if match}
+    if not variants or None in variants:
+        return None
+    if len(variants) > 1:
+        raise OptionError(
+            f"{folder} has weights only in the variants {', '.join(sorted(variants))}: move all but one elsewhere"
+        )
+    return variants.pop()
 
 
 def weights_stamp(model: str) -> str:

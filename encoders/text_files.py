@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwriter.encoders.locate import TEXT_PRESETS, is_local, pipeline_above, split_architecture, tokenizer_beside
+from shardwriter.encoders.locate import (
+    TEXT_PRESETS,
+    is_local,
+    only_variant,
+    pipeline_above,
+    split_architecture,
+    tokenizer_beside,
+)
 from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
 from shardwriter.encoders.vocabulary import check_vocabulary
@@ -98,7 +105,7 @@ class TextModel(NamedTuple):
                 f"--text-encoder {self.given} holds a {kind} model, which is no {name}: {_WRITE_YOUR_OWN}"
             )
         network, report = getattr(transformers, name).from_pretrained(
-            self.where, subfolder=folder, output_loading_info=True
+            self.where, subfolder=folder, variant=only_variant(Path(self.where, folder)), output_loading_info=True
         )
         if report["missing_keys"]:
             raise OptionError(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardwriter.encoders.autoencoders import CLASSES
-from shardwriter.encoders.locate import is_local, pipeline_above
+from shardwriter.encoders.locate import is_local, only_variant, pipeline_above
 from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
 from shardwriter.errors import OptionError
@@ -38,7 +38,8 @@ def read_vae(model: str, family: str | None, decoder: bool = False) -> Any:
             raise OptionError(f"--vae-family is for a single file, and --vae {model} has a config of its own")
         else:
             kind, _, subfolder = _config(where)
-            vae = kind.from_pretrained(where, subfolder=subfolder, torch_dtype=torch.float32)
+            variant = only_variant(Path(where, subfolder or ""))
+            vae = kind.from_pretrained(where, subfolder=subfolder, variant=variant, torch_dtype=torch.float32)
     if not decoder:
         vae.decoder = vae.post_quant_conv = None
         if hasattr(vae, "_cached_conv_counts"):

@@ -379,6 +379,38 @@ def test_latents_that_would_be_a_guess_are_refused(two, tmp_path, out, name, kin
         assert build(two, out, size=32, vae=tmp_path / "pipeline", **remedy).samples == 2
 
 
+@pytest.mark.parametrize("saving", [{}, {"max_shard_size": "10KB"}])
+def test_a_variant_of_the_weights_is_read_where_it_is_the_only_one(two, tiny_pipeline, tmp_path, saving):
+    plain = tiny_pipeline("sd")
+    parts = {
+        "vae": saved_vae(plain, None, "AutoencoderKL", {}),
+        "text_encoder": transformers.CLIPTextModel.from_pretrained(plain / "text_encoder"),
+    }
+    halved = shutil.copytree(plain, tmp_path / "halved", ignore=shutil.ignore_patterns("*.safetensors"))
+
+    def weights(pipeline, name):
+        built = build(two, tmp_path / name, size=32, vae=pipeline, text_encoder=pipeline, precision="fp32")
+        return [built.encoders[field]["weights"] for field in ("latent", "text_hidden")]
+
+    exact = weights(plain, "exact")
+    for part, model in parts.items():
+        model.half().save_pretrained(halved / part, variant="fp16", **saving)
+        for file in (halved / part).glob("*fp16*"):
+            shutil.copy(file, plain / part)
+    assert weights(plain, "both") == exact
+    rounded = weights(halved, "rounded")
+    assert not set(rounded) & set(exact)
+    for field in ("latent", "text_hidden"):
+        ours, theirs = (stored(tmp_path / name)["a.png"][field] for name in ("rounded", "exact"))
+        assert error(ours, torch.tensor(theirs).float()) < 0.01
+
+    parts["vae"].save_pretrained(halved / "vae", variant="bf16")
+    with pytest.raises(OptionError, match="variants bf16, fp16"):
+        weights(halved, "either")
+    (halved / "vae" / "diffusion_pytorch_model.bf16.safetensors").unlink()
+    assert weights(halved, "either") == rounded
+
+
 def test_values_that_were_right_are_kept_and_appended_to(two, tiny_pipeline, clip_file, tmp_path, out):
     pipeline = tiny_pipeline("flux")
     saved_vae(pipeline, "FluxPipeline", "AutoencoderKL", SHIFTED)
