@@ -224,6 +224,20 @@ def test_indexed_shards_lose_their_exif_and_an_image_that_does_not_decode_is_cou
     assert exported(shards, tmp_path / "gan", "stylegan")["the"] == 1
 
 
+@pytest.mark.parametrize("field", ["mask", "conditioning"])
+def test_kohya_leaves_out_a_sample_whose_companion_has_another_shape(cli, tmp_path, out, field):
+    members = {}
+    for key, size in (("a", (16, 16)), ("b", (16, 64))):
+        members |= {f"{key}.jpg": jpeg(0, (32, 32)), f"{key}.{field}.png": encoded(picture(1, size), "PNG")}
+    shards = write(tmp_path / "theirs", {"0.tar": tarred(members)})
+    assert cli("index", shards).status == 0
+    summary = export(StoredDataset.open(shards), open_store(out, None), "kohya")
+    assert "Wrote 1 samples" in summary
+    assert "1  the whole sample" in summary
+    assert f"0/b: bad {field}: another shape: it is 16x64, and the image is 32x32" in summary
+    assert not any("000001" in name for name in tree(out))
+
+
 def test_no_stored_name_writes_outside_and_nothing_is_overwritten(cli, tmp_path, out):
     build(
         [

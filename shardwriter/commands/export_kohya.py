@@ -15,12 +15,14 @@ import numpy as np
 from shardwriter.commands.export_kohya_cache import LATENT_KEYS, cache_files, family_of
 from shardwriter.commands.export_layout import CROP, Converted, Files, was_fitted
 from shardwriter.commands.samples import Opened
+from shardwriter.errors import Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.index import member_columns
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL
-from shardwriter.imaging import codec, colour, formats
+from shardwriter.imaging import codec, formats
+from shardwriter.imaging.companion import fit_companion
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 from shardwriter.parallel import map_on_threads
@@ -60,7 +62,7 @@ class Kohya:
         stem = f"{self._folder(facts.repeats)}{number:06d}_{own_name}"
         mask = _companion(sample, self._mask)
         if mask is not None:
-            mask = np.asarray(colour.as_image(mask).convert("L"))
+            mask = mask[:, :, 0]
         image = self._image(sample, mask)
         name = f"{stem}.{formats.member_suffix(image)}"
         files = {name: image}
@@ -188,9 +190,13 @@ def _picture_member(manifest: Manifest, field: str) -> str | None:
 def _companion(sample: Opened, member: str | None) -> np.ndarray | None:
     """A mask or a conditioning image at the size of its image, which in other people's shards it need not have."""
     data, facts = sample.sample.members.get(member or ""), sample.sample.facts
-    if not data:
+    if not member or not data:
         return None
-    return Picture(data).render(Placement.whole((facts.width, facts.height)), Geometry(background=(0, 0, 0)))
+    name, size = field_of(member), (facts.width, facts.height)
+    try:
+        return fit_companion(name, Picture(data), size, Placement.whole(size), Geometry())
+    except Rejected as rejected:
+        raise Rejected(f"bad {name}", str(rejected)) from rejected
 
 
 def _toml_table(name: str, values: dict[str, Any]) -> str:
