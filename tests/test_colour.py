@@ -9,10 +9,12 @@ from helpers import build, encoded, rejects, stored, tarred, write
 from PIL import Image, ImageCms, PngImagePlugin
 from test_images import swapped_profile
 
+from shardwriter.building.revision import may_decode_differently
 from shardwriter.errors import Rejected
 from shardwriter.imaging import heif
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.profiles import copy_of
 from shardwriter.loaders import Dataset
 
 STORED = (180, 110, 70)
@@ -171,3 +173,25 @@ def test_the_colour_is_that_of_the_primary_item_or_its_tiles(primary, expected):
     )
     points = heif.code_points(box(b"ftyp", b"avif") + meta)
     assert (points and points[:2]) == expected
+
+
+def bmp_with(profile):
+    """With the header of version 5, which Pillow does not write."""
+    pixels = FLAT.tobytes("raw", "BGR")
+    header = struct.pack("<IiiHH40x4s52xII4x", 124, *FLAT.size, 1, 24, b"DEBM", 124 + len(pixels), len(profile))
+    return struct.pack("<2sI4xI", b"BM", 138 + len(pixels + profile), 138) + header + pixels + profile
+
+
+def jp2_with(profile):
+    data = encoded(FLAT, "JPEG2000")
+    start, colour, end = (data.index(kind) - 4 for kind in (b"jp2h", b"colr", b"jp2c"))
+    return data[:start] + box(b"jp2h", data[start + 8 : colour], box(b"colr", b"\2\0\0", profile)) + data[end:]
+
+
+@pytest.mark.parametrize(("kind", "tagged"), [("BMP", bmp_with), ("JPEG2000", jp2_with)])
+def test_profiles_that_pillow_does_not_report(kind, tagged):
+    for data, expected in ((tagged(swapped_profile()), STORED[::-1]), (encoded(FLAT, kind), STORED)):
+        for source in (data, copy_of(Image.open(io.BytesIO(data)))):
+            assert np.allclose(colour_of(source), expected, atol=1)
+            assert may_decode_differently(source) == (expected != STORED)
+    assert Picture(tagged(swapped_profile()[:100])).broken_profile

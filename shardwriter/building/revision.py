@@ -13,7 +13,7 @@ from PIL import Image
 
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.manifest import Manifest
-from shardwriter.imaging import jpeg, png
+from shardwriter.imaging import jpeg, png, profiles
 from shardwriter.options import CAPTIONS, BuildOptions
 
 FIRST = 1
@@ -58,6 +58,8 @@ def reading_of(options: BuildOptions, revision: int) -> str:
 def may_decode_differently(image: object) -> bool:
     """Whether the first revision may have missed an input's colour or orientation. It errs towards yes."""
     if isinstance(image, Image.Image):
+        if image.format in profiles.UNREPORTED_FORMATS:
+            return "icc_profile" in image.info
         return "nclx_profile" in image.info or _ADOBE_RGB in image.info.get("exif", b"")
     if not isinstance(image, bytes):
         return False
@@ -69,4 +71,4 @@ def may_decode_differently(image: object) -> bool:
         head = image[: image.find(b"\xff\xda")]
         hidden = not jpeg.is_plain(image) and not _NOT_PLAIN.search(head)
         return hidden or _ADOBE_RGB in image
-    return b"nclx" in image or _ADOBE_RGB in image
+    return b"nclx" in image or _ADOBE_RGB in image or bool(profiles.unreported_profile(image))

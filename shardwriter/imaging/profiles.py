@@ -6,6 +6,9 @@ from shardwriter.imaging import colour, heif, png, primaries
 
 _UNCALIBRATED = 0xFFFF
 _ADOBE_RGB_INDEX = "R03"
+_JP2_SIGNATURE = b"\0\0\0\x0cjP  "
+_BMP_V5_HEADER_BYTES = 124
+UNREPORTED_FORMATS = ("BMP", "JPEG2000")  # whose embedded profiles Pillow does not read
 
 
 def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
@@ -14,6 +17,8 @@ def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
     grey = colour.colour_space(image) == "L"
     if image.format == "PNG" and data:
         return png.profile(data, embedded, grey)
+    if image.format in UNREPORTED_FORMATS and data:
+        return embedded or unreported_profile(data)
     points = None
     if image.format in ("AVIF", "HEIF") and data:
         points = heif.code_points(data)
@@ -30,7 +35,8 @@ def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
 def copy_of(image: Image.Image) -> Image.Image:
     """Pillow's own copy forgets the format, and the colour that only the file tells. Raises Rejected for HDR."""
     file, profile = getattr(image, "fp", None), None
-    if file and image.format in ("PNG", "AVIF", "HEIF"):  # Pillow lets go of the file once the image is loaded
+    # Pillow lets go of the file once the image is loaded.
+    if file and image.format in ("PNG", "AVIF", "HEIF", *UNREPORTED_FORMATS):
         position = file.tell()
         file.seek(0)
         profile = profile_of(image, file.read())
@@ -40,6 +46,28 @@ def copy_of(image: Image.Image) -> Image.Image:
     if profile:
         copy.info["icc_profile"] = profile
     return copy
+
+
+def unreported_profile(data: bytes) -> bytes | None:
+    """The ICC profile in a BMP or JPEG 2000 file. None for any other file."""
+    if data.startswith(b"BM"):
+        header = data[14 : 14 + _BMP_V5_HEADER_BYTES]
+        if int.from_bytes(header[:4], "little") >= _BMP_V5_HEADER_BYTES and header[56:60] == b"DEBM":  # "embedded"
+            start = 14 + int.from_bytes(header[112:116], "little")
+            return data[start : start + int.from_bytes(header[116:120], "little")]
+    elif data.startswith(_JP2_SIGNATURE):
+        box = _jp2_box(_jp2_box(data, b"jp2h"), b"colr")
+        if box[:1] in (b"\2", b"\3"):  # the methods that give a profile, where 1 gives the number of a space
+            return box[3:]
+    return None
+
+
+def _jp2_box(data: bytes, kind: bytes) -> bytes:
+    """The content of the first box of that kind. Its length, which counts the 8 bytes of its head, comes first."""
+    start = data.find(kind, 4) - 4
+    if start < 0:
+        return b""
+    return data[start + 8 : start + int.from_bytes(data[start : start + 4])]
 
 
 def _is_camera_adobe_rgb(image: Image.Image) -> bool:
