@@ -217,7 +217,7 @@ def test_indexed_shards_lose_their_exif_and_an_image_that_does_not_decode_is_cou
     summary = cli("export", shards, out, "--to", "kohya").out
     assert "Wrote 1 samples" in summary
     assert "1  the whole sample" in summary
-    assert "Could not decode 0/b: truncated" in summary
+    assert "Could not use 0/b: truncated" in summary
     image = Image.open(kohya_files(out)["a fox"][0].with_suffix(".png"))
     assert distance(image.getchannel("A"), picture(1, (32, 32)).convert("L")) < 4
     assert not any(b"SECRET" in data for data in tree(out).values())

@@ -39,7 +39,7 @@ class _Tally:
             self.written += 1
             self.left_out.update(converted.left_out)
         else:
-            self.left_out["the whole sample, which does not decode"] += 1
+            self.left_out["the whole sample, which is unusable"] += 1
             if len(self.failures) < _NAMED_FAILURES:
                 self.failures += converted.left_out
 
@@ -100,7 +100,7 @@ def _all_made(
             tally.add(converted)
             yield converted.files
     if not tally.written:
-        raise BuildError(f"no sample of {dataset.shards} decodes, such as {tally.failures[0]}")
+        raise BuildError(f"no sample of {dataset.shards} is usable, such as {tally.failures[0]}")
 
 
 def _write_folder(dest: Store, made: Generator[Files], layout: Layout) -> None:
@@ -135,5 +135,5 @@ def _summary(dest: Store, to: str, layout: Layout, tally: _Tally) -> str:
     left_out["key and source, since the files are numbered"] = tally.written
     lines = [f"Wrote {tally.written:,} samples to {dest}", f"Left out of the {to} layout, in this many samples:"]
     lines += [f"{count:>9,}  {what}" for what, count in sorted(left_out.items())]
-    lines += [f"Could not decode {failure}" for failure in tally.failures]
+    lines += [f"Could not use {failure}" for failure in tally.failures]
     return "\n".join(printable(line) for line in [*lines, *layout.advice()])
