@@ -275,3 +275,31 @@ def test_one_picture_with_two_captions_is_not_given_two_keys(pets, out):
     with pytest.raises(BuildError, match="different captions.*--append --source-name"):
         build("captioned", out, append=True)
     assert build("captioned", out, append=True, source_name="again").samples == 4
+
+
+@pytest.mark.parametrize("given", [["cats", "hounds"], ["hounds"]])
+def test_a_renamed_source_does_not_lose_its_table_or_take_anothers(pets, tmp_path, out, given):
+    build("cats", out, captions="cats.csv")
+    build("dogs", out, append=True, captions="dogs.csv")
+    (tmp_path / "dogs").rename("hounds")
+    with pytest.raises(BuildError, match="--update --append --source-name dogs"):
+        build(given, out, update=True, prune=True)
+    build("hounds", out, update=True, append=True, source_name="dogs")
+    assert build(["cats", "hounds"], out, update=True).changes == UNCHANGED
+    assert described(out, "dogs")["captions"] == ["of dogs"]
+
+
+def test_the_advice_for_a_renamed_folder_adds_nothing(pets, tmp_path, out):
+    build("cats", out)
+    (tmp_path / "cats").rename("kittens")
+    with pytest.raises(BuildError, match="under a new name, give it alone with --update --append --source-name cats"):
+        build("kittens", out)
+    assert build("kittens", out, update=True, append=True, source_name="cats").changes == UNCHANGED
+
+
+def test_namesakes_whose_parents_were_renamed_are_not_swapped(namesakes, tmp_path, out):
+    moved = [folder.parent.rename(tmp_path / f"new{n}") / "images" for n, folder in enumerate(namesakes)]
+    with pytest.raises(BuildError, match="--source-name images-2"):
+        build(moved[::-1], out, update=True)
+    build(moved[1], out, update=True, append=True, source_name="images-2")
+    assert build(moved[::-1], out, update=True).changes == UNCHANGED

@@ -1,6 +1,6 @@
 """The sources of one command, each opened with its own stored options and the flags on top of those."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -201,9 +201,23 @@ class GivenSources:
                 for path in one.source.described_by(option) if owners else ():
                     yield from ((option, one.record.name, owner, path) for owner in owners if is_held(owner, path))
 
-    def unplaced(self) -> list[str]:
-        """The sources that an earlier release added, of which only the name is known."""
-        return [record.name for record in self._records if record.place is None]
+    def might_be(self, one: GivenSource) -> list[str]:
+        """The other sources that it could be, where it would then be read otherwise or held twice."""
+        if one.earlier and one.earlier.place == one.record.place:
+            return []
+        others = [record for record in self._records if record.name != one.record.name]
+        suspects = []
+        if (len(self._records) > 1 or self._options.append) and not (one.earlier and one.earlier.place is not None):
+            suspects += [record for record in others if record.place is None]  # of these only the name is known
+        if one.earlier:
+            suspects += [record for record in others if record.own_name == one.record.own_name]
+        elif not self._options.append:
+            suspects += [record for record in self._dropped() if _read_otherwise(record, one.record, self._flags)]
+        return [record.name for record in suspects]
+
+    def _dropped(self) -> list[SourceRecord]:
+        kept = {record.name for record in self.records()}
+        return [record for record in self._records if record.name not in kept]
 
     def records(self) -> list[SourceRecord]:
         """Those of the dataset that this command makes, oldest first."""
@@ -220,6 +234,14 @@ class GivenSources:
             if self._options.update and self._options.source_name and old.place != new.place:
                 return False
         return True
+
+
+def _read_otherwise(old: SourceRecord, new: SourceRecord, flags: Collection[str]) -> bool:
+    """In a way that no flag asks for. A new source has the --exclude of all the others."""
+    names = new.settings.keys() - {*flags, "exclude"}
+    return any(
+        (old.settings.get(name), old.paths.get(name)) != (new.settings[name], new.paths.get(name)) for name in names
+    )
 
 
 def _values(record: SourceRecord, option: str) -> set[Any]:

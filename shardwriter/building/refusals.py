@@ -13,6 +13,7 @@ from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError, ShardwriterError
 from shardwriter.format.names import REJECTS, sample_key
 from shardwriter.format.rejects import Reject
+from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.storage import Store
 
@@ -66,16 +67,17 @@ def borrowed_for_namesakes(request: "Request", holdings: "Holdings") -> None:
         return holdings.find(sample_key(source, path)) is not None
 
     for option, name, other, path in request.given_sources.borrowed_for_namesakes(is_held):
+        without = "" if option in COMPANIONS else f", or {_unsetting(option)}"  # every sample must have those
         raise BuildError(
             f"{name} and {other} both have a {path}, and the stored {flag_of(option)} of {request.store} may be for "
-            f"{other} alone: pass {flag_of(option)} with what describes {name}, or {_unsetting(option)}"
+            f"{other} alone: pass {flag_of(option)} with what describes {name}{without}"
         )
 
 
 def held_under_another_name(request: "Request", holdings: "Holdings") -> None:
-    """Only their images show which source is which, where an earlier release named or numbered them."""
-    options, given = request.options, request.given_sources
-    if options.source_name or not request.old or (len(request.old.sources) == 1 and not options.append):
+    """Only their images show which source is which, where names and places do not."""
+    given = request.given_sources
+    if request.options.source_name:
         return
 
     def count_held(name: str, jobs: Sequence[Job]) -> int:
@@ -83,9 +85,8 @@ def held_under_another_name(request: "Request", holdings: "Holdings") -> None:
         return sum(at is not None and holdings.rows["digest"][at] == job.identify()[1] for job, at in found)
 
     for one in given.all:
-        name = one.source.name
-        others = [other for other in given.unplaced() if other != name]
-        if not others or (one.earlier and one.earlier.place is not None):
+        name, others = one.source.name, given.might_be(one)
+        if not others:
             continue
         jobs = request.listing.some_jobs(name, _COMPARED_IMAGES)
         for other in others:
@@ -133,6 +134,9 @@ def changed_source(request: "Request", comparison: "Comparison") -> BuildError:
     remedy = f"pass {'--update --prune' if counts['removed'] else '--update'} to bring it in line"
     if others := request.sources_not_given():
         remedy = f"pass --update --append to keep the samples of {', '.join(others)}, or --update --prune to drop them"
+        if new := [one.source.name for one in request.given_sources.all if not one.earlier]:
+            renamed = f"give it alone with --update --append --source-name {others[0]}"
+            remedy = f"if {new[0]} is {others[0]} under a new name, {renamed}. If not, {remedy}"
     return BuildError(
         f"the source {cause} since {store} was built ({changes or 'its name, rejects or classes'}): {remedy}"
     )
