@@ -303,3 +303,9 @@ def test_namesakes_whose_parents_were_renamed_are_not_swapped(namesakes, tmp_pat
         build(moved[::-1], out, update=True)
     build(moved[1], out, update=True, append=True, source_name="images-2")
     assert build(moved[::-1], out, update=True).changes == UNCHANGED
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_an_iterable_without_a_name_is_not_an_earlier_one_that_has_a_name(out, update):
+    build([{"image": jpeg(0)}], out, source_name="first")
+    assert build([{"image": jpeg(1)}], out, append=True, update=update).changes == (1, 0, 0)

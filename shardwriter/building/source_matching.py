@@ -80,6 +80,8 @@ class SourceMatcher:
 
     def _recognise(self, place: Place, source: Source) -> SourceRecord | None:
         namesakes = [record for record in self._free if source.name in (record.own_name, record.name)]
+        if not place and self._options.append:  # iterables have no place, and all have one name of their own
+            namesakes = [record for record in namesakes if record.name == source.name]
         here = [record for record in namesakes if record.place == place]
         # One that is given in its old place too is not this one.
         candidates = here or [record for record in namesakes if record.place not in self._places]
