@@ -309,3 +309,26 @@ def test_namesakes_whose_parents_were_renamed_are_not_swapped(namesakes, tmp_pat
 def test_an_iterable_without_a_name_is_not_an_earlier_one_that_has_a_name(out, update):
     build([{"image": jpeg(0)}], out, source_name="first")
     assert build([{"image": jpeg(1)}], out, append=True, update=update).changes == (1, 0, 0)
+
+
+def test_an_appended_folder_of_the_same_name_is_a_source_of_its_own(tmp_path, out):
+    files = {"2023/photos/a.jpg": jpeg(0), "a.csv": "file_name,text\na.jpg,old"}
+    write(tmp_path, files | {"2024/photos/b.jpg": jpeg(1), "2024/photos/b.txt": "new"})
+    folders = [tmp_path / "2023/photos", tmp_path / "2024/photos"]
+    build(folders[0], out, captions=tmp_path / "a.csv")
+    build(folders[1], out, append=True)
+    assert build(folders, out, append=True).changes == build(folders, out, update=True).changes == UNCHANGED
+    assert sorted(column(out, "captions")) == [["new"], ["old"]]
+
+
+def test_a_folder_that_has_moved_and_grown_is_the_same_source(pets, tmp_path, out):
+    build("cats", out)
+    moved = write(shutil.move("cats", tmp_path / "elsewhere/cats"), {"3.jpg": jpeg(3)})
+    assert build(moved, out, append=True).changes == (1, 0, 0)
+
+
+def test_the_next_batch_in_a_folder_needs_no_row_in_the_last_ones_table(pets, tmp_path, out):
+    build("cats", out, captions="cats.csv")
+    shutil.rmtree("cats")
+    write(tmp_path / "cats", {"3.jpg": jpeg(3), "3.txt": "beside it"})
+    assert build("cats", out, append=True).changes == (1, 0, 0)

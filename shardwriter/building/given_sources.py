@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwriter.building import references
+from shardwriter.building.destination import Destination
 from shardwriter.building.source_matching import SourceMatcher
 from shardwriter.building.source_records import PER_SOURCE, SourceRecord, place_of
 from shardwriter.errors import OptionError
+from shardwriter.format.names import sample_key
 from shardwriter.options import LABEL_WORDS, BuildOptions, flag_of
 from shardwriter.sources import Found, Source, check_tables, check_use, find_sources, found_files
 from shardwriter.sources.files import FilesSource
-from shardwriter.storage import Store, redact
+from shardwriter.storage import redact
 
 _DEFAULTS = BuildOptions().settings()
 
@@ -32,7 +34,7 @@ class GivenSources:
         options: BuildOptions,
         flags: Mapping[str, Any],
         afresh: bool,
-        destination: Store,
+        destination: Destination,
     ) -> None:
         """`afresh` says that the stored --exclude is to be forgotten."""
         self._records, self._options, self._afresh, self._destination = records, options, afresh, destination
@@ -44,7 +46,7 @@ class GivenSources:
     def open(self, given: Any) -> list[Source]:
         stored_types = [record.settings["source_type"] for record in self._records if self._inherits]
         own = replace(self._options, source_type="auto") if "source_type" not in self._flags else self._options
-        found = find_sources(given, own, self._destination, stored_types)
+        found = find_sources(given, own, self._destination.store, stored_types)
         if len(found) > 1 and self._options.source_name:
             raise OptionError("--source-name names one source, and there are several")
         matcher = SourceMatcher(self._records, found, self._options)
@@ -70,6 +72,8 @@ class GivenSources:
             return
 
         earlier = matcher.claim(found, source)
+        if earlier and self._is_another_folder(found, options, earlier):
+            earlier = None
         final, stored = self._options_for(found, earlier, is_sure=True)
         if final.settings() != options.settings():
             source = found.open(final)
@@ -81,6 +85,16 @@ class GivenSources:
             )
         final = replace(final, source_name=record.name if record.renamed else None)
         self.all.append(GivenSource(source, final, stored, earlier, record))
+
+    def _is_another_folder(self, found: Found, options: BuildOptions, record: SourceRecord) -> bool:
+        """An append of 2024/photos beside 2023/photos. A folder that has only moved still has some of its images."""
+        if options.update or not options.append or options.source_name or record.place in (None, place_of(found.store)):
+            return False
+        source = found.open(options)
+        if not isinstance(source, FilesSource):
+            return False
+        held = {key for ledger in self._destination.ledgers().values() for key in ledger.rows["key"].tolist()}
+        return not any(sample_key(record.name, one.path).encode() in held for one in source.records())
 
     def _shares_limit(self, one: GivenSource) -> bool:
         return not one.earlier or "limit" in self._flags or not self._options.append
@@ -98,7 +112,7 @@ class GivenSources:
             place=place_of(found.store),
             renamed=renamed,
             settings={name: public[name] for name in PER_SOURCE},
-            paths=references.ways_back(options, self._destination, PER_SOURCE),
+            paths=references.ways_back(options, self._destination.store, PER_SOURCE),
             list_marks=[references.marks_of(value) for value in options.exclude or ()],
             borrowed=[name for name in borrowed if name not in self._flags and public[name] != _DEFAULTS[name]],
             limit_group=old.limit_group if old else "",
@@ -138,7 +152,7 @@ class GivenSources:
     def _stored(self, record: SourceRecord, names: Sequence[str], again: Sequence[str] = ()) -> dict[str, Any]:
         settings = {name: record.settings.get(name, _DEFAULTS[name]) for name in names}
         try:
-            return references.found_again(settings, record.paths, self._destination, again, record.list_marks)
+            return references.found_again(settings, record.paths, self._destination.store, again, record.list_marks)
         except OptionError as error:
             if len(self._records) == 1:
                 raise
@@ -168,8 +182,10 @@ class GivenSources:
         ]
         check_tables([one.source for one in self.all], label_column, may_miss=stored if self._options.append else [])
         for one in self.all:
-            if self._inherits and one.earlier:
+            if one.earlier and self._options.update:
                 self._refuse_idle(one, one.earlier)
+            elif one.earlier and self._options.append:  # the samples that it keeps still need what has served them
+                one.record.in_use = sorted({*one.record.in_use, *one.earlier.in_use})
             if not self._options.append:  # beside all the others, it has been seen to take none of their rows
                 one.record.borrowed = [name for name in one.record.borrowed if name not in one.record.in_use]
 

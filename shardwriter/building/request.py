@@ -56,7 +56,7 @@ class Request:
         if self.rereads and self.may_change:
             self.revision = revision.PRESENT
         records = stored_records(old, self.old_settings, self._old_inputs) if old else []
-        self.given_sources = GivenSources(records, options, given, afresh, self.store)
+        self.given_sources = GivenSources(records, options, given, afresh, self.destination)
         try:
             self._list_inputs(source)
         except (OptionError, BuildError) as error:
