@@ -332,3 +332,12 @@ def test_the_next_batch_in_a_folder_needs_no_row_in_the_last_ones_table(pets, tm
     shutil.rmtree("cats")
     write(tmp_path / "cats", {"3.jpg": jpeg(3), "3.txt": "beside it"})
     assert build("cats", out, append=True).changes == (1, 0, 0)
+
+
+@pytest.mark.parametrize("flags", [{}, {"source_name": "cats"}])
+@pytest.mark.parametrize("entry", ["cats/1.jpg", "{}/cats/1.jpg"])
+def test_what_was_excluded_stays_out_when_its_folder_moves(pets, tmp_path, out, entry, flags):
+    write(tmp_path, {"bad.lst": entry.format(tmp_path.resolve())})
+    build("cats", out, exclude="bad.lst")
+    moved = shutil.move("cats", tmp_path / "elsewhere/kittens")
+    assert build(moved, out, update=True, **flags).samples == build(moved, out, update=True).samples == 1

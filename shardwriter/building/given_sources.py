@@ -52,6 +52,9 @@ class GivenSources:
         matcher = SourceMatcher(self._records, found, self._options)
         for one in found:
             self._open(one, matcher)
+        for one in self.all:
+            if one.options.include or one.options.exclude:
+                self._note_former_places(one)
         sources = [one.source for one in self.all]
         names = {record.name for record in self.records()}
         for source in sources:
@@ -59,6 +62,12 @@ class GivenSources:
                 source.other_sources = sorted(names - {source.name})
         check_use(sources, replace(self._options, **{name: _DEFAULTS[name] for name in {*PER_SOURCE} - self._flags}))
         return sources
+
+    def _note_former_places(self, one: GivenSource) -> None:
+        """A new source that comes as another goes may be that one, renamed."""
+        for old in [one.earlier] if one.earlier else self._dropped():
+            places = [*old.former_places, old.place]
+            one.record.former_places += [place for place in places if place and place != one.record.place]
 
     def _open(self, found: Found, matcher: SourceMatcher) -> None:
         guess = matcher.guess(found)

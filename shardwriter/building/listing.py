@@ -45,7 +45,7 @@ class Listing:
         self.listed: Counter[str] = Counter()  # the records of each source
         self.left_out: Counter[str] = Counter()  # those of them that are no jobs, which the source's notes count too
         self.namesakes = Namesakes(sources)
-        self._sieve = Sieve(self._options_of)
+        self._sieve = Sieve(self._options_of, {one.source.root: one.record.former_places for one in given_sources})
         self._reading = {name: reading_of(own, revision) for name, own in self._options_of.items()}
         given = [(source, source.records()) for source in sources]
         for source, records in given:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 
 from shardwriter.building.classes import parse_numbers
+from shardwriter.building.source_records import Place, place_at
 from shardwriter.errors import OptionError
 from shardwriter.format.captions import lines_of
 from shardwriter.imaging.formats import is_image_name
@@ -22,8 +23,11 @@ def is_list_file(value: str) -> bool:
 
 
 class Sieve:
-    def __init__(self, options_of: Mapping[str, BuildOptions]) -> None:
-        """Each source has its own lists. One that several have is read once, and may match in any of them."""
+    def __init__(self, options_of: Mapping[str, BuildOptions], former_places: Mapping[str, list[Place]]) -> None:
+        """Each source has its own lists. One that several have is read once, and may match in any of them.
+
+        `former_places` says, by a source's root, where it lay before."""
+        self._former_places = {clean_path(root): places for root, places in former_places.items()}
         self._all: dict[tuple[str, ...], _Names] = {}
         self._include = {name: self._lists(own.include or (), "--include", own) for name, own in options_of.items()}
         self._exclude = {name: self._lists(own.exclude or (), "--exclude", own) for name, own in options_of.items()}
@@ -42,7 +46,7 @@ class Sieve:
             groups.append(direct)
         for group in groups:
             if (flag, *group) not in self._all:
-                self._all[flag, *group] = _Names(group, flag, options)
+                self._all[flag, *group] = _Names(group, flag, options, self._former_places)
         return [self._all[flag, *group] for group in groups]
 
     def takes(self, source: Source, path: str, position: int) -> bool:
@@ -68,8 +72,10 @@ class _Names:
     """An entry is a path, a file name, either of those without its extension, a folder, or a glob. A path
     starts from the source, or leads there from any folder, so that it holds wherever an update is run."""
 
-    def __init__(self, given: Sequence[str], flag: str, options: BuildOptions) -> None:
-        self._given, self._flag = given, flag
+    def __init__(
+        self, given: Sequence[str], flag: str, options: BuildOptions, former_places: Mapping[str, list[Place]]
+    ) -> None:
+        self._given, self._flag, self._former_places = given, flag, former_places
         self.unmatched = {line for value in given for line in _lines(value, flag, options)}
         self._entries = len(self.unmatched)
         self._forms = {
@@ -82,7 +88,8 @@ class _Names:
         self._by_root: dict[str, tuple[dict[str, str], list[tuple[re.Pattern[str], str]]]] = {}
 
     def _seen_from(self, root: str) -> tuple[dict[str, str], list[tuple[re.Pattern[str], str]]]:
-        """The entries and the globs, also as full paths where they start with the last folders of `root`."""
+        """The entries and the globs, also as full paths where they start with the last folders of `root`, or of
+        where it lay before."""
         if root not in self._by_root:
             parts, exact = root.split("/"), dict(self._forms)
             endings = tuple("/".join(parts[start:]) + "/" for start in range(len(parts))) if root else ()
@@ -90,6 +97,8 @@ class _Names:
                 inner = re.sub(r"^(\.\./)+", "", form) if form.startswith("../") else form
                 if inner.startswith(endings):
                     exact |= {f"{root}/{inner.removeprefix(one)}": line for one in endings if inner.startswith(one)}
+                for place in self._former_places.get(root, ()):
+                    exact |= {f"{root}/{rest}": line for rest in _below(place, inner)}
             globs = [
                 (re.compile(fnmatch.translate(one)), line) for one, line in exact.items() if line in self._glob_lines
             ]
@@ -122,6 +131,12 @@ class _Names:
             f"{self._flag} {what} an input: an entry is a file's name, or its path from the source. "
             "Correct it, or leave it out"
         )
+
+
+def _below(place: Place, path: str) -> list[str]:
+    """What is left of a path that starts with the last folders of a place."""
+    parts, marks = path.split("/"), place_at(path)
+    return ["/".join(parts[count:]) for count in range(1, len(parts)) if marks[:count] == place[-count:]]
 
 
 def _lines(value: str, flag: str, options: BuildOptions) -> list[str]:

@@ -31,6 +31,7 @@ class SourceRecord:
     borrowed: list[str] = field(default_factory=list)  # the options that nobody has given for this source in particular
     in_use: list[str] = field(default_factory=list)  # the options whose tables, folders or column gave it something
     limit_group: str = ""  # sources that one command added share its --limit
+    former_places: list[Place] = field(default_factory=list)  # the entries of its lists may still lead there
     archives: int = 0  # how many tars or other archives hold it
 
 
@@ -67,6 +68,10 @@ def place_of(store: Store | None) -> Place:
     if store is None:
         return []
     path = store.url if store.remote else os.path.realpath(store.root)
+    return place_at(path)
+
+
+def place_at(path: str) -> Place:
     return [fingerprint(part)[:8] for part in path.split("/") if part]
 
 
