@@ -341,3 +341,24 @@ def test_what_was_excluded_stays_out_when_its_folder_moves(pets, tmp_path, out, 
     build("cats", out, exclude="bad.lst")
     moved = shutil.move("cats", tmp_path / "elsewhere/kittens")
     assert build(moved, out, update=True, **flags).samples == build(moved, out, update=True).samples == 1
+
+
+def test_an_interrupted_append_goes_on_after_a_caption_was_mended(pets, tmp_path, out, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    build("cats", out)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("shardwriter.building.run.write_edition", interrupt)
+        build("dogs", out, append=True)
+    write(tmp_path / "dogs", {"1.txt": "mended"})
+    assert build("dogs", out, append=True).changes == (2, 0, 0)
+    assert described(out, "dogs")["captions"] == ["mended"]
+
+
+def test_a_stored_limit_is_named_where_it_would_remove_samples(pets, out):
+    build(["cats", "dogs"], out, limit=3)
+    build("dogs", out, update=True, append=True)
+    with pytest.raises(BuildError, match="--limit none"):
+        build(["cats", "dogs"], out, update=True)
+    assert build(["cats", "dogs"], out, update=True, limit="none").samples == 4

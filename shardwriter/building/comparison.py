@@ -54,7 +54,7 @@ class Comparison:
                 self.new[job.key in known_rejects] += 1
             else:
                 unchanged = int(stamps[at]) == job.stamp and self._stays_with_its_source(job, at)
-                self.changed += not unchanged
+                self.changed += not unchanged and bool(holdings.published[at])
                 self._seen[at] = True
                 self._kept[at] = unchanged and self._current[at]
                 if self._kept[at]:

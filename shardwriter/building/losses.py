@@ -51,6 +51,8 @@ def refuse_losses(request: Request, holdings: Holdings, lost: np.ndarray, after_
         remedy += ", or run --update with all of its sources, and without --append"
     elif of_others.any():
         remedy += ", or --append to keep the samples of other sources"
+    if "limit" in request.given_sources.inherited:
+        remedy += ", or --limit none if the stored --limit leaves them out"
     if after_work:
         remedy += "; the shards written so far are kept for that run"
     raise BuildError(
