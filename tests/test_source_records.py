@@ -282,7 +282,7 @@ def test_a_renamed_source_does_not_lose_its_table_or_take_anothers(pets, tmp_pat
     build("cats", out, captions="cats.csv")
     build("dogs", out, append=True, captions="dogs.csv")
     (tmp_path / "dogs").rename("hounds")
-    with pytest.raises(BuildError, match="--update --append --source-name dogs"):
+    with pytest.raises((BuildError, OptionError), match="--update --append --source-name dogs"):
         build(given, out, update=True, prune=True)
     build("hounds", out, update=True, append=True, source_name="dogs")
     assert build(["cats", "hounds"], out, update=True).changes == UNCHANGED
@@ -318,7 +318,7 @@ def test_an_appended_folder_of_the_same_name_is_a_source_of_its_own(tmp_path, ou
     build(folders[0], out, captions=tmp_path / "a.csv")
     build(folders[1], out, append=True)
     assert build(folders, out, append=True).changes == build(folders, out, update=True).changes == UNCHANGED
-    assert sorted(column(out, "captions")) == [["new"], ["old"]]
+    assert sorted(column(out, "captions").values()) == [["new"], ["old"]]
 
 
 def test_a_folder_that_has_moved_and_grown_is_the_same_source(pets, tmp_path, out):

@@ -52,9 +52,7 @@ class GivenSources:
         matcher = SourceMatcher(self._records, found, self._options)
         for one in found:
             self._open(one, matcher)
-        for one in self.all:
-            if one.options.include or one.options.exclude:
-                self._note_former_places(one)
+        self._note_former_places()
         sources = [one.source for one in self.all]
         names = {record.name for record in self.records()}
         for source in sources:
@@ -63,11 +61,14 @@ class GivenSources:
         check_use(sources, replace(self._options, **{name: _DEFAULTS[name] for name in {*PER_SOURCE} - self._flags}))
         return sources
 
-    def _note_former_places(self, one: GivenSource) -> None:
+    def _note_former_places(self) -> None:
         """A new source that comes as another goes may be that one, renamed."""
-        for old in [one.earlier] if one.earlier else self._dropped():
-            places = [*old.former_places, old.place]
-            one.record.former_places += [place for place in places if place and place != one.record.place]
+        for one in self.all:
+            if not one.options.include and not one.options.exclude:
+                continue
+            for old in [one.earlier] if one.earlier else self._dropped():
+                places = [*old.former_places, old.place]
+                one.record.former_places += [place for place in places if place and place != one.record.place]
 
     def _open(self, found: Found, matcher: SourceMatcher) -> None:
         guess = matcher.guess(found)
@@ -239,6 +240,11 @@ class GivenSources:
         elif not self._options.append:
             suspects += [record for record in self._dropped() if _read_otherwise(record, one.record, self._flags)]
         return [record.name for record in suspects]
+
+    def possible_rename(self) -> tuple[str, str] | None:
+        """The names of a source that comes and of one that goes."""
+        new, dropped = [one.record.name for one in self.all if not one.earlier], self._dropped()
+        return (new[0], dropped[0].name) if new and dropped else None
 
     def _dropped(self) -> list[SourceRecord]:
         kept = {record.name for record in self.records()}

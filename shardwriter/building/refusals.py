@@ -49,7 +49,10 @@ def same_settings(request: "Request", wanted: Mapping[str, Any]) -> None:
 
 def with_inherited(error: ShardwriterError, request: "Request", inherited: Collection[str]) -> ShardwriterError:
     """An error about an option that the user did not pass says where it came from."""
-    for name in () if "--update --append" in str(error) else inherited:  # that is advice for a stored option
+    if "--update --append" in str(error):  # that is advice for a stored option already
+        names = request.given_sources.possible_rename()
+        return type(error)(f"{error}; {_if_renamed(*names)}") if names and "--source-name" not in str(error) else error
+    for name in inherited:
         if re.search(_WORDS_FOR.get(name, rf"{flag_of(name)}(?![\w-])"), str(error)):
             remedy = f"{_unsetting(name)} goes without it"
             if name in PER_SOURCE and len(request.given_sources.all) > 1:
@@ -134,9 +137,8 @@ def changed_source(request: "Request", comparison: "Comparison") -> BuildError:
     remedy = f"pass {'--update --prune' if counts['removed'] else '--update'} to bring it in line"
     if others := request.sources_not_given():
         remedy = f"pass --update --append to keep the samples of {', '.join(others)}, or --update --prune to drop them"
-        if new := [one.source.name for one in request.given_sources.all if not one.earlier]:
-            renamed = f"give it alone with --update --append --source-name {others[0]}"
-            remedy = f"if {new[0]} is {others[0]} under a new name, {renamed}. If not, {remedy}"
+        if names := request.given_sources.possible_rename():
+            remedy = f"{_if_renamed(*names)}. If not, {remedy}"
     return BuildError(
         f"the source {cause} since {store} was built ({changes or 'its name, rejects or classes'}): {remedy}"
     )
@@ -178,6 +180,10 @@ def too_many_rejects(
         f"{len(rejects):,} of {len(rejects) + samples:,} inputs were rejected{limit} ({counted}), "
         f"such as {example.path!r}: {example.detail}{where}"
     )
+
+
+def _if_renamed(new: str, old: str) -> str:
+    return f"if {new} is {old} under a new name, give it alone with --update --append --source-name {old}"
 
 
 def _unsetting(name: str) -> str:
