@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from shardwriter.loaders.damage import DamagedSample
 from shardwriter.loaders.transforms.transform import Choices
 
 _AS_STORED = Geometry()
+_COPIED_BYTES = 4096  # up to this size, copying an array costs less than making a view of it
 _UNREADABLE = (Rejected, ValueError, RecursionError)
 
 
@@ -91,7 +93,8 @@ def _arrays(data: Sequence[bytes]) -> Any:
         header = read_header(data[0])
         alike = set(map(len, data)) == {header.size} and all(map(bytes.startswith, data, repeat(header.raw)))
         if alike and not header.fortran_order:
-            joined = bytearray().join([memoryview(one)[len(header.raw) :] for one in data])
+            sliceable = data if header.size <= _COPIED_BYTES else map(memoryview, data)
+            joined = bytearray().join(map(itemgetter(slice(len(header.raw), None)), sliceable))
             return np.frombuffer(joined, header.dtype).reshape(len(data), *header.shape)
     return [from_npy(one).copy() if one else None for one in data]
 
