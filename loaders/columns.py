@@ -93,7 +93,7 @@ def _arrays(data: Sequence[bytes]) -> Any:
         header = read_header(data[0])
         alike = set(map(len, data)) == {header.size} and all(map(bytes.startswith, data, repeat(header.raw)))
         if alike and not header.fortran_order:
-            sliceable = data if header.size <= _COPIED_BYTES else map(memoryview, data)
+            sliceable = data if header.size <= _COPIED_BYTES else [memoryview(one) for one in data]
             joined = bytearray().join(map(itemgetter(slice(len(header.raw), None)), sliceable))
             return np.frombuffer(joined, header.dtype).reshape(len(data), *header.shape)
     return [from_npy(one).copy() if one else None for one in data]
