@@ -62,6 +62,7 @@ def test_a_local_instance_stays_on_loopback_and_starts_no_dashboard(source, out)
     def items():
         node = ray._private.worker._global_node
         assert (node.node_ip_address, "dashboard" in node.all_processes) == ("127.0.0.1", False)
+        assert ray.get(ray.remote(num_cpus=0)(lambda: os.nice(0)).remote()) == os.nice(0)
         yield {"image": jpeg(0)}
 
     assert build(items(), out, ray=True).samples == 1

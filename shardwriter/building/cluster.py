@@ -38,6 +38,8 @@ def kept_on_this_machine() -> Generator[None]:
     statistics off. If these hooks ever go, starting fails.
     """
     environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    # Ray's own 15 leaves a worker a few percent of a core that something else is using.
+    environment["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
     with (
         patch.dict(os.environ, environment),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
