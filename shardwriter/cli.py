@@ -207,8 +207,8 @@ def _dataset(location: str, index: str | None, storage_options: str | None) -> "
 
 
 def _build(sources: list[str], dest: str, **options: Any) -> None:
-    from shardwriter.building.request import Request
-    from shardwriter.building.run import Build
+    from shardwriter.building.build import Build
+    from shardwriter.building.settings.request import Request
 
     request = Request(sources, dest, options)
     result = Build(request).run()

@@ -13,7 +13,7 @@ from shardwriter.storage import open_store
 # A fresh, light process for each attempt. Forking the test process would copy its threads' locks.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["helpers", "kills", "s3fs", "pytest", "shardwriter.building.run", "shardwriter.storage.remote"]
+    ["helpers", "kills", "s3fs", "pytest", "shardwriter.building.build", "shardwriter.storage.remote"]
 )
 
 

@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from helpers import build, encoded, photo_folder, picture, rejects, stored, tree, write
 
-from shardwriter.building.prepare import Preparer
+from shardwriter.building.pipeline.prepare import Preparer
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads

@@ -9,7 +9,7 @@ from helpers import build, encoded, rejects, stored, tarred, write
 from PIL import Image, ImageCms, PngImagePlugin
 from test_images import swapped_profile
 
-from shardwriter.building.revision import may_decode_differently
+from shardwriter.building.stored.revision import may_decode_differently
 from shardwriter.errors import Rejected
 from shardwriter.imaging import heif
 from shardwriter.imaging.geometry import Geometry, Placement

@@ -100,7 +100,7 @@ def test_a_build_that_it_left_unfinished_continues(cli, run, out):
 def test_classes_that_the_sources_do_not_have_are_not_kept(tmp_path, out, monkeypatch):
     source = write(tmp_path / "in", {"00000/a.jpg": jpeg(0), "cat/b.jpg": jpeg(1), "dog/c.jpg": jpeg(2)})
     with monkeypatch.context() as patch:
-        patch.setattr("shardwriter.building.destination.PRESENT", 1)
+        patch.setattr("shardwriter.building.stored.destination.PRESENT", 1)
         build(source, out)
     shutil.rmtree(source / "00000")
     assert build(source, out, update=True, prune=True).class_names == ["cat", "dog"]
@@ -120,7 +120,7 @@ def test_without_stored_images_only_files_that_may_look_different_are_encoded_ag
     }
     source = write(tmp_path / "in", files)
     with monkeypatch.context() as patch:
-        patch.setattr("shardwriter.building.destination.PRESENT", 1)
+        patch.setattr("shardwriter.building.stored.destination.PRESENT", 1)
         build(source, out, image_format="none", encoders=[Counting()])
     build(source, out, update=True, encoders=[encoder := Counting()])
     assert encoder.seen == 2

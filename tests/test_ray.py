@@ -10,8 +10,8 @@ import ray
 from helpers import Counting, build, jpeg, photo_folder, stored, tarred, tree, write
 from ray.cluster_utils import Cluster
 
-from shardwriter.building import crew
-from shardwriter.building.cluster import kept_on_this_machine
+from shardwriter.building.engines import ray_workers as crew
+from shardwriter.building.engines.ray import kept_on_this_machine
 from shardwriter.errors import BuildError, OptionError
 
 NODE = {"num_cpus": 1, "num_gpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}

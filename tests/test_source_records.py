@@ -349,7 +349,7 @@ def test_an_interrupted_append_goes_on_after_a_caption_was_mended(pets, tmp_path
 
     build("cats", out)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("shardwriter.building.run.write_edition", interrupt)
+        patch.setattr("shardwriter.building.build.write_dataset_files", interrupt)
         build("dogs", out, append=True)
     write(tmp_path / "dogs", {"1.txt": "mended"})
     assert build("dogs", out, append=True).changes == (2, 0, 0)

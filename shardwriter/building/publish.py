@@ -3,15 +3,15 @@
 import json
 from collections.abc import Sequence
 
-from shardwriter.building.ledger import Ledger
-from shardwriter.building.prepare import REPEATS, WITH_METADATA, WITHOUT_LABEL
-from shardwriter.building.request import Request
+from shardwriter.building.pipeline.prepare import REPEATS, WITH_METADATA, WITHOUT_LABEL
+from shardwriter.building.settings.request import Request
+from shardwriter.building.stored.ledger import Ledger
 from shardwriter.encoders import Encoder, empty_caption
 from shardwriter.format import names
 from shardwriter.format.checksum import sealed
-from shardwriter.format.edition import edition
 from shardwriter.format.fields import fields_of
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.publishing import dataset_files
 from shardwriter.format.rejects import Reject
 from shardwriter.format.table import Table
 
@@ -33,7 +33,7 @@ def edition_of(
     for ledger in ledgers:
         notes.update({note: int(counts.sum()) for note, counts in ledger.notes.items()})
     metadata = layout.metadata if notes.pop(WITH_METADATA, 0) else None
-    manifest, files = edition(
+    manifest, files = dataset_files(
         table,
         rejects,
         {names.HUGGING_FACE: _for_hugging_face(table)},

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from shardwriter.building.comparison import Comparison
-from shardwriter.building.ledger import Ledger
-from shardwriter.building.listing import Listing
-from shardwriter.building.open_shard import Committed
+from shardwriter.building.inputs.listing import Listing
+from shardwriter.building.pipeline.write import Committed
+from shardwriter.building.planning.diff import Comparison
+from shardwriter.building.stored.ledger import Ledger
 from shardwriter.errors import BuildError
 from shardwriter.format.sample import string_code
 

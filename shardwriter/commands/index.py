@@ -16,12 +16,12 @@ from shardwriter.errors import BuildError, DatasetError, NotFoundError, OptionEr
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.edition import edition, write_edition
 from shardwriter.format.fields import fields_of
 from shardwriter.format.foreign import Reading
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.packing import pack, unpack
+from shardwriter.format.publishing import dataset_files, write_dataset_files
 from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.format.table import ShardEntry, Table, count_sizes
@@ -110,7 +110,7 @@ def index_folder(
             _renumber(indexes, notes, classes)
         source = "WebDataset, indexed in place" + (f", split {split}" if split else "")
         manifest, published = _edition(shards, [notes[file] for file in files], settings, classes, source, left_out)
-        write_edition(indexes, published)
+        write_dataset_files(indexes, published)
         if old and old.table != manifest.table:
             indexes.delete(old.table)
     return shards, indexes, manifest
@@ -247,7 +247,7 @@ def _edition(
                 f"they have {', '.join([*members, *metadata][:30])}"
             )
     gzipped = sorted({member for note in notes for member in note["gzipped"]})
-    return edition(
+    return dataset_files(
         table,
         rejects,
         {},

@@ -15,7 +15,7 @@ def simulate_billion(dataset, out):
     from dataclasses import asdict
 
     from shardwriter.format.dataset import StoredDataset
-    from shardwriter.format.edition import edition
+    from shardwriter.format.publishing import dataset_files
     from shardwriter.format.table import ShardEntry, Table
     from shardwriter.imaging.buckets import Buckets
 
@@ -29,7 +29,7 @@ def simulate_billion(dataset, out):
     about = {
         name: value for name, value in asdict(StoredDataset.open(dataset).manifest).items() if name not in computed
     }
-    for name, data in edition(Table.of(entries, True, {}), [], {}, **about)[1].items():
+    for name, data in dataset_files(Table.of(entries, True, {}), [], {}, **about)[1].items():
         Path(out, name).write_bytes(data)
 
 

@@ -1,0 +1,1 @@
+"""Where the pipeline runs: in this process, or on Ray."""

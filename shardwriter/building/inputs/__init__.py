@@ -1,0 +1,1 @@
+"""From the sources of a command to the inputs of a build."""

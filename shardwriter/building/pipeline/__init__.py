@@ -1,0 +1,1 @@
+"""From inputs to committed shards. This is where the time goes."""

@@ -1,0 +1,1 @@
+"""What the destination already holds, and the bookkeeping that says so."""
