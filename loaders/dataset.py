@@ -9,11 +9,11 @@ import torch
 
 from shardwriter import values
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.descriptors import most_requests
-from shardwriter.loaders.feed import Data, Feed
-from shardwriter.loaders.outages import waiting_out
-from shardwriter.loaders.plan import Stretch
-from shardwriter.loaders.reader import Reader
+from shardwriter.loaders.io.descriptors import most_requests
+from shardwriter.loaders.io.outages import waiting_out
+from shardwriter.loaders.io.reader import Reader
+from shardwriter.loaders.pipeline import Data, Feed
+from shardwriter.loaders.plan.epoch_plan import Stretch
 from shardwriter.parallel import threads
 
 

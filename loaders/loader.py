@@ -9,17 +9,17 @@ import torch
 
 from shardwriter import values
 from shardwriter.errors import OptionError
-from shardwriter.loaders import state
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.deal import steps_per_rank
-from shardwriter.loaders.delivery import Delivery
-from shardwriter.loaders.device import checked_device, on_device, resolved_device
-from shardwriter.loaders.epochs import Epochs
-from shardwriter.loaders.feed import Data, Feed
-from shardwriter.loaders.order import Order, batch_count
-from shardwriter.loaders.plan import Plan
-from shardwriter.loaders.ranks import find_rank, warn_if_tasks_are_ignored
-from shardwriter.loaders.state import Position
+from shardwriter.loaders.pipeline import Data, Feed
+from shardwriter.loaders.plan import state
+from shardwriter.loaders.plan.assign_ranks import steps_per_rank
+from shardwriter.loaders.plan.epoch_plan import Plan
+from shardwriter.loaders.plan.order import Order, batch_count
+from shardwriter.loaders.plan.passes import Epochs
+from shardwriter.loaders.plan.state import Position
+from shardwriter.loaders.runtime.device import checked_device, on_device, resolved_device
+from shardwriter.loaders.runtime.prefetch import Delivery
+from shardwriter.loaders.runtime.ranks import find_rank, warn_if_tasks_are_ignored
 
 
 class Loader:

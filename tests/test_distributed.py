@@ -12,7 +12,7 @@ import pytest
 from helpers import build, jpeg, keys_of, plain, torchrun
 
 from shardwriter.loaders import CannyHint, Dataset, Loader, RandomFlip, ToFloat
-from shardwriter.loaders.ranks import cores_per_rank
+from shardwriter.loaders.runtime.ranks import cores_per_rank
 
 RANK = Path(__file__).with_name("rank.py")
 
@@ -88,5 +88,5 @@ def test_ranks_share_a_containers_quota(monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr("os.cpu_count", lambda: 96)
     for name in ("cpu_quota", "usable_cores"):
-        monkeypatch.setattr(f"shardwriter.loaders.ranks.{name}", lambda: 8)
+        monkeypatch.setattr(f"shardwriter.loaders.runtime.ranks.{name}", lambda: 8)
     assert cores_per_rank() == 2

@@ -15,7 +15,9 @@ import torch
 from helpers import build, damage, jpeg, keys_of, members, plain, stored
 
 from shardwriter.errors import DamagedError, NotFoundError, OptionError
-from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip, buffers, device, ranks
+from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip
+from shardwriter.loaders.decode import buffers
+from shardwriter.loaders.runtime import device, ranks
 
 CHANCY = {"fields": ["image", "latent", "caption"], "transforms": [RandomFlip(), RandomCaption(), DropCaption(0.3)]}
 

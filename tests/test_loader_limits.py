@@ -19,7 +19,9 @@ from helpers import build, jpeg, keys_of, plain
 from servers import Server
 
 from shardwriter.errors import OptionError, StorageError
-from shardwriter.loaders import Dataset, Loader, cache, delivery, reader, throttle
+from shardwriter.loaders import Dataset, Loader
+from shardwriter.loaders.io import disk_cache, reader, throttle
+from shardwriter.loaders.runtime import prefetch
 from shardwriter.storage import retry
 
 ARRAY_BYTES = 128 << 10
@@ -46,8 +48,8 @@ def with_noise(sample):
 
 @pytest.mark.parametrize("case", ["local", "remote", "transform"])
 def test_memory_keeps_to_the_budget(data, http, monkeypatch, case):
-    monkeypatch.setattr(delivery, "AHEAD_BYTES", 2 << 20)
-    monkeypatch.setattr(delivery, "TASK_BYTES", 1 << 19)
+    monkeypatch.setattr(prefetch, "AHEAD_BYTES", 2 << 20)
+    monkeypatch.setattr(prefetch, "TASK_BYTES", 1 << 19)
     monkeypatch.setattr(reader, "DOWNLOAD_BYTES", 1 << 20)
     keywords = {"fields": ["image"], "transforms": [with_noise]} if case == "transform" else {}
     expected = keys_of(Loader(data, 4, **keywords))
@@ -112,7 +114,7 @@ def forked(target):
 
 
 def test_a_child_that_is_forked_during_a_write_does_not_keep_the_cache_locked(tmp_path):
-    shared = cache.Cache(tmp_path, 1 << 20, ())
+    shared = disk_cache.Cache(tmp_path, 1 << 20, ())
     lock = shared._locked()
     lock.__enter__()
     with forked(signal.pause):
@@ -142,7 +144,7 @@ def test_a_pass_does_not_hang_in_a_forked_child(data):
 
 
 def test_a_suspended_job_that_holds_the_cache_does_not_stop_another(http, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(cache, "LOCK_WAIT_S", 0.01)
+    monkeypatch.setattr(disk_cache, "LOCK_WAIT_S", 0.01)
     with open(tmp_path / "shardwriter-cache.lock", "wb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert Dataset(f"{http.url}/data", cache_dir=tmp_path)[5]["depth"].shape == (ARRAY_BYTES,)

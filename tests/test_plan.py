@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardwriter.loaders.deal import steps_per_rank
-from shardwriter.loaders.order import Grain, Order, batch_count
-from shardwriter.loaders.plan import Leg, Plan
-from shardwriter.loaders.ranges import merge
+from shardwriter.loaders.io.coalesce import merge
+from shardwriter.loaders.plan.assign_ranks import steps_per_rank
+from shardwriter.loaders.plan.epoch_plan import Leg, Plan
+from shardwriter.loaders.plan.order import Grain, Order, batch_count
 
 
 def steps_of(counts, grain, batch_size, legs, drop_last=False, seed=(0, 0)):

@@ -14,7 +14,8 @@ from PIL import Image
 from servers import Server
 
 from shardwriter.errors import DamagedError, DatasetError, OptionError
-from shardwriter.loaders import Dataset, Loader, RandomCrop, selection
+from shardwriter.loaders import Dataset, Loader, RandomCrop
+from shardwriter.loaders.plan import selection
 
 
 def items(count, name="a"):

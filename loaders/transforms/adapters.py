@@ -11,9 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 _RANDOM_NAMES = """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial poisson

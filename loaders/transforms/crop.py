@@ -12,9 +12,9 @@ from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.resize import FILTERS, resize
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 

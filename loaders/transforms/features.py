@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from shardwriter import values
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 

@@ -1,9 +1,9 @@
 """Gives a batch the keys that a training script expects."""
 
 from shardwriter.errors import OptionError, did_you_mean
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 

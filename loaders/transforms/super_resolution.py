@@ -11,9 +11,9 @@ from shardwriter import values
 from shardwriter.errors import OptionError
 from shardwriter.imaging.geometry import Placement
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms import bsrgan
 from shardwriter.loaders.transforms.crop import Reframe, random_corners
 

@@ -8,9 +8,9 @@ from typing import Any
 from shardwriter import values
 from shardwriter.errors import OptionError
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 # A Hugging Face tokenizer stores each call's padding settings in itself, so calls must not overlap.

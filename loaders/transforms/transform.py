@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 
 
 class Choices(NamedTuple):

@@ -12,11 +12,11 @@ from shardwriter.errors import NotFoundError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns, read_index_bytes, row_type
-from shardwriter.loaders.cache import Cache
 from shardwriter.loaders.forks import PerProcess
-from shardwriter.loaders.order import GROUP_SAMPLES
-from shardwriter.loaders.selection import Selection
-from shardwriter.loaders.view import View
+from shardwriter.loaders.io.disk_cache import Cache
+from shardwriter.loaders.plan.mix import View
+from shardwriter.loaders.plan.order import GROUP_SAMPLES
+from shardwriter.loaders.plan.selection import Selection
 
 _EMPTY = checksum(b"")
 

@@ -13,8 +13,8 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.imaging.buckets import Size
-from shardwriter.loaders.order import Grain, spread
-from shardwriter.loaders.selection import Selection, size_code, size_of_code
+from shardwriter.loaders.plan.order import Grain, spread
+from shardwriter.loaders.plan.selection import Selection, size_code, size_of_code
 from shardwriter.parallel import map_on_threads
 
 MOST_ADDED_COUNTS = 1 << 25  # that a mix adds to the table of shards and buckets

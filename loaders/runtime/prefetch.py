@@ -13,15 +13,15 @@ from typing import NamedTuple
 import torch
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.batch import PICTURE_FIELDS
-from shardwriter.loaders.descriptors import most_requests
-from shardwriter.loaders.device import Batch, pinned, tensors_of
-from shardwriter.loaders.feed import Feed
-from shardwriter.loaders.outages import waiting_out
-from shardwriter.loaders.plan import Stretch
-from shardwriter.loaders.processes import in_processes
-from shardwriter.loaders.ranks import cores_per_rank
-from shardwriter.loaders.reader import Assemble, OpenStretch, Reader
+from shardwriter.loaders.decode.batch import PICTURE_FIELDS
+from shardwriter.loaders.io.descriptors import most_requests
+from shardwriter.loaders.io.outages import waiting_out
+from shardwriter.loaders.io.reader import Assemble, OpenStretch, Reader
+from shardwriter.loaders.pipeline import Feed
+from shardwriter.loaders.plan.epoch_plan import Stretch
+from shardwriter.loaders.runtime.device import Batch, pinned, tensors_of
+from shardwriter.loaders.runtime.processes import in_processes
+from shardwriter.loaders.runtime.ranks import cores_per_rank
 from shardwriter.parallel import ordered_map, threads
 
 MOST_THREADS = 16

@@ -15,8 +15,8 @@ from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.companion import fit_companion
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.damage import DamagedSample
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.transforms.transform import Choices
 
 _AS_STORED = Geometry()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwriter.loaders.deal import Deal, Piece, Steps
-from shardwriter.loaders.order import Order, Window
+from shardwriter.loaders.plan.assign_ranks import Deal, Piece, Steps
+from shardwriter.loaders.plan.order import Order, Window
 
 
 class Leg(NamedTuple):

@@ -12,11 +12,11 @@ from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, gunzipped
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import user_metadata
 from shardwriter.imaging.geometry import Geometry
-from shardwriter.loaders import columns
-from shardwriter.loaders.batch import Batch
-from shardwriter.loaders.buffers import Buffers
-from shardwriter.loaders.chance import Draws
-from shardwriter.loaders.schema import Schema
+from shardwriter.loaders.decode import columns
+from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.buffers import Buffers
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Choices, Transform
 
 _FROM_INDEX = ("label", "label_name", *CONDITIONING)

@@ -11,15 +11,15 @@ from shardwriter import values
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.assemble import Assembler
-from shardwriter.loaders.cache import Cache
-from shardwriter.loaders.link import Link
-from shardwriter.loaders.outages import waiting_out
-from shardwriter.loaders.rows import Rows, read_index
-from shardwriter.loaders.schema import Schema
-from shardwriter.loaders.selection import Selection
+from shardwriter.loaders.decode.assemble import Assembler
+from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.io.disk_cache import Cache
+from shardwriter.loaders.io.downloader import Link
+from shardwriter.loaders.io.index_cache import Rows, read_index
+from shardwriter.loaders.io.outages import waiting_out
+from shardwriter.loaders.plan.mix import View
+from shardwriter.loaders.plan.selection import Selection
 from shardwriter.loaders.transforms.adapters import as_transform
-from shardwriter.loaders.view import View
 from shardwriter.storage import Location
 
 Data = Location | Sequence[Location] | Mapping[Any, float]

@@ -13,13 +13,13 @@ from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import member_columns, read_member
-from shardwriter.loaders.assemble import Raw
-from shardwriter.loaders.chance import Draws, hashed, seed_of
-from shardwriter.loaders.damage import DamagedSample
-from shardwriter.loaders.feed import Feed
-from shardwriter.loaders.fetch import Fetch, LocalFetch, RangeFetch, ShardFile, Spans
-from shardwriter.loaders.order import BLOCK_BYTES, WINDOW_BLOCKS
-from shardwriter.loaders.plan import Stretch
+from shardwriter.loaders.decode.assemble import Raw
+from shardwriter.loaders.decode.damage import DamagedSample
+from shardwriter.loaders.io.fetch import Fetch, LocalFetch, RangeFetch, ShardFile, Spans
+from shardwriter.loaders.pipeline import Feed
+from shardwriter.loaders.plan.epoch_plan import Stretch
+from shardwriter.loaders.plan.order import BLOCK_BYTES, WINDOW_BLOCKS
+from shardwriter.loaders.plan.rng import Draws, hashed, seed_of
 from shardwriter.loaders.transforms.transform import Choices
 
 MOST_SUBSTITUTES = 32

@@ -11,7 +11,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format.fields import CONDITIONING
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging.geometry import Placement
-from shardwriter.loaders.buffers import Buffers
+from shardwriter.loaders.decode.buffers import Buffers
 
 PICTURE_FIELDS = ("image", "hint", "low_res", *COMPANIONS)
 

@@ -15,7 +15,7 @@ from shardwriter.format.where import Test, compile_where
 from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.arguments import parsed
-from shardwriter.loaders.order import spread
+from shardwriter.loaders.plan.order import spread
 
 MOST_REPEATS = 1 << 24  # occurrences beyond the first, in one shard. Each takes a row in memory.
 

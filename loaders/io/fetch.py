@@ -11,10 +11,10 @@ import numpy as np
 
 from shardwriter.errors import StorageError
 from shardwriter.format.checksum import checksum
-from shardwriter.loaders.cache import Cache
-from shardwriter.loaders.descriptors import Descriptor, kept_open
-from shardwriter.loaders.link import Link
-from shardwriter.loaders.ranges import Ranges, merge
+from shardwriter.loaders.io.coalesce import Ranges, merge
+from shardwriter.loaders.io.descriptors import Descriptor, kept_open
+from shardwriter.loaders.io.disk_cache import Cache
+from shardwriter.loaders.io.downloader import Link
 from shardwriter.storage import LocalStore, Store
 
 _CACHE_PROBES = 16

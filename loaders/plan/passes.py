@@ -8,7 +8,7 @@ import logging
 from dataclasses import dataclass
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.state import Position
+from shardwriter.loaders.plan.state import Position
 
 MOST_PASSES_CUT_SHORT = 2  # in a row, on several ranks
 

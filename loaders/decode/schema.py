@@ -9,7 +9,7 @@ from shardwriter.format.fields import field_of
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging.formats import EXTENSIONS
-from shardwriter.loaders.batch import PICTURE_FIELDS
+from shardwriter.loaders.decode.batch import PICTURE_FIELDS
 
 _ONLY_ON_REQUEST = ("latent_flip", "latent_std", "latent_flip_std", "captions", "metadata")
 _LATENTS = ("latent", "latent_flip", "latent_std", "latent_flip_std")

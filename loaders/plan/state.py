@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.plan import Leg
+from shardwriter.loaders.plan.epoch_plan import Leg
 
 VERSION = 1  # of the state, and of the order that it refers to
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
-from shardwriter.loaders.throttle import Throttle
+from shardwriter.loaders.io.throttle import Throttle
 from shardwriter.storage import Store
 
 NARROW_GAP = 48 << 10  # about what a 1 Gbit/s link carries in the time that a request costs

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwriter.loaders.chance import permutation
+from shardwriter.loaders.plan.rng import permutation
 
 BLOCK_BYTES = 1 << 20  # large enough for a request to be worth making
 WINDOW_BLOCKS = 256

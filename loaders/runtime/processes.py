@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardwriter.loaders.assemble import Assembler, Raw
-from shardwriter.loaders.reader import Assemble
+from shardwriter.loaders.decode.assemble import Assembler, Raw
+from shardwriter.loaders.io.reader import Assemble
 
 PIPED_BYTES = 1 << 20  # Setting up shared memory costs more than sending this much.
 

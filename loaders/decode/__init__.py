@@ -1,0 +1,1 @@
+"""Turns the bytes of samples into a batch of tensors."""

@@ -1,0 +1,1 @@
+"""Decides which samples each rank gets at each step, from counts alone."""
