@@ -11,9 +11,9 @@ from helpers import build, distance, encoded, picture, real_photo, rejects, stor
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 from shardwriter.errors import Rejected
-from shardwriter.imaging import budget
+from shardwriter.imaging import memory_budget
+from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.picture import Picture
-from shardwriter.imaging.private import without_metadata
 from shardwriter.loaders import Dataset
 
 
@@ -340,10 +340,10 @@ def test_an_unchanged_png_keeps_its_data_and_loses_its_text(built, out):
 
 def test_a_child_forked_while_a_large_image_decodes_can_decode_its_own():
     def decode():
-        with budget.decoding(budget.BUDGET_BYTES):
+        with memory_budget.decoding(memory_budget.BUDGET_BYTES):
             pass
 
-    with budget.decoding(budget.BUDGET_BYTES):
+    with memory_budget.decoding(memory_budget.BUDGET_BYTES):
         child = multiprocessing.get_context("fork").Process(target=decode, daemon=True)
         child.start()
         child.join(60)

@@ -28,9 +28,9 @@ from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.format.where import compile_where
 from shardwriter.imaging import codec, jpeg, png, primaries
+from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
-from shardwriter.imaging.private import without_metadata
 from shardwriter.options import BuildOptions
 from shardwriter.sources.shards import ShardSample, ShardSamples
 from shardwriter.sources.tables.read import read_labels, read_table

@@ -12,9 +12,8 @@ from shardwriter.errors import OptionError, Rejected, one_line
 from shardwriter.format.npy import from_npy, read_header
 from shardwriter.imaging import codec, jpeg, png
 from shardwriter.imaging.buckets import Size
-from shardwriter.imaging.companion import fit_companion
 from shardwriter.imaging.geometry import Geometry, Placement
-from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.transforms.transform import Choices

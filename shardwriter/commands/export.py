@@ -20,7 +20,7 @@ from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
 from shardwriter.progress import Progress
 from shardwriter.storage import Store
-from shardwriter.storage.litter import is_litter
+from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
 from shardwriter.summary import printable
 
@@ -51,7 +51,7 @@ def export(dataset: StoredDataset, dest: Store, to: str) -> str:
     dataset, as_zip = dataset.for_scanning(), dest.root.lower().endswith(".zip")
     if as_zip and to != "stylegan":
         raise OptionError(f"{to} reads a folder, not a zip")
-    if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_litter)):
+    if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_system_file)):
         raise BuildError(f"{dest} exists and is not empty: choose a new name, or delete it if a stopped export left it")
     layout: Layout = StyleGan(dataset) if to == "stylegan" else Kohya(dataset, dest)
     tally = _Tally()
@@ -111,7 +111,7 @@ def _write_folder(dest: Store, made: Generator[Files], layout: Layout) -> None:
             _write_parts(dest, name, parts)
     except BaseException:  # it was empty, and must be so again for the next try
         made.close()
-        for file in list(dest.walk(is_litter)):
+        for file in list(dest.walk(is_system_file)):
             dest.delete(file.name)
         raise
 

@@ -22,9 +22,8 @@ from shardwriter.format.index import member_columns
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL
 from shardwriter.imaging import codec, formats
-from shardwriter.imaging.companion import fit_companion
 from shardwriter.imaging.geometry import Geometry, Placement
-from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 

@@ -35,7 +35,7 @@ from shardwriter.sources.splits import EVERY_SPLIT, files_of_split
 from shardwriter.sources.trees.tar import TAR_SUFFIX
 from shardwriter.sources.webdataset import labels_in
 from shardwriter.storage import File, Store
-from shardwriter.storage.litter import is_hidden, is_litter
+from shardwriter.storage.hidden import is_hidden, is_system_file
 from shardwriter.storage.store import LEASE
 
 _PROCESSES_FROM_BYTES = 200 << 20  # below this, starting them costs more than it saves
@@ -117,7 +117,7 @@ def index_folder(
 
 
 def _old_manifest(indexes: Store) -> Manifest | None:
-    there = {file.name for file in indexes.walk(is_litter)} - {LEASE}
+    there = {file.name for file in indexes.walk(is_system_file)} - {LEASE}
     old = Manifest.read(indexes) if names.MANIFEST in there and names.MARKER in there else None
     if (there and names.MARKER not in there) or (old and not old.foreign):
         raise BuildError(f"{indexes} holds other files, such as {min(there)}: choose a new or empty folder for --index")

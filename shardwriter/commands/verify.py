@@ -13,7 +13,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.sources.splits import EVERY_SPLIT, canonical, split_of_file
-from shardwriter.storage.litter import is_hidden
+from shardwriter.storage.hidden import is_hidden
 
 _NAMED_SAMPLES = 5
 

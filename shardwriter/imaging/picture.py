@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
@@ -9,10 +10,12 @@ from PIL import Image
 from shardwriter.errors import Rejected, one_line
 from shardwriter.imaging import colour, exif, formats, jpeg, png
 from shardwriter.imaging.buckets import Size
-from shardwriter.imaging.budget import decoding
 from shardwriter.imaging.geometry import Geometry, Placement
+from shardwriter.imaging.memory_budget import decoding
 from shardwriter.imaging.profiles import profile_of
 from shardwriter.imaging.resize import Box, centre_on, resize
+
+_ASPECT_TOLERANCE = 0.02  # between a companion and its image
 
 # What makes each EXIF orientation upright: mirror left to right, mirror top to bottom, then transpose.
 _TURNS = {
@@ -196,3 +199,14 @@ def _rejecting() -> Generator[None]:
     except Exception as error:
         too_large = "too large" in str(error).lower() or "too much memory" in str(error).lower()
         raise Rejected("too large" if too_large else "truncated or damaged", one_line(error)) from error
+
+
+def fit_companion(name: str, own: Picture, image: Size, placement: Placement, geometry: Geometry) -> np.ndarray:
+    """It may have any size, as long as it has the image's shape. A mask comes out with one channel."""
+    wide, high = own.size[0] * image[1], own.size[1] * image[0]
+    if abs(wide - high) > _ASPECT_TOLERANCE * high:
+        raise Rejected("another shape", "it is {}x{}, and the image is {}x{}".format(*own.size, *image))
+    pixels = own.render(placement, replace(geometry, background=(0, 0, 0)))
+    if name == "mask" and pixels.shape[2] == 3:
+        pixels = colour.as_pixels(colour.as_image(pixels).convert("L"))
+    return pixels

@@ -14,7 +14,7 @@ from shardwriter.sources.tables.match import split_named_in, split_word
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import Tree, clean_path
 from shardwriter.storage import Store, open_store, redact
-from shardwriter.storage.litter import is_hidden
+from shardwriter.storage.hidden import is_hidden
 
 ONETRAINER_SUFFIXES = {"mask": "-masklabel", "conditioning": "-condlabel"}
 WHAT = {"mask": "masks", "conditioning": "conditioning images", "captions": "caption files"}

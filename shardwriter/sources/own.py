@@ -13,7 +13,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, member_columns
 from shardwriter.format.names import MANIFEST, MARKER
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, user_metadata
-from shardwriter.format.shard import shuffle_rank
+from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.format.where import compile_where
 from shardwriter.options import BuildOptions
 from shardwriter.sources.source import Content, Finished, Record, Source, digest_of

@@ -9,7 +9,7 @@ from braceexpand import braceexpand
 from shardwriter.errors import OptionError
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import File, Store
-from shardwriter.storage.litter import is_hidden
+from shardwriter.storage.hidden import is_hidden
 
 _MAGIC = re.compile(r"[*?[{]")
 

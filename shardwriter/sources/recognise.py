@@ -24,7 +24,7 @@ from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
 from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Tree, clean_path, is_hidden_image
 from shardwriter.sources.trees.zip import ZipTree
 from shardwriter.storage import File, Store
-from shardwriter.storage.litter import is_hidden
+from shardwriter.storage.hidden import is_hidden
 
 # Shards outweigh the odd preview image beside them, and a folder of photos outweighs its one backup.
 _OUTWEIGHS, _ODD_IMAGES = 10, 5

@@ -19,7 +19,7 @@ from shardwriter.format.sample import COMPANIONS, JSON_CAPTIONS
 from shardwriter.format.tar_reader import TarMember
 from shardwriter.imaging.formats import EXTENSIONS, MAX_FILE_BYTES
 from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Read, is_hidden_image, refusal
-from shardwriter.storage.litter import is_hidden_path
+from shardwriter.storage.hidden import is_hidden_path
 
 # The first samples of a shard show which members are usual in it.
 _FIRST_SAMPLES, _FIRST_BYTES = 32, 16 << 20

@@ -18,7 +18,7 @@ from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_now, read_span
 from shardwriter.sources.trees.tree import Read
 from shardwriter.storage import File, Store
-from shardwriter.storage.litter import is_hidden_path
+from shardwriter.storage.hidden import is_hidden_path
 
 _SNIFFED_MEMBERS = 60
 _CAMERA_RECORDS = frozenset(["exif", "xmp", "exif.json"])

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from shardwriter.errors import ChangedError, NotFoundError, StorageError
-from shardwriter.storage.by_ranges import ByRanges
+from shardwriter.storage.range_file import RangeFile
 from shardwriter.storage.retry import storage_error
 from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, staged_name
 
@@ -183,7 +183,7 @@ class LocalStore(Store):
         except BaseException:
             os.close(descriptor)
             raise
-        return io.BufferedReader(ByRanges(read, status.st_size, lambda: os.close(descriptor)), buffer)
+        return io.BufferedReader(RangeFile(read, status.st_size, lambda: os.close(descriptor)), buffer)
 
     def stage(self, name: str) -> IO[bytes]:
         return self._retry("write", name, lambda: _create(self._path(staged_name(name)), "x+b", 1 << 18))

@@ -18,7 +18,7 @@ from shardwriter.errors import AccessError, NotFoundError, OptionError, StorageE
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage.backend import Backend, GcsBackend, Info, Reply
 from shardwriter.storage.blocks import Blocks
-from shardwriter.storage.by_ranges import ByRanges
+from shardwriter.storage.range_file import RangeFile
 from shardwriter.storage.request import Request
 from shardwriter.storage.retry import http_status, storage_error
 from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, redact
@@ -270,7 +270,7 @@ class RemoteStore(Store):
     def open(self, name: str, buffer: int = 8 << 20) -> IO[bytes]:
         if (file := self._pin(name) or self.stat(name)) is None:
             raise NotFoundError(f"cannot read {self.describe(name)}: not found")
-        return io.BufferedReader(ByRanges(partial(self.read_range, name), file.size), buffer)
+        return io.BufferedReader(RangeFile(partial(self.read_range, name), file.size), buffer)
 
     def _check_writable(self) -> None:
         if self._http:

@@ -16,7 +16,7 @@ from shardwriter.building.stored.revision import reading_of
 from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.names import sample_key
 from shardwriter.format.sample import NO_LABEL, string_code
-from shardwriter.format.shard import shuffle_rank
+from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.options import BuildOptions
 from shardwriter.progress import say
 from shardwriter.sources import Record, Source

@@ -9,10 +9,9 @@ from shardwriter.format.fields import field_of
 from shardwriter.format.npy import from_npy
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging import codec
-from shardwriter.imaging.companion import fit_companion
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.imaging.geometry import Geometry, Placement
-from shardwriter.imaging.picture import Picture
+from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.options import BuildOptions
 from shardwriter.sources.iterable import picture_of
 

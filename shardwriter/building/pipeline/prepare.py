@@ -16,9 +16,9 @@ from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.buckets import nearest
+from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
-from shardwriter.imaging.private import without_metadata
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Content
 

@@ -12,7 +12,7 @@ from shardwriter.building.stored.ledger import ROW, Ledger
 from shardwriter.format.names import shard_name
 from shardwriter.format.packing import RowBuffer
 from shardwriter.format.rejects import Reject
-from shardwriter.format.shard import ShardWriter
+from shardwriter.format.shard_writer import ShardWriter
 from shardwriter.storage import Store
 
 

@@ -25,7 +25,7 @@ from shardwriter.format.rejects import Reject, parse_rejects
 from shardwriter.format.table import Table
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
-from shardwriter.storage.litter import is_litter
+from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
 
 _OVERWRITTEN = (names.SIZES, names.REJECTS, names.HUGGING_FACE)
@@ -39,7 +39,7 @@ class Destination:
         self.store = store
         if store.stat(""):
             raise BuildError(f"the destination {store} is a file; choose a new or empty folder")
-        self._sizes = {file.name: file.size for file in store.walk(is_litter)}
+        self._sizes = {file.name: file.size for file in store.walk(is_system_file)}
         self.manifest: Manifest | None = None
         if names.MANIFEST in self._sizes:
             try:

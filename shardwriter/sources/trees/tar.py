@@ -23,7 +23,7 @@ from shardwriter.sources.trees.tree import (
     refusal,
 )
 from shardwriter.storage import File, Store
-from shardwriter.storage.litter import is_hidden_path
+from shardwriter.storage.hidden import is_hidden_path
 
 TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 MAX_NESTING = 3

@@ -10,7 +10,7 @@ from functools import partial
 
 from shardwriter.errors import Rejected
 from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
-from shardwriter.storage.litter import is_litter
+from shardwriter.storage.hidden import is_system_file
 
 Read = Callable[[], bytes]
 
@@ -54,7 +54,7 @@ def _refuse(reason: str, detail: str) -> bytes:
 
 def is_hidden_image(path: str) -> bool:
     """Of a hidden path: whether it is a picture of the user's, and not what an operating system left."""
-    return is_image_name(path) and not any(map(is_litter, path.split("/")))
+    return is_image_name(path) and not any(map(is_system_file, path.split("/")))
 
 
 class Tree(ABC):

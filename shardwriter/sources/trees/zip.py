@@ -27,7 +27,7 @@ from shardwriter.sources.trees.tree import (
     refusal,
 )
 from shardwriter.storage import File, Store
-from shardwriter.storage.litter import is_hidden_path
+from shardwriter.storage.hidden import is_hidden_path
 
 _DAMAGE: tuple[type[Exception], ...] = (zlib.error, lzma.LZMAError, struct.error, EOFError, OSError)
 if sys.version_info >= (3, 14):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 
-class ByRanges(io.RawIOBase):
+class RangeFile(io.RawIOBase):
     def __init__(self, read_range: Callable[[int, int], bytes], size: int, close: Callable[[], None] | None = None):
         self._read_range, self._size, self._close = read_range, size, close
         self._position = 0
