@@ -237,7 +237,7 @@ def test_indexing_resumes_and_notices_changes(cli, theirs):
 
 
 def test_the_index_of_read_only_shards_can_be_elsewhere(cli, theirs, out, monkeypatch):
-    monkeypatch.setattr("shardwriter.commands.index._PROCESSES_FROM_BYTES", 0)
+    monkeypatch.setattr("shardwriter.commands.index.foreign._PROCESSES_FROM_BYTES", 0)
     before = tree(theirs)
     with Server(theirs.parent) as server:
         result = cli("index", f"{server.url}/theirs/part-{{000..002}}.tar", "--index", out, "--workers", 2)

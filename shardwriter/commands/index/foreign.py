@@ -10,8 +10,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from shardwriter.commands.repair import repair
-from shardwriter.commands.scan import WITHOUT_CAPTION, mixed_labels, scan
+from shardwriter.commands.index.repair import repair
+from shardwriter.commands.index.scan import WITHOUT_CAPTION, mixed_labels, scan
 from shardwriter.errors import BuildError, DatasetError, NotFoundError, OptionError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.commands.export_layout import Files
+from shardwriter.commands.export.layout import Files
 from shardwriter.commands.samples import unnormalised
 from shardwriter.format.sample import Facts
 

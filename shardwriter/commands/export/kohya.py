@@ -12,8 +12,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from shardwriter.commands.export_kohya_cache import LATENT_KEYS, cache_files, family_of
-from shardwriter.commands.export_layout import CROP, Converted, Files, was_fitted
+from shardwriter.commands.export.kohya_cache import LATENT_KEYS, cache_files, family_of
+from shardwriter.commands.export.layout import CROP, Converted, Files, was_fitted
 from shardwriter.commands.samples import Opened
 from shardwriter.errors import Rejected
 from shardwriter.format.dataset import StoredDataset

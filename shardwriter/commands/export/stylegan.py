@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from shardwriter.commands.export_layout import CROP, Converted, was_fitted
+from shardwriter.commands.export.layout import CROP, Converted, was_fitted
 from shardwriter.commands.samples import Opened, every_row
 from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset

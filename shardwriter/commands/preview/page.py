@@ -4,7 +4,7 @@ import json
 from importlib.resources import files
 from string import Template
 
-from shardwriter.commands.survey import survey
+from shardwriter.commands.preview.content import survey
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.storage import Store
@@ -20,7 +20,7 @@ def preview(dataset: StoredDataset, page: Store, samples: int, latents: str | No
     if page.stat("") and not overwrite and _SIGNATURE not in page.read_range("", 0, 1024):
         raise OptionError(f"{page} exists and is not an earlier preview: choose another name, or pass --overwrite")
     data = survey(dataset, samples, latents)
-    parts = {kind: (files(__package__) / f"preview.{kind}").read_text("utf-8") for kind in ("html", "css", "js")}
+    parts = {kind: (files(__package__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")}
     # The script puts all of this on the page as text. Without a "<", no caption can end its element.
     text = Template(parts.pop("html")).substitute(parts, data=json.dumps(data).replace("<", r"\u003c"))
     page.parent.write(page.name, text.encode())

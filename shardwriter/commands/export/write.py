@@ -7,9 +7,9 @@ from contextlib import closing
 from itertools import islice
 from typing import IO
 
-from shardwriter.commands.export_kohya import Kohya
-from shardwriter.commands.export_layout import Converted, Files, Layout
-from shardwriter.commands.export_stylegan import StyleGan
+from shardwriter.commands.export.kohya import Kohya
+from shardwriter.commands.export.layout import Converted, Files, Layout
+from shardwriter.commands.export.stylegan import StyleGan
 from shardwriter.commands.samples import Opened, every_row
 from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset

@@ -1,0 +1,9 @@
+"""`shardwriter export`: writes a dataset in another tool's layout.
+
+`write` reads the samples and writes the files. It asks a `layout.Layout` which files each sample becomes:
+`kohya` and `stylegan` are the two layouts.
+"""
+
+from shardwriter.commands.export.write import export
+
+__all__ = ["export"]
