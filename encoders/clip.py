@@ -1,7 +1,6 @@
 """Image and text features from an open_clip model, as the model returns them."""
 
 import re
-import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,6 +19,7 @@ from shardwriter.encoders.runtime import Runtime, weights_hash
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.imaging.colour import as_image
 from shardwriter.options import BuildOptions
+from shardwriter.tokenizer_lock import tokenizer_lock
 
 
 def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
@@ -100,10 +100,9 @@ class TextEncoder:
         self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
         self.identity, self.chunk_size = identity, 4 * batch_size
         self._padding = int(tokenizer([""])[0, -1])
-        self._one_at_a_time = threading.Lock()  # a Hugging Face tokenizer stores each call's settings in itself
 
     def prepare(self, captions: Sequence[str], notes: Counter[str]) -> list[torch.Tensor]:
-        with self._one_at_a_time:
+        with tokenizer_lock:
             parts = [[caption] if self._fits(caption) else self._split(caption) for caption in captions]
             tokens = [self._tokenizer(some) for some in parts]
         notes["long captions split and averaged"] += sum(some != [whole] for some, whole in zip(parts, captions))

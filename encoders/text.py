@@ -1,6 +1,5 @@
 """Per-token hidden states from transformers' CLIP and T5 encoders, alone or as a pipeline joins them."""
 
-import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from shardwriter.encoders.text_files import CLASSES, TextModel
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
 from shardwriter.options import BuildOptions
+from shardwriter.tokenizer_lock import tokenizer_lock
 
 _T5_LENGTH = 512
 
@@ -63,11 +63,10 @@ class HiddenStateEncoder:
         self._preset, self._lengths = identity["preset"], identity["lengths"]
         self.fields: Sequence[str] = (self.name, "text_mask", *["text_pooled"] * (self._preset != "t5"))
         self.identity, self.chunk_size = identity, batch_size
-        self._one_at_a_time = threading.Lock()  # a tokenizer stores each call's settings in itself
 
     def prepare(self, captions: Sequence[str], notes: Counter[str]) -> torch.Tensor:
         """For each caption, every tokenizer's ids and then the last one's mask, end to end."""
-        with self._one_at_a_time:
+        with tokenizer_lock:
             tokens = [
                 tokenizer(list(captions), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
                 for tokenizer, length in zip(self._tokenizers, self._lengths)

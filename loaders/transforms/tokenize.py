@@ -1,7 +1,5 @@
 """Turns captions into token ids."""
 
-import os
-import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +10,8 @@ from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.tokenizer_lock import tokenizer_lock
 
-# A Hugging Face tokenizer stores each call's padding settings in itself, so calls must not overlap.
-_one_at_a_time = threading.Lock()
-os.register_at_fork(
-    before=_one_at_a_time.acquire,
-    after_in_parent=_one_at_a_time.release,
-    after_in_child=_one_at_a_time.release,
-)
 _NO_LIMIT = 1_000_000  # transformers reports a huge number for a model without one
 
 
@@ -56,7 +48,7 @@ class Tokenize(Transform):
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         captions = batch.fields["caption"]
-        with _one_at_a_time:
+        with tokenizer_lock:
             if not self._hugging_face:
                 batch.fields[self.name] = self.tokenizer(captions, context_length=self.length)
                 return
