@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from shardwriter import __version__, values
 from shardwriter.errors import OptionError, ShardwriterError
 from shardwriter.format.manifest import Manifest, find_manifest
+from shardwriter.messages import printable, shown_on_stderr, silence
 from shardwriter.options import GROUPS, BuildOptions, flag_of
 from shardwriter.storage import Store, open_store, redact
-from shardwriter.summary import printable, summarise
+from shardwriter.summary import summarise
 
 if TYPE_CHECKING:
     from shardwriter.format.dataset import StoredDataset
@@ -77,7 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a file name must not fail in an ASCII locale
     try:
         command, arguments = _parse(sys.argv[1:] if argv is None else list(argv))
-        status: int | None = command(**arguments)
+        with shown_on_stderr():
+            status: int | None = command(**arguments)
         sys.stdout.flush()
     except ShardwriterError as error:
         print(f"shardwriter: error: {printable(str(error))}", file=sys.stderr)
@@ -210,7 +212,11 @@ def _build(sources: list[str], dest: str, **options: Any) -> None:
     from shardwriter.building.build import Build
     from shardwriter.building.settings.request import Request
 
+    if options.get("quiet"):
+        silence()
     request = Request(sources, dest, options)
+    if request.options.quiet:  # from a config file
+        silence()
     result = Build(request).run()
     print(summarise(request.store, result) if isinstance(result, Manifest) else result)
 

@@ -1,50 +1,58 @@
-"""Progress on standard error: a bar on a terminal, and a plain line now and then in a log."""
+"""How far a long job has come: a bar on a terminal or in a notebook, and elsewhere a log line now and then."""
 
+import logging
 import sys
 import time
 from datetime import timedelta
 
-from shardwriter.summary import printable
+from shardwriter.messages import counted
 
 LINE_EVERY_S = 10
 
+_log = logging.getLogger(__name__)
+
 
 class Progress:
-    def __init__(self, total: int | None, quiet: bool, unit: str = "images") -> None:
+    """Counts finished items. `total` is None where it is not known, and `unit` is one item's name, in the singular."""
+
+    def __init__(self, total: int | None, quiet: bool, unit: str = "image") -> None:
+        self._total = total
+        self._quiet = quiet
         self._unit = unit
-        self._total, self._quiet, self._done = total, quiet, 0
-        self._started = self._printed = time.monotonic()
-        on_terminal = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._done = 0
+        self._started_at = self._logged_at = time.monotonic()
         self._bar = None
-        if on_terminal and not quiet:
+        if not quiet and _is_watched():
             from tqdm import tqdm
 
-            self._bar = tqdm(total=total, unit=f" {unit}", smoothing=0.05)
+            self._bar = tqdm(total=total, unit=f" {unit}s", smoothing=0.05)
 
     def advance(self) -> None:
         self._done += 1
         if self._bar is not None:
             self._bar.update()
-        elif time.monotonic() - self._printed >= LINE_EVERY_S:
-            self._print_line()
+        elif time.monotonic() - self._logged_at >= LINE_EVERY_S:
+            self._log_line()
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
         elif self._done:
-            self._print_line()
+            self._log_line()
 
-    def _print_line(self) -> None:
-        self._printed = time.monotonic()
-        elapsed = max(self._printed - self._started, 1e-6)
-        rate = self._done / elapsed
-        line = f"{self._done:,} {self._unit}, {rate:,.1f}/s"
+    def _log_line(self) -> None:
+        self._logged_at = time.monotonic()
+        if self._quiet:
+            return
+        rate = self._done / max(self._logged_at - self._started_at, 1e-6)
         if self._total and self._total >= self._done:
             left = timedelta(seconds=round((self._total - self._done) / rate))
-            line = f"{self._done:,}/{self._total:,} {self._unit}, {rate:,.1f}/s, {left} left"
-        say(line, self._quiet)
+            _log.info(f"{self._done:,}/{counted(self._total, self._unit)}, {rate:,.1f}/s, {left} left")
+        else:
+            _log.info(f"{counted(self._done, self._unit)}, {rate:,.1f}/s")
 
 
-def say(message: str, quiet: bool) -> None:
-    if not quiet:
-        print(printable(message), file=sys.stderr, flush=True)
+def _is_watched() -> bool:
+    in_notebook = "ipykernel" in sys.modules
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return in_notebook or on_terminal

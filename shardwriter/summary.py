@@ -7,6 +7,7 @@ from shardwriter.errors import NotFoundError
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import REJECTS
 from shardwriter.format.rejects import parse_rejects
+from shardwriter.messages import counted, human_bytes, printable
 from shardwriter.storage import Store
 
 _SHOWN = ("preset", "precision", "shift", "scale")
@@ -18,22 +19,9 @@ def summarise(store: Store, manifest: Manifest, indexes: Store | None = None) ->
     return "\n".join(printable(line) for line in _lines(store, manifest, indexes or store))
 
 
-def printable(text: str) -> str:
-    """File names may hold line breaks and terminal escapes, which must stay text."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def human_bytes(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB", "TB"):
-        if count < 1000:
-            return f"{count:.0f} {unit}" if unit == "bytes" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} PB"
-
-
 def _lines(store: Store, manifest: Manifest, indexes: Store) -> Iterator[str]:
-    shards = f"{manifest.shards:,} shard{'s' * (manifest.shards != 1)}"
-    yield f"{store}: {manifest.samples:,} samples in {shards}, {human_bytes(manifest.bytes)}"
+    samples, shards = counted(manifest.samples, "sample"), counted(manifest.shards, "shard")
+    yield f"{store}: {samples} in {shards}, {human_bytes(manifest.bytes)}"
     if manifest.changes is not None:
         yield "Changes:  {:,} added, {:,} changed, {:,} removed".format(*manifest.changes)
     yield "Sources:  " + ", ".join(f"{name} ({kind})" for name, kind in manifest.sources.items())

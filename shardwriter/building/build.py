@@ -1,5 +1,6 @@
 """The outline of a build: check everything, compare with what is there, fill shards, publish."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -36,8 +37,10 @@ from shardwriter.format.publishing import write_dataset_files
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.sample import string_code
 from shardwriter.parallel import map_on_threads, usable_cores
-from shardwriter.progress import Progress, say
+from shardwriter.progress import Progress
 from shardwriter.storage import Location
+
+_log = logging.getLogger(__name__)
 
 
 def build(source: Any, dest: Location, **options: Any) -> Any:
@@ -61,12 +64,12 @@ class Build:
             advice = (
                 "--update with all of its sources reads them again, and keeps the encoders' outputs that still hold"
             )
-            say(f"An earlier release read the inputs of {self._store}: {advice}", options.quiet)
+            _log.warning(f"An earlier release read the inputs of {self._store}: {advice}")
         if request.up_to_date() and not options.dry_run:
             return self._leave_as_is()
         with closing(self._engine()) as engine:
             if any(getattr(options, name) for name in MODEL_OPTIONS):
-                say("Loading the models", options.quiet)
+                _log.info("Loading the models")
             loaded = engine.start(options, request.geometry, request.sources)
             encoders = inherit(request.sources, loaded, request.geometry, options)
             if old:
@@ -131,7 +134,7 @@ class Build:
         if self._request.destination.needs_clearing(unpublished=options.update):
             with self._store.lock():
                 Destination(self._store).clear_away(unpublished=options.update)
-        say(f"{self._store} is up to date", options.quiet)
+        _log.info(f"{self._store} is up to date")
         return self._old.with_changes(Changes()) if options.update or options.append else self._old
 
     def _confirm_unchanged(self, holdings: Holdings) -> Manifest:

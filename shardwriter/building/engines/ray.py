@@ -19,11 +19,12 @@ from shardwriter.building.stored.destination import delete_shard
 from shardwriter.encoders import Encoder
 from shardwriter.errors import BuildError, import_extra, one_line
 from shardwriter.imaging.geometry import Geometry
+from shardwriter.messages import counted
 from shardwriter.options import BuildOptions
-from shardwriter.progress import say
 from shardwriter.sources import Record, Source
 from shardwriter.storage import File
 
+_log = logging.getLogger(__name__)
 TASKS_PER_WORKER = 2
 SUSPICIOUS_DEATHS = 2  # of workers on one task. Then its inputs are searched for one that kills them.
 MOST_DEATHS = 4
@@ -61,7 +62,7 @@ class Cluster(Engine):
         self._leaving = ExitStack()
 
     def start(self, options: BuildOptions, geometry: Geometry, sources: Sequence[Source]) -> list[Encoder]:
-        self._crew, self._quiet = Crew(self._ray, options, geometry), options.quiet
+        self._crew = Crew(self._ray, options, geometry)
         if self._ours:
             self._leaving.callback(self._ray.shutdown)
             try:
@@ -72,7 +73,7 @@ class Cluster(Engine):
         self._leaving.callback(self._crew.close)
         self._crew.start()
         count = len(self._crew.members)
-        say(f"Running on {count} Ray {'worker' if count == 1 else 'workers'}", options.quiet)
+        _log.info(f"Running on {counted(count, 'Ray worker')}")
         for source in sources:
             source.map_files = self._list_shards
         return self._crew.encoders
@@ -133,7 +134,7 @@ class Cluster(Engine):
 
     def _recover(self, pipeline: Pipeline, member: Member, task: Task, loss: WorkerLost) -> None:
         """Replace a worker that died on a task, or raise if that task should not be given to another."""
-        say("A Ray worker died; its shards are made again", self._quiet)
+        _log.warning("A Ray worker died; its shards are made again")
         task.deaths += 1
         successor = self._crew.replace(member)
         if successor and task.deaths == SUSPICIOUS_DEATHS:

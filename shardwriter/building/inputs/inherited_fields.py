@@ -1,5 +1,6 @@
 """What a build keeps of the stored fields, when a source is one of our own datasets."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +15,10 @@ from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.options import BuildOptions
-from shardwriter.progress import say
 from shardwriter.sources import Source
 from shardwriter.sources.own import OwnSource
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -71,7 +73,7 @@ def inherit(
             same_model = model is None or _can_stand_for(identity, model.identity)
             if not same_model or not (same_pixels or identity["reads"] == "captions"):
                 if fields and name not in loaded:
-                    say(f"Leaving out the {name} of {source.name}, since the pixels or the model change", options.quiet)
+                    _log.warning(f"Leaving out the {name} of {source.name}, since the pixels or the model change")
                 fields = []
             if name in loaded:
                 fields = list(loaded[name].fields) if set(loaded[name].fields) <= set(fields) else []

@@ -1,5 +1,6 @@
 """The inputs of a build, as jobs in the order in which they fill shards."""
 
+import logging
 import math
 from array import array
 from collections import Counter
@@ -18,8 +19,9 @@ from shardwriter.format.names import sample_key
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.options import BuildOptions
-from shardwriter.progress import say
 from shardwriter.sources import Record, Source
+
+_log = logging.getLogger(__name__)
 
 
 class Listing:
@@ -61,7 +63,7 @@ class Listing:
             fresh = Classes(labelled, options, {})
             known_ahead = fresh.names or not self._streams
             if known_ahead and (gone := stored_classes.keys() - fresh.names.keys()):
-                say(f"The sources have no class {min(gone)!r}, so the classes are numbered afresh", options.quiet)
+                _log.warning(f"The sources have no class {min(gone)!r}, so the classes are numbered afresh")
                 self.classes = fresh
 
         ranks, positions, which = array("Q"), array("I"), array("H")

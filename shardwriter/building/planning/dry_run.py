@@ -7,7 +7,7 @@ from itertools import islice
 from shardwriter.building.pipeline.stages import Pipeline, Work
 from shardwriter.building.planning.diff import Comparison
 from shardwriter.building.stored.samples import Holdings
-from shardwriter.summary import human_bytes, printable
+from shardwriter.messages import human_bytes, printable
 
 MEASURED_SAMPLES = 8
 

@@ -16,13 +16,13 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
 from shardwriter.format.index import Index, member_columns
+from shardwriter.messages import printable
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
 from shardwriter.progress import Progress
 from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
-from shardwriter.summary import printable
 
 TASK_BYTES = 1 << 19
 _NAMED_FAILURES = 5

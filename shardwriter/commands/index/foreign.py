@@ -98,7 +98,7 @@ def index_folder(
                 return shards, indexes, old
         todo = [file for file in files if notes.get(file, {}).get("reading") != settings["reading"]]
         work = partial(_index_shard, shards, indexes, reading)
-        with closing(Progress(len(todo), quiet=False, unit="shards")) as progress:
+        with closing(Progress(len(todo), quiet=False, unit="shard")) as progress:
             for file, note in zip(todo, _indexed(work, todo, workers or usable_cores(), shards.remote)):
                 notes[file] = note
                 progress.advance()

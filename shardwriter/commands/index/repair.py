@@ -1,6 +1,7 @@
 """Rebuilds the lost indexes of one of our datasets from its shards."""
 
 import json
+import logging
 from contextlib import suppress
 from itertools import chain, groupby
 
@@ -15,8 +16,9 @@ from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import Facts, metadata_columns, user_metadata
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.parallel import map_on_threads
-from shardwriter.progress import say
 from shardwriter.storage import Store
+
+_log = logging.getLogger(__name__)
 
 
 def repair(dataset: StoredDataset) -> None:
@@ -32,7 +34,7 @@ def repair(dataset: StoredDataset) -> None:
         return names.index_name(name)
 
     rebuilt = list(filter(None, map_on_threads(mend, range(len(dataset.table.shards)), 8)))
-    say(f"Rebuilt {', '.join(rebuilt)}" if rebuilt else "Every index is sound", quiet=False)
+    _log.info(f"Rebuilt {', '.join(rebuilt)}" if rebuilt else "Every index is sound")
 
 
 def _rebuild(store: Store, shard: str, manifest: Manifest) -> Index:

@@ -15,8 +15,8 @@ from shardwriter.format.rejects import parse_rejects
 from shardwriter.format.sample import IMAGE_MEMBERS, Facts
 from shardwriter.imaging import codec
 from shardwriter.imaging.geometry import Geometry
+from shardwriter.messages import human_bytes
 from shardwriter.parallel import map_on_threads, usable_cores
-from shardwriter.summary import human_bytes
 
 MOST_INDEXES = 16
 MOST_READ = {False: 4000, True: 400}  # samples whose captions and features are read: locally, and remotely
