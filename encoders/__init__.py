@@ -20,15 +20,15 @@ def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
     """The encoders that the options ask for, slowest first."""
     encoders: list[Encoder] = []
     if options.vae:
-        from shardwriter.encoders.vae import load_vae
+        from shardwriter.encoders.vae.encoder import load_vae
 
         encoders += load_vae(options.vae, options, geometry)
     if options.text_encoder:
-        from shardwriter.encoders.text import load_text_encoder
+        from shardwriter.encoders.text.encoder import load_text_encoder
 
         encoders += load_text_encoder(options.text_encoder, options)
     if options.clip:
-        from shardwriter.encoders.clip import load_clip
+        from shardwriter.encoders.clip.encoder import load_clip
 
         encoders += load_clip(options.clip, options)
     encoders += map(with_spatial_fields, options.encoders)

@@ -18,7 +18,11 @@ from safetensors.torch import save_file
 from test_encoders import error, need_hub
 from test_models import SMALL, STATISTICS, close, pixels_of
 
-from shardwriter.encoders import autoencoders, clip_files, locate, runtime, text, vae
+from shardwriter.encoders import locate, runtime
+from shardwriter.encoders.clip import files as clip_files
+from shardwriter.encoders.text import encoder as text
+from shardwriter.encoders.vae import autoencoders
+from shardwriter.encoders.vae import encoder as vae
 from shardwriter.errors import BuildError, OptionError
 
 

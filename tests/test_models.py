@@ -15,7 +15,7 @@ from helpers import build, column, picture, stored, write
 from PIL import Image
 from safetensors.torch import save_file
 
-from shardwriter.encoders import clip_towers
+from shardwriter.encoders.clip import towers as clip_towers
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.runtime import Runtime
 from shardwriter.errors import OptionError

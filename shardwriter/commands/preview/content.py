@@ -132,9 +132,9 @@ def _decoded(dataset: StoredDataset, model: str, places: Sequence[Place]) -> lis
         raise OptionError(f"--latents: {dataset.shards} was built without --vae")
     import torch
 
-    from shardwriter.encoders import autoencoders
     from shardwriter.encoders.runtime import weights_hash
-    from shardwriter.encoders.vae_files import read_vae
+    from shardwriter.encoders.vae import autoencoders
+    from shardwriter.encoders.vae.files import read_vae
 
     if not model and "/" not in identity["model"]:
         raise OptionError(f"the dataset's VAE, {identity['model']}, was a local one: pass its path after --latents")

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from shardwriter.encoders.autoencoders import CLASSES
 from shardwriter.encoders.locate import is_local, only_variant, pipeline_above
 from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
+from shardwriter.encoders.vae.autoencoders import CLASSES
 from shardwriter.errors import OptionError
 
 # These share an architecture or nearly so, and a bare file does not say which it is.

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shardwriter.encoders.autoencoders import PATCH_FIRST, WITH_TIME_AXIS
 from shardwriter.encoders.pipelines import Convention, Pipeline
+from shardwriter.encoders.vae.autoencoders import PATCH_FIRST, WITH_TIME_AXIS
 from shardwriter.errors import OptionError
 from shardwriter.options import BuildOptions
 

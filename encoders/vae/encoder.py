@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwriter.encoders import autoencoders
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
-from shardwriter.encoders.normalisation import normalisation_of
 from shardwriter.encoders.runtime import Runtime, weights_hash
-from shardwriter.encoders.vae_files import pipeline_of, read_vae
+from shardwriter.encoders.vae import autoencoders
+from shardwriter.encoders.vae.files import pipeline_of, read_vae
+from shardwriter.encoders.vae.normalisation import normalisation_of
 from shardwriter.errors import OptionError
 from shardwriter.imaging.codec import as_rgb
 from shardwriter.imaging.geometry import Geometry

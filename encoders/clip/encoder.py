@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shardwriter.encoders.clip_files import read_clip
-from shardwriter.encoders.clip_towers import encode_image, encode_text, place
+from shardwriter.encoders.clip.files import read_clip
+from shardwriter.encoders.clip.towers import encode_image, encode_text, place
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.protocol import Encoder

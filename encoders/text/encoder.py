@@ -10,7 +10,7 @@ import torch
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.runtime import Runtime, cast, loading, weights_hash
-from shardwriter.encoders.text_files import CLASSES, TextModel
+from shardwriter.encoders.text.files import CLASSES, TextModel
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
 from shardwriter.options import BuildOptions

@@ -1,0 +1,1 @@
+"""Hidden states from transformers' text encoders. `files` reads them, and `encoder` runs them."""
