@@ -7,10 +7,10 @@ import os
 import sys
 from argparse import SUPPRESS
 from collections.abc import Sequence
-from dataclasses import Field, fields
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwriter import __version__, values
+from shardwriter.declarations import Declaration
 from shardwriter.errors import OptionError, ShardwriterError
 from shardwriter.format.manifest import Manifest, find_manifest
 from shardwriter.messages import printable, shown_on_stderr, silence
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _KINDS: dict[Any, dict[str, Any]] = {
     values.texts: {"action": "append"},
+    values.paths: {"action": "append"},
     values.address: {"nargs": "?", "const": "local"},
 }
 _INDEX_OPTIONS = ("split", "image_column", "caption_column", "caption_per", "caption_encoding", "label_column")
@@ -143,9 +144,9 @@ def _parse(argv: list[str]) -> tuple[Any, dict[str, Any]]:
     index = add(_index, "index", "make other people's tars loadable, or rebuild lost indexes")
     _add_dataset(index, "FOLDER")
     index.add_argument("--update", action="store_true", help="follow shards that have changed, or other options")
-    for option in fields(BuildOptions):
-        if option.name in _INDEX_OPTIONS:
-            index.add_argument(flag_of(option.name), default=SUPPRESS, **_described(option))
+    for name, option in BuildOptions.declarations().items():
+        if name in _INDEX_OPTIONS:
+            index.add_argument(flag_of(name), default=SUPPRESS, **_described(option))
     index.add_argument("--workers", type=int, metavar="N", help="shards at a time (default: by cores)")
 
     export = add(_export, "export", "write a dataset in another tool's layout")
@@ -161,27 +162,26 @@ def _parse(argv: list[str]) -> tuple[Any, dict[str, Any]]:
 
 def _add_build_options(parser: argparse.ArgumentParser) -> None:
     groups = {name: parser.add_argument_group(name) for name in GROUPS}
-    for option in fields(BuildOptions):
-        about, flag = option.metadata, flag_of(option.name)
-        if about["parse"] is values.encoders:
+    for name, option in BuildOptions.declarations().items():
+        flag = flag_of(name)
+        if option.parse is values.encoders:
             continue
-        if about["parse"] is values.flag:
+        if option.parse is values.flag:
             opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]  # to override a file
-            parser.add_argument(opposite, dest=option.name, nargs=0, const=False, default=SUPPRESS, help=SUPPRESS)
-        groups[about["group"]].add_argument(flag, default=SUPPRESS, **_described(option))
+            parser.add_argument(opposite, dest=name, nargs=0, const=False, default=SUPPRESS, help=SUPPRESS)
+        groups[option.group].add_argument(flag, default=SUPPRESS, **_described(option))
 
 
-def _described(option: Field[Any]) -> dict[str, Any]:
+def _described(option: Declaration) -> dict[str, Any]:
     """What argparse needs to know of a build option."""
-    about = option.metadata
-    help = about["help"]
+    help = option.help
     has_default = isinstance(option.default, str | float) or (option.default and option.default is not True)
-    if has_default and "(default" not in help:
-        help += f" (default: {option.default})"
-    if about["parse"] is values.flag:
+    if option.shown_default or has_default:
+        help += f" (default: {option.shown_default or option.default})"
+    if option.parse is values.flag:
         kind = {"nargs": 0, "const": True}
     else:
-        kind = {"metavar": about["metavar"]} | _KINDS.get(about["parse"], {})
+        kind = {"metavar": option.metavar} | _KINDS.get(option.parse, {})
     return kind | {"help": help.replace("%", "%%")}
 
 

@@ -1,13 +1,50 @@
-"""Every build option, declared once for the command line, the config file and Python."""
+"""Every option of a build, declared once for the command line, the config file and Python.
+
+Each stage has a small class with the options that it reads, and `BuildOptions` inherits them all. So a function that
+asks for `VaeOptions` takes those of a whole build, and also ones made alone:
+
+    VaeOptions(vae="stabilityai/sd-vae-ft-mse", flip=True, device="cuda")
+
+To add an option, declare it in the class of the stage that reads it, and run `python tools/generate.py`.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from shardwriter import values
-from shardwriter.errors import OptionError, did_you_mean
-from shardwriter.values import text, texts, whole
+from shardwriter.declarations import Declaration, Options, choice, flag_of, option, switch
+from shardwriter.errors import OptionError
 
+__all__ = [
+    "CAPTIONS",
+    "CLASSES",
+    "ENCODERS",
+    "GEOMETRY",
+    "GROUPS",
+    "IMAGES",
+    "INPUTS",
+    "LABEL_WORDS",
+    "RUN",
+    "SHARDS",
+    "AccessOptions",
+    "BuildOptions",
+    "ClassOptions",
+    "ClipOptions",
+    "FilterOptions",
+    "GeometryOptions",
+    "ModelOptions",
+    "RunOptions",
+    "SampleOptions",
+    "ShardOptions",
+    "SourceOptions",
+    "TextEncoderOptions",
+    "VaeOptions",
+    "flag_of",
+    "layered",
+]
+
+# The headings of --help. A dataset stores the options of every group but RUN.
 GEOMETRY = "geometry"
 IMAGES = "stored images"
 INPUTS = "choosing inputs"
@@ -18,191 +55,401 @@ SHARDS = "shards"
 RUN = "this run"
 GROUPS = GEOMETRY, IMAGES, INPUTS, CAPTIONS, CLASSES, ENCODERS, SHARDS, RUN
 
-LABEL_WORDS = ("auto", "folders", "subfolders", "none")  # any other value of --labels is a file
+LABEL_WORDS = ("auto", "folders", "subfolders", "none")  # Any other value of --labels is a file.
 
 _SOURCE_TYPES = "auto|folder|zip|tar|kohya|imagenet|webdataset|shardwriter|parquet|lmdb|cifar|mnist"
-_NONE_IS_A_VALUE = ("captions", "caption_column", "label_column")
+
+# Pairs of which at most one may be given.
 _ALTERNATIVES = (("size", "buckets"), ("shard_size", "shard_samples"))
 
-_NOT_DROPPED = {
-    "image": "--image-format none",
-    "label": "--labels none",
-    **dict.fromkeys(("caption", "txt", "cls", "json"), ""),
-    "conditioning": "--conditioning none",
-    "mask": "--mask none",
-}
+# The order of a manifest's settings is part of its bytes. An option that is not named here ends its group.
+_STORED_ORDER = """
+    size fit buckets bucket_step bucket_min bucket_max no_upscale filter background
+    image_format quality conditioning mask drop
+    source_type split include exclude positions where limit image_column name_encoding
+    captions rows file_column caption_column caption_per caption_encoding png_key skip_uncaptioned
+    labels label_column class_names classes keep_labels class_captions
+    clip clip_crops vae vae_family vae_scale vae_shift flip latent_std text_encoder text_length precision
+    shard_size shard_samples seed
+""".split()
 
 
-def option(group: str, metavar: str, parse: values.Parser, help: str, default: Any = None, needs: str = "") -> Any:
-    """`needs` names options of which one must be set for this one to mean anything."""
-    return field(
-        default=default, metadata={"group": group, "metavar": metavar, "parse": parse, "help": help, "needs": needs}
+@dataclass(frozen=True, kw_only=True)
+class AccessOptions(Options):
+    """How remote files are reached."""
+
+    storage_options: Mapping[str, Any] | None = option(
+        RUN, "JSON", values.mapping, "pass these settings, such as credentials or an endpoint, to fsspec"
+    )
+    source_storage_options: Mapping[str, Any] | None = option(
+        RUN, "JSON", values.mapping, "reach the sources with these settings instead of --storage-options"
     )
 
-
-def choice(group: str, choices: str, help: str, needs: str = "") -> Any:
-    """The first choice is the default."""
-    return option(group, choices, values.one_of(*choices.split("|")), help, choices.split("|")[0], needs)
-
-
-def switch(group: str, help: str, needs: str = "") -> Any:
-    return option(group, "", values.flag, help, False, needs)
+    @property
+    def source_access(self) -> Mapping[str, Any] | None:
+        """The settings for fsspec that sources, tables and lists are opened with."""
+        return self.storage_options if self.source_storage_options is None else self.source_storage_options
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions(AccessOptions):
+    """How a source is read: which of its parts, and where it has its captions, labels and second images."""
 
-
-@dataclass(frozen=True)
-class BuildOptions:
-    """`build` takes these as keywords. All but those of the group RUN are stored with the dataset."""
-
-    size: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.size, "give every image this size")
-    fit: str = choice(GEOMETRY, "crop|wide|pad|stretch|short-side", "how an image is fitted to --size", "size")
-    buckets: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.area, "sort into aspect buckets of this area")
-    bucket_step: int = option(GEOMETRY, "N", whole(1), "bucket sides are multiples of this", 64, "buckets")
-    bucket_min: int | None = option(GEOMETRY, "N", whole(1), "shortest side (default: half)", needs="buckets")
-    bucket_max: int | None = option(GEOMETRY, "N", whole(1), "longest side (default: twice)", needs="buckets")
-    no_upscale: bool = switch(GEOMETRY, "never enlarge an image", "size buckets")
-    filter: str = choice(GEOMETRY, "lanczos|box|area|bicubic", "resampling filter", "size buckets")
-    background: tuple[int, int, int] = option(
-        GEOMETRY, "COLOUR", values.colour, "behind transparency and padding (default: white)", (255, 255, 255)
+    source_type: str = choice(INPUTS, _SOURCE_TYPES, "read the source as this, whatever it looks like")
+    split: str | None = option(
+        INPUTS, "NAME", values.text, "take this split of a source that has splits", shown_default="train"
     )
-
-    image_format: str = choice(IMAGES, "auto|jpg|png|webp|none", "auto is png for a lossless source, else jpg")
-    quality: int = option(IMAGES, "N", whole(1, 100), "for jpg and webp", 95)
-    conditioning: str | None = option(IMAGES, "FOLDER|*_NAME.png|COLUMN", text, "store a conditioning image with each")
-    mask: str | None = option(IMAGES, "FOLDER|*_NAME.png|COLUMN|alpha", text, "store a mask with each")
-    drop: Sequence[str] | None = option(
-        IMAGES, "FIELD", texts, "leave out a member, a stored feature or a metadata key"
+    where: str | None = option(
+        INPUTS,
+        "FILTER",
+        values.text,
+        "take only the samples that match, such as 'score > 5', from a dataset that shardwriter built",
     )
-
-    source_type: str = choice(INPUTS, _SOURCE_TYPES, "overrule what the source is taken for")
-    split: str | None = option(INPUTS, "NAME", text, "of a source that has splits (default: train)")
-    include: Sequence[str] | None = option(INPUTS, "GLOB|FILE", texts, "take only these paths, or those a file lists")
-    exclude: Sequence[str] | None = option(INPUTS, "GLOB|FILE", texts, "leave out these paths, or those a file lists")
-    positions: str | None = option(INPUTS, "0-99,250|FILE", text, "take only the inputs at these sorted positions")
-    where: str | None = option(INPUTS, "FILTER", text, "of one of our datasets, such as 'score > 5'")
-    limit: int | None = option(INPUTS, "N", whole(1), "take only the first N inputs, by name")
-    image_column: str | None = option(INPUTS, "NAME", text, "of Parquet rows or WebDataset samples")
-    name_encoding: str | None = option(INPUTS, "NAME", values.encoding, "of names in a zip or tar that are not UTF-8")
+    image_column: str | None = option(
+        INPUTS, "NAME", values.text, "take the image from this column of Parquet rows or member of WebDataset samples"
+    )
+    name_encoding: str | None = option(
+        INPUTS, "NAME", values.encoding, "read the file names in a zip or tar in this encoding if they are not UTF-8"
+    )
 
     captions: Sequence[str] | None = option(
-        CAPTIONS, "FILE|FOLDER|none", texts, "a CSV, TSV, JSON, JSON Lines or Parquet table, or a folder of sidecars"
+        CAPTIONS,
+        "FILE|FOLDER|none",
+        values.paths,
+        "take captions and metadata from a CSV, TSV, JSON, JSON Lines or Parquet table, or a folder of caption files",
+        keeps_none=True,
     )
     rows: str | None = option(
-        CAPTIONS, "PATH", text, "where a JSON table has its rows: a key, or JMESPath", needs="captions labels"
+        CAPTIONS,
+        "PATH",
+        values.text,
+        "find the rows of a JSON table under this key or JMESPath",
+        needs="captions labels",
     )
     file_column: str | None = option(
-        CAPTIONS, "COLUMN", text, "the one that names the image; a column is a name, a number from 1, or JMESPath"
+        CAPTIONS,
+        "COLUMN",
+        values.text,
+        "match a table's rows to images by this column; a column is a name, a number from 1, or a JMESPath",
     )
-    caption_column: str | None = option(CAPTIONS, "COLUMN|none", text, "(default: caption, text, prompt and the like)")
+    caption_column: str | None = option(
+        CAPTIONS,
+        "COLUMN|none",
+        values.text,
+        "take captions from this column",
+        shown_default="caption, text, prompt and the like",
+        keeps_none=True,
+    )
     caption_per: str = choice(
-        CAPTIONS, "auto|line|file", "what makes one caption in a text file; auto is line, or file if it has paragraphs"
+        CAPTIONS,
+        "auto|line|file",
+        "make a caption of each line of a text file, or of the whole file; auto takes lines unless it has paragraphs",
     )
-    caption_encoding: str = option(CAPTIONS, "NAME", values.encoding, "of text without a byte order mark", "utf-8")
-    png_key: str = option(CAPTIONS, "KEY", text, "the PNG text chunk that captions an image without another", "tags")
-    skip_uncaptioned: bool = switch(CAPTIONS, "leave out images without a caption")
+    caption_encoding: str = option(
+        CAPTIONS, "NAME", values.encoding, "read text that has no byte order mark in this encoding", default="utf-8"
+    )
 
-    labels: str = option(CLASSES, "|".join(LABEL_WORDS) + "|FILE", text, "a file has lines of 'image class'", "auto")
-    label_column: str | None = option(CLASSES, "COLUMN|none", text, "(default: label, class and the like)")
-    class_names: str | None = option(CLASSES, "FILE|DATASET", text, "lines of 'id name', or a dataset's numbering")
-    classes: str | None = option(CLASSES, "30-32,281|NAME,...", text, "take only these; a range leaves out its end")
+    labels: str = option(
+        CLASSES,
+        "|".join(LABEL_WORDS) + "|FILE",
+        values.path,
+        "take each image's class from its folder, or from a file with lines of 'image class'",
+        default="auto",
+    )
+    label_column: str | None = option(
+        CLASSES,
+        "COLUMN|none",
+        values.text,
+        "take labels from this column",
+        shown_default="label, class and the like",
+        keeps_none=True,
+    )
+
+    conditioning: str | None = option(
+        IMAGES, "FOLDER|*_NAME.png|COLUMN", values.path, "store a conditioning image from here with each image"
+    )
+    mask: str | None = option(
+        IMAGES, "FOLDER|*_NAME.png|COLUMN|alpha", values.path, "store a mask from here with each image"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FilterOptions(Options):
+    """Which of the listed inputs are taken."""
+
+    include: Sequence[str] | None = option(
+        INPUTS, "GLOB|FILE", values.paths, "take only the paths that match, or those that a file lists"
+    )
+    exclude: Sequence[str] | None = option(
+        INPUTS, "GLOB|FILE", values.paths, "leave out the paths that match, or those that a file lists"
+    )
+    positions: str | None = option(
+        INPUTS, "0-99,250|FILE", values.path, "take only the inputs at these positions, counted in sorted order"
+    )
+    limit: int | None = option(INPUTS, "N", values.whole(1), "take only the first N inputs, by name")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassOptions(Options):
+    """How classes are named, chosen and numbered."""
+
+    class_names: str | None = option(
+        CLASSES,
+        "FILE|DATASET",
+        values.path,
+        "name and number the classes as a file with lines of 'id name' does, or as another dataset does",
+    )
+    classes: str | None = option(
+        CLASSES, "30-32,281|NAME,...", values.text, "take only these classes; a range leaves out its end"
+    )
     keep_labels: bool = switch(CLASSES, "number classes by their place among all, not among those taken")
     class_captions: bool = switch(CLASSES, "caption an image that has no caption with its class's name")
 
-    clip: str | None = option(ENCODERS, "MODEL", text, "store CLIP features: ViT-B-32:openai, a hub id or a folder")
-    clip_crops: int = option(ENCODERS, "N", whole(0), "average the image feature over N random crops", 0, "clip")
-    vae: str | None = option(ENCODERS, "MODEL", text, "store latents: a hub id, a pipeline, a folder or a file")
-    vae_family: str | None = option(ENCODERS, "sd|sdxl|sd3|flux|MODEL", text, "what a single file is", needs="vae")
-    vae_scale: float | None = option(ENCODERS, "X", values.positive, "instead of the model's own", needs="vae")
-    vae_shift: float | None = option(ENCODERS, "X", values.number, "instead of the model's own", needs="vae")
-    flip: bool = switch(ENCODERS, "also store the latent of the mirrored image", "vae")
-    latent_std: bool = switch(ENCODERS, "also store the posterior's standard deviation", "vae")
-    text_encoder: str | None = option(
-        ENCODERS, "MODEL", text, "store hidden states: a CLIP or T5 model, or an SD, SDXL or Flux pipeline"
+
+@dataclass(frozen=True, kw_only=True)
+class GeometryOptions(Options):
+    """The size that each image gets, and how it gets there."""
+
+    size: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.size, "give every image this size")
+    fit: str = choice(GEOMETRY, "crop|wide|pad|stretch|short-side", "fit an image to --size in this way", needs="size")
+    buckets: tuple[int, int] | None = option(
+        GEOMETRY, "N|WxH", values.area, "sort the images into aspect-ratio buckets of about this area"
     )
-    text_length: int | None = option(ENCODERS, "N", whole(2), "tokens per caption", needs="text_encoder")
-    precision: str = choice(ENCODERS, "auto|fp32|bf16|fp16", "auto is 16 bits where the hardware has them")
-
-    shard_size: int = option(SHARDS, "BYTES", values.byte_count, "roughly (default: 256MB)", 256_000_000)
-    shard_samples: int | None = option(SHARDS, "N", whole(1), "inputs per shard, instead of a size")
-    seed: int = option(SHARDS, "N", whole(0, 2**63), "decides the order of the samples", 0)
-
-    update: bool = switch(RUN, "make a dataset match its source, encoding only what changed")
-    append: bool = switch(RUN, "add a source to a dataset and leave the rest alone")
-    prune: bool = switch(RUN, "let --update remove samples", "update")
-    dry_run: bool = switch(RUN, "say what would be done and about how large the result would be")
-    config: str | None = option(RUN, "FILE", text, "a TOML file of these options, which flags override")
-    source_name: str | None = option(RUN, "NAME", text, "part of every key (default: the source's own name)")
-    max_rejects: float = option(RUN, "SHARE", values.share, "fail if more of the inputs are rejected", 0.5)
-    device: str = option(RUN, "DEVICE", text, "for encoders: cpu, cuda, cuda:1 or mps", "auto")
-    batch_size: int | None = option(RUN, "N", whole(1), "for encoders (default: by device)")
-    workers: int | None = option(RUN, "N", whole(1), "threads that decode (default: two more than the cores)")
-    ray: str | None = option(RUN, "ADDRESS", values.address, "run on Ray: on this machine's GPUs, or on a cluster")
-    storage_options: Mapping[str, Any] | None = option(RUN, "JSON", values.mapping, "passed to fsspec")
-    source_storage_options: Mapping[str, Any] | None = option(RUN, "JSON", values.mapping, "for the sources instead")
-    quiet: bool = switch(RUN, "show no progress")
-    encoders: Sequence[Any] = option(RUN, "", values.encoders, "your own, from Python only", ())
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> "BuildOptions":
-        """`given` on top of the settings that a dataset has `stored`. None or "none" restores a default."""
-        declared = {item.name: item for item in fields(cls)}
-        parsed = {}
-        stored = dict(stored or {})
-        if stored.get("buckets"):
-            stored["buckets"] = tuple(stored["buckets"])  # JSON has made it a list
-        for name, value in layered(stored, given).items():
-            if name not in declared:
-                raise OptionError(f"build has no option {name!r}{did_you_mean(name, declared)}")
-            try:
-                unset = value == "none" and declared[name].default is None and name not in _NONE_IS_A_VALUE
-                if value is not None and not unset:
-                    parsed[name] = declared[name].metadata["parse"](value)
-            except ValueError as error:
-                shown = "" if name.endswith("storage_options") else f", not {value!r}"  # these hold secrets
-                raise OptionError(f"{flag_of(name)} takes {error}{shown}") from None
-
-        for name, item in declared.items():
-            needs = item.metadata["needs"].split()
-            if needs and parsed.get(name, item.default) != item.default and not any(map(parsed.get, needs)):
-                if name in given:
-                    raise OptionError(f"{flag_of(name)} needs {' or '.join(map(flag_of, needs))}")
-                del parsed[name]
-        return cls(**parsed)
+    bucket_step: int = option(
+        GEOMETRY, "N", values.whole(1), "make the sides of buckets multiples of this", default=64, needs="buckets"
+    )
+    bucket_min: int | None = option(
+        GEOMETRY,
+        "N",
+        values.whole(1),
+        "make no side of a bucket shorter than this",
+        shown_default="half of --buckets",
+        needs="buckets",
+    )
+    bucket_max: int | None = option(
+        GEOMETRY,
+        "N",
+        values.whole(1),
+        "make no side of a bucket longer than this",
+        shown_default="twice --buckets",
+        needs="buckets",
+    )
+    no_upscale: bool = switch(GEOMETRY, "never enlarge an image", needs="size buckets")
+    filter: str = choice(GEOMETRY, "lanczos|box|area|bicubic", "resize with this filter", needs="size buckets")
+    background: tuple[int, int, int] = option(
+        GEOMETRY,
+        "COLOUR",
+        values.colour,
+        "fill transparent parts and padding with this colour",
+        default=(255, 255, 255),
+        shown_default="white",
+    )
 
     def __post_init__(self) -> None:
-        for name, way in _NOT_DROPPED.items():
-            if name in (self.drop or ()) and getattr(self, name, True):
-                raise OptionError(f"--drop cannot leave out the {name}" + f": pass {way}" * bool(way))
+        super().__post_init__()
         width, height = self.size or (0, 0)
         if self.fit == "short-side" and width != height:
             raise OptionError(f"--fit short-side takes one number as --size, not {width}x{height}")
         if self.fit == "wide" and width < height:
             raise OptionError(f"--fit wide needs a --size at least as wide as it is high, not {width}x{height}")
 
-    @property
-    def source_access(self) -> Mapping[str, Any] | None:
-        return self.storage_options if self.source_storage_options is None else self.source_storage_options
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOptions(Options):
+    """What is stored of each input."""
+
+    image_format: str = choice(
+        IMAGES, "auto|jpg|png|webp|none", "store images in this format; auto is png for a lossless source, else jpg"
+    )
+    quality: int = option(IMAGES, "N", values.whole(1, 100), "store jpg and webp at this quality", default=95)
+    drop: Sequence[str] | None = option(
+        IMAGES, "FIELD", values.texts, "leave out this member, stored feature or metadata key"
+    )
+    png_key: str = option(
+        CAPTIONS, "KEY", values.text, "caption a PNG that has no caption with this text chunk of it", default="tags"
+    )
+    skip_uncaptioned: bool = switch(CAPTIONS, "leave out images without a caption")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    """Where and how any of the models runs."""
+
+    precision: str = choice(
+        ENCODERS, "auto|fp32|bf16|fp16", "run the models at this precision; auto is 16 bits where the hardware has them"
+    )
+    device: str = option(
+        RUN, "DEVICE", values.text, "run the models on this device: cpu, cuda, cuda:1 or mps", default="auto"
+    )
+    batch_size: int | None = option(
+        RUN, "N", values.whole(1), "give a model this many inputs at a time", shown_default="what suits the device"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClipOptions(ModelOptions):
+    """CLIP features of images and captions."""
+
+    clip: str | None = option(
+        ENCODERS, "MODEL", values.path, "store the features of this CLIP model: ViT-B-32:openai, a hub id or a folder"
+    )
+    clip_crops: int = option(
+        ENCODERS, "N", values.whole(0), "average the image feature over N random crops", default=0, needs="clip"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VaeOptions(ModelOptions):
+    """Latents of images."""
+
+    vae: str | None = option(
+        ENCODERS, "MODEL", values.path, "store the latents of this VAE: a hub id, a pipeline, a folder or a file"
+    )
+    vae_family: str | None = option(
+        ENCODERS,
+        "sd|sdxl|sd3|flux|MODEL",
+        values.path,
+        "read a VAE that is a single file as one of this family, or with this model's config",
+        needs="vae",
+    )
+    vae_scale: float | None = option(
+        ENCODERS, "X", values.positive, "scale latents by this instead of the model's own factor", needs="vae"
+    )
+    vae_shift: float | None = option(
+        ENCODERS, "X", values.number, "shift latents by this instead of the model's own shift", needs="vae"
+    )
+    flip: bool = switch(ENCODERS, "also store the latent of the mirrored image", needs="vae")
+    latent_std: bool = switch(ENCODERS, "also store the standard deviation of the VAE's posterior", needs="vae")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextEncoderOptions(ModelOptions):
+    """Hidden states of captions."""
+
+    text_encoder: str | None = option(
+        ENCODERS,
+        "MODEL",
+        values.path,
+        "store the hidden states of this text encoder: a CLIP or T5 model, or an SD, SDXL or Flux pipeline",
+    )
+    text_length: int | None = option(
+        ENCODERS, "N", values.whole(2), "cut or pad each caption to N tokens", needs="text_encoder"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardOptions(Options):
+    """How samples are spread over shards."""
+
+    shard_size: int = option(
+        SHARDS,
+        "BYTES",
+        values.byte_count,
+        "make shards of about this size",
+        default=256_000_000,
+        shown_default="256MB",
+    )
+    shard_samples: int | None = option(SHARDS, "N", values.whole(1), "put N inputs in each shard, whatever its size")
+    seed: int = option(SHARDS, "N", values.whole(0, 2**63), "shuffle the samples with this seed", default=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
+    """What this run does to the dataset, and with which resources."""
+
+    update: bool = switch(RUN, "make a dataset match its source, encoding only what changed")
+    append: bool = switch(RUN, "add a source to a dataset and leave the rest alone")
+    prune: bool = switch(RUN, "let --update remove samples", needs="update")
+    dry_run: bool = switch(RUN, "write nothing, and say what would be done and about how large the result would be")
+    config: str | None = option(RUN, "FILE", values.path, "read options from this TOML file; those given beside it win")
+    source_name: str | None = option(
+        RUN, "NAME", values.text, "give the source this name, which is part of every key", shown_default="its own name"
+    )
+    max_rejects: float = option(
+        RUN, "SHARE", values.share, "fail if more than this share of the inputs is rejected", default=0.5
+    )
+    workers: int | None = option(
+        RUN, "N", values.whole(1), "decode images on N threads", shown_default="two more than the cores"
+    )
+    ray: str | None = option(
+        RUN, "ADDRESS", values.address, "run on Ray: on this machine's GPUs, or on the cluster at this address"
+    )
+    quiet: bool = switch(RUN, "show no progress")
+    encoders: Sequence[Any] = option(
+        RUN, "", values.encoders, "also store the fields of these encoders of your own", default=()
+    )
+
+
+# A dataclass takes the fields of its last base first, so --help shows those of RunOptions before the others of RUN.
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(
+    SourceOptions,
+    FilterOptions,
+    ClassOptions,
+    GeometryOptions,
+    SampleOptions,
+    ClipOptions,
+    VaeOptions,
+    TextEncoderOptions,
+    ShardOptions,
+    RunOptions,
+):
+    """All the options of a build. `build` takes them as keywords."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_drop()
+
+    def _check_drop(self) -> None:
+        """Some members cannot be dropped, and others have an option of their own for that."""
+        for name in self.drop or ():
+            if name in ("caption", "txt", "cls", "json"):
+                raise OptionError(f"--drop cannot leave out the {name}")
+            own_flag = {"image": "--image-format", "label": "--labels"}.get(name)
+            if name in ("conditioning", "mask") and getattr(self, name):
+                own_flag = flag_of(name)
+            if own_flag:
+                raise OptionError(f"--drop cannot leave out the {name}: pass {own_flag} none")
+
+    @classmethod
+    def declarations(cls) -> dict[str, Declaration]:
+        """Every option by name, in the order of a manifest's settings and of --help."""
+        declared = super().declarations()
+        names = [*_STORED_ORDER, *(name for name in declared if name not in _STORED_ORDER)]
+        names.sort(key=lambda name: GROUPS.index(declared[name].group))
+        return {name: declared[name] for name in names}
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Self:
+        stored = dict(stored or {})
+        if stored.get("buckets"):
+            stored["buckets"] = tuple(stored["buckets"])  # JSON has made it a list, which a user may not pass.
+        return super().parse(given, layered(stored, given))
 
     def settings(self, *groups: str) -> dict[str, Any]:
         """The stored options, or those of some groups, as they read back from JSON."""
         wanted = groups or [group for group in GROUPS if group != RUN]
-        chosen = {item.name: getattr(self, item.name) for item in fields(self) if item.metadata["group"] in wanted}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in chosen.items()}
+        settings = {}
+        for name, declaration in self.declarations().items():
+            if declaration.group in wanted:
+                value = getattr(self, name)
+                settings[name] = list(value) if isinstance(value, tuple) else value
+        return settings
 
 
 def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Choosing one of two alternatives above also sets aside the other below."""
-    kept = dict(below)
+    """The options `above` on top of those `below`, as flags lie on a config file or on stored settings.
+
+    Choosing --size above also sets aside a --buckets below, and the options that only go with it.
+    """
+    set_aside: set[str] = set()
     for pair in _ALTERNATIVES:
         chosen = [name for name in pair if above.get(name) not in (None, "none")]
         if len(chosen) == 2:
             raise OptionError(f"pass {flag_of(pair[0])} or {flag_of(pair[1])}, not both")
         if chosen:
-            dependent = [
-                item.name for item in fields(BuildOptions) if item.metadata["needs"] in set(pair) - set(chosen)
-            ]
-            kept = {name: value for name, value in kept.items() if name not in (*pair, *dependent)}
+            (other,) = set(pair) - set(chosen)
+            set_aside.update(pair)
+            set_aside.update(name for name, one in BuildOptions.declarations().items() if one.needs == (other,))
+    kept = {name: value for name, value in below.items() if name not in set_aside}
     return {**kept, **above}

@@ -1,19 +1,47 @@
-"""Parsers for option values. Each takes what a person types or what Python code passes."""
+"""Parsers for the values of options and keywords, and `checked`, which applies one.
+
+A parser takes what a person types or what Python code passes, and returns the value in one form. Given that form, it
+returns it again. For anything else it raises a ValueError whose text ends the sentence "--size takes ...".
+"""
 
 import codecs
+import copy
 import math
 import operator
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from shardwriter.errors import OptionError
+
+T = TypeVar("T")
 Parser = Callable[[Any], Any]
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def whole(least: int, most: int | None = None) -> Parser:
+def checked(name: str, value: object, parse: Callable[[Any], T]) -> T:
+    """The parsed value, or an OptionError that names it. `name` is a flag, such as "--size", or a keyword.
+
+    >>> checked("epoch", -1, whole(0))
+    OptionError: epoch= takes a whole number from 0 up, not -1
+    """
+    try:
+        return parse(value)
+    except ValueError as error:
+        shown = name if name.startswith("--") else f"{name}="
+        if holds_secrets(name):
+            raise OptionError(f"{shown} takes {error}") from None
+        raise OptionError(f"{shown} takes {error}, not {value!r}") from None
+
+
+def holds_secrets(name: str) -> bool:
+    """Whether the value of this flag or keyword must stay out of messages."""
+    return name.replace("-", "_").endswith("storage_options")
+
+
+def whole(least: int, most: int | None = None) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)
@@ -62,7 +90,7 @@ def byte_count(value: Any) -> int:
     return count
 
 
-def one_of(*choices: str) -> Parser:
+def one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
         if value not in choices:
             raise ValueError("one of " + ", ".join(choices))
@@ -81,6 +109,11 @@ def text(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError("a name or a path")
     return str(os.fspath(value))
+
+
+def path(value: Any) -> str:
+    """Text that may name a file, so that the signature of `build` offers a Path for it."""
+    return text(value)
 
 
 def colour(value: Any) -> tuple[int, int, int]:
@@ -110,11 +143,16 @@ def mapping(value: Any) -> dict[str, Any]:
         parsed = None
     if not isinstance(parsed, Mapping):
         raise ValueError('a JSON object, such as {"profile": "work"}')
-    return dict(parsed)
+    # `copy` keeps the class of a dict, which may say what kind of store the settings are for.
+    return copy.copy(parsed) if isinstance(parsed, dict) else dict(parsed)
 
 
 def texts(value: Any) -> list[str] | None:
     return [text(one) for one in (value if isinstance(value, list | tuple) else [value])] or None
+
+
+def paths(value: Any) -> list[str] | None:
+    return texts(value)
 
 
 def address(value: Any) -> str | None:

@@ -5,7 +5,7 @@ from shardwriter.errors import OptionError
 from shardwriter.loaders import Loader
 from shardwriter.options import BuildOptions
 
-SOURCE_TYPES = BuildOptions.__dataclass_fields__["source_type"].metadata["metavar"].split("|")
+SOURCE_TYPES = BuildOptions.declarations()["source_type"].metavar.split("|")
 
 
 @pytest.mark.parametrize(
