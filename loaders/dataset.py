@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from shardwriter import values
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.io.descriptors import most_requests
 from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.io.reader import Reader
@@ -42,7 +41,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Random transforms draw anew for each epoch."""
-        self._shared_epoch.fill_(parsed("epoch", epoch, values.whole(0)))
+        self._shared_epoch.fill_(values.checked("epoch", epoch, values.whole(0)))
 
     def __len__(self) -> int:
         return int(self._starts[-1])

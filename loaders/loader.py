@@ -9,7 +9,6 @@ import torch
 
 from shardwriter import values
 from shardwriter.errors import OptionError
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.pipeline import Data, Feed
 from shardwriter.loaders.plan import state
 from shardwriter.loaders.plan.assign_ranks import steps_per_rank
@@ -50,11 +49,11 @@ class Loader:
         on_damage: str = "raise",
         **reading: Any,
     ) -> None:
-        self.batch_size: int = parsed("batch_size", batch_size, values.whole(1))
-        self.accumulate: int = parsed("accumulate", accumulate, values.whole(1))
+        self.batch_size: int = values.checked("batch_size", batch_size, values.whole(1))
+        self.accumulate: int = values.checked("accumulate", accumulate, values.whole(1))
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._given_rank = rank, world_size
-        self._substitutes = parsed("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
+        self._substitutes = values.checked("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
         self.substituted: list[str] = []  # the keys of the damaged samples that were replaced
         self._device = None if device is None else checked_device(device)
         self._feed = feed = Feed(data, **reading)
@@ -65,9 +64,9 @@ class Loader:
             )
         self._delivery = Delivery(
             feed,
-            None if workers is None else max(1, parsed("workers", workers, values.whole(0))),
-            parsed("processes", processes, values.whole(0)),
-            start_method and parsed("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),
+            None if workers is None else max(1, values.checked("workers", workers, values.whole(0))),
+            values.checked("processes", processes, values.whole(0)),
+            start_method and values.checked("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),
         )
         self._epochs = Epochs(self._shuffle)
         len(self)
@@ -120,7 +119,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """A position loaded within that same epoch is kept."""
-        self._epochs.set_epoch(parsed("epoch", epoch, values.whole(0)))
+        self._epochs.set_epoch(values.checked("epoch", epoch, values.whole(0)))
 
     def state_dict(self) -> dict[str, Any]:
         """The batches handed over so far. It is the same on every rank while they are in step."""

@@ -10,7 +10,6 @@ from typing import Any
 from shardwriter import values
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.decode.assemble import Assembler
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.io.disk_cache import Cache
@@ -47,8 +46,8 @@ class Feed:
             hint = " (threads are workers=, and worker processes are processes=)" if name == "num_workers" else ""
             raise OptionError(f"there is no keyword {name!r}{hint or did_you_mean(name, known)}")
         self.selection = Selection.parse(**choosing)
-        self.seed = parsed("seed", seed, values.whole(-(2**63)))
-        self.retry_seconds = parsed("retry_seconds", retry_seconds, values.positive)
+        self.seed = values.checked("seed", seed, values.whole(-(2**63)))
+        self.retry_seconds = values.checked("retry_seconds", retry_seconds, values.positive)
         locations, self.weights = _locations(data)
         if index is not None and len(locations) > 1:
             raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
@@ -61,14 +60,16 @@ class Feed:
                     f"or index the shards with --image-column. It has {', '.join(dataset.manifest.fields)}"
                 )
         self.remote = any(dataset.shards.remote or dataset.indexes.remote for dataset in self.datasets)
-        self.link = Link(None if read_through is None else parsed("read_through", read_through, values.byte_count))
+        self.link = Link(
+            None if read_through is None else values.checked("read_through", read_through, values.byte_count)
+        )
         self.cache = None
         if cache_dir is not None:
             tables = [dataset.table.shards for dataset in self.datasets]
             in_use = {
                 value for table in tables for name in ("checksum", "index_checksum") for value in table[name].tolist()
             }
-            self.cache = Cache(cache_dir, parsed("cache_size", cache_size, values.byte_count), in_use)
+            self.cache = Cache(cache_dir, values.checked("cache_size", cache_size, values.byte_count), in_use)
         with waiting_out(self.datasets, self.retry_seconds) as patient:
             self.view = View(patient, self.weights, self.selection, partial(read_index, cache=self.cache))
 

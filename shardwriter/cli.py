@@ -179,7 +179,7 @@ def _described(option: Declaration) -> dict[str, Any]:
     if option.shown_default or has_default:
         help += f" (default: {option.shown_default or option.default})"
     if option.parse is values.flag:
-        kind = {"nargs": 0, "const": True}
+        kind: dict[str, Any] = {"nargs": 0, "const": True}
     else:
         kind = {"metavar": option.metavar} | _KINDS.get(option.parse, {})
     return kind | {"help": help.replace("%", "%%")}

@@ -38,7 +38,7 @@ def test_any_source_type_on_any_source_builds_or_says_why_not(cli, tmp_path, sou
     cli("build", tmp_path / "f", tmp_path / "ours")
     for number, source in enumerate(["f", "f/a.jpg", "z", "z/a.zip", "t", "t/a.tar", "c.csv", "ours"]):
         result = cli("build", tmp_path / source, tmp_path / f"out{number}", "--source-type", source_type)
-        assert "1 samples" in result.out or result.err.splitlines()[-1].startswith("shardwriter: error: ")
+        assert "1 sample in" in result.out or result.err.splitlines()[-1].startswith("shardwriter: error: ")
 
 
 def test_a_list_of_buckets_in_a_config_is_refused(cli, photos, tmp_path, out):

@@ -14,7 +14,6 @@ from shardwriter.format.manifest import Manifest
 from shardwriter.format.where import Test, compile_where
 from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.plan.order import spread
 
 MOST_REPEATS = 1 << 24  # occurrences beyond the first, in one shard. Each takes a row in memory.
@@ -59,12 +58,13 @@ class Selection:
         geometry = None
         if size is not None:
             geometry = Geometry(
-                parsed("size", size, values.size), parsed("fit", fit or "crop", values.one_of("crop", "pad", "stretch"))
+                values.checked("size", size, values.size),
+                values.checked("fit", fit or "crop", values.one_of("crop", "pad", "stretch")),
             )
         elif buckets is not None:
             target, step = (
-                parsed("buckets", buckets, values.area),
-                parsed("bucket_step", 64 if bucket_step is None else bucket_step, values.whole(1)),
+                values.checked("buckets", buckets, values.area),
+                values.checked("bucket_step", 64 if bucket_step is None else bucket_step, values.whole(1)),
             )
             if target[0] * target[1] < step**2:
                 raise OptionError(f"buckets={buckets} is smaller than bucket_step={step}: lower the step")
@@ -72,8 +72,8 @@ class Selection:
         return cls(
             where,
             None if keys is None else np.unique(np.array([str(key).encode() for key in keys], "S")),
-            split and parsed("split", split, values.one_of("train", "val")),
-            parsed("val_share", 0.05 if val_share is None else val_share, values.share),
+            split and values.checked("split", split, values.one_of("train", "val")),
+            values.checked("val_share", 0.05 if val_share is None else val_share, values.share),
             geometry,
         )
 

@@ -11,7 +11,6 @@ from shardwriter.errors import OptionError
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.resize import FILTERS, resize
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
@@ -52,8 +51,8 @@ class Resize(Reframe):
     filter: str = "lanczos"
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", parsed("size", self.size, values.whole(1)))
-        parsed("filter", self.filter, values.one_of(*FILTERS))
+        object.__setattr__(self, "size", values.checked("size", self.size, values.whole(1)))
+        values.checked("filter", self.filter, values.one_of(*FILTERS))
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         geometry = Geometry((self.size, self.size), "short-side")
@@ -65,7 +64,7 @@ class _Crop(Reframe):
     size: Any
 
     def __post_init__(self) -> None:
-        parsed("size", self.size, values.size)
+        values.checked("size", self.size, values.size)
 
     def check(self, schema: Schema) -> None:
         super().check(schema)

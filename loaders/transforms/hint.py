@@ -6,7 +6,6 @@ import cv2
 import numpy as np
 
 from shardwriter import values
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
@@ -22,7 +21,7 @@ class CannyHint(Transform):
 
     def __post_init__(self) -> None:
         for name in ("low", "high"):
-            object.__setattr__(self, name, parsed(name, getattr(self, name), values.number))
+            object.__setattr__(self, name, values.checked(name, getattr(self, name), values.number))
 
     def check(self, schema: Schema) -> None:
         self._need_bytes(schema)

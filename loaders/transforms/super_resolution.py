@@ -10,7 +10,6 @@ from PIL import Image
 from shardwriter import values
 from shardwriter.errors import OptionError
 from shardwriter.imaging.geometry import Placement
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
@@ -46,8 +45,8 @@ class SuperResolution(Reframe):
     random_crop: bool = True
 
     def __post_init__(self) -> None:
-        parsed("degradation", self.degradation, values.one_of(*DEGRADATIONS))
-        if parsed("size", self.size, values.whole(1)) % parsed("factor", self.factor, values.whole(1)):
+        values.checked("degradation", self.degradation, values.one_of(*DEGRADATIONS))
+        if values.checked("size", self.size, values.whole(1)) % values.checked("factor", self.factor, values.whole(1)):
             raise OptionError(f"SuperResolution needs a size that factor divides, not {self.size} and {self.factor}")
         pair = isinstance(self.crop, tuple | list) and [isinstance(one, Real) for one in self.crop] == [True, True]
         if not pair or not 0 < self.crop[0] <= self.crop[1] <= 1:

@@ -5,7 +5,6 @@ from typing import Any
 
 from shardwriter import values
 from shardwriter.errors import OptionError
-from shardwriter.loaders.arguments import parsed
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
@@ -27,7 +26,7 @@ class Tokenize(Transform):
 
     def __post_init__(self) -> None:
         if self.length is not None:
-            object.__setattr__(self, "length", parsed("length", self.length, values.whole(2)))
+            object.__setattr__(self, "length", values.checked("length", self.length, values.whole(2)))
 
     def __str__(self) -> str:
         return "Tokenize"
