@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +18,10 @@ _worker = threading.local()
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer where its container has a quota."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     return min(cores, cpu_quota() or cores)
 
 
@@ -31,7 +34,7 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
         return None
     quotas = []
     for _, controllers, group in groups:
-        if not controllers:  # version 2
+        if not controllers:  # Version 2 of cgroups names no controllers.
             mount, files = root / "sys/fs/cgroup", ["cpu.max"]
         elif "cpu" in controllers.split(","):
             mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
@@ -40,11 +43,18 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
         # Every group above ours limits us too, and a container may see its own group as the top one.
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
-            with suppress(OSError, ValueError):  # "max" is no limit
-                quota, period = map(int, " ".join((mount / folder / name).read_text() for name in files).split())
-                if quota > 0:
-                    quotas.append(math.ceil(quota / period))
-    return min(quotas, default=None)
+            quotas.append(_quota_in([mount / folder / name for name in files]))
+    return min(filter(None, quotas), default=None)
+
+
+def _quota_in(files: list[Path]) -> int | None:
+    """The files hold a quota and then its period. A quota of "max" or -1 is no limit."""
+    try:
+        words = " ".join(file.read_text() for file in files).split()
+        quota, period = map(int, words)
+    except (OSError, ValueError):
+        return None
+    return math.ceil(quota / period) if quota > 0 else None
 
 
 def abandoned() -> bool:
@@ -55,7 +65,10 @@ def abandoned() -> bool:
 
 @contextmanager
 def threads(count: int, start: Callable[[], object] | None = None) -> Generator[Executor]:
-    """A pool that, on the way out, drops the work not yet begun and waits for the rest."""
+    """A pool that, on the way out, drops the work not yet begun and waits for the rest.
+
+    Each thread calls `start` before its first task.
+    """
     interrupted = threading.Event()
 
     def begin() -> None:
@@ -66,7 +79,7 @@ def threads(count: int, start: Callable[[], object] | None = None) -> Generator[
     pool = ThreadPoolExecutor(count, "shardwriter", begin)
     try:
         yield pool
-        pool.shutdown(cancel_futures=True)  # Ctrl-C may come during this wait too
+        pool.shutdown(cancel_futures=True)  # Ctrl-C may come during this wait too.
     except (KeyboardInterrupt, GeneratorExit):
         interrupted.set()
         raise
@@ -86,6 +99,7 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], pool: Executor, 
 
 
 def map_on_threads(function: Callable[[T], R], items: Iterable[T], count: int) -> Generator[R]:
+    """Like `map`, on a pool of its own that lasts until the last result is taken."""
     with threads(count) as pool:
         yield from ordered_map(function, items, pool, 2 * count)
 

@@ -1,4 +1,7 @@
-"""The small files that make shards and their indexes one version of a dataset."""
+"""The small files that make shards and their indexes a dataset: the shard table, the manifest and a few lists.
+
+`build` and `index` both end here. The manifest is written last, so a reader that finds it finds everything else too.
+"""
 
 import json
 from collections import Counter
@@ -17,11 +20,15 @@ from shardwriter.storage import Store
 def dataset_files(
     table: Table, rejects: Sequence[Reject], more_files: Mapping[str, bytes], **about: Any
 ) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest, and the files to write. `about` is what the table does not tell."""
+    """The manifest, and the content of each file to write, by name.
+
+    `about` holds the fields of the manifest that cannot be worked out from the shard table and the rejects.
+    """
     packed = table.to_bytes()
+    table_name = names.table_name(checksum(packed))
     sizes = {table.name(shard): count for shard, count in enumerate(table.counts.sum(axis=1).tolist())}
     files = {
-        names.table_name(checksum(packed)): packed,
+        table_name: packed,
         names.SIZES: json.dumps(sizes, indent=1).encode(),
         names.REJECTS: rejects_file(rejects),
         **more_files,
@@ -33,7 +40,7 @@ def dataset_files(
         bytes=int(table.shards["size"].sum()),
         buckets=dict(zip(buckets, table.counts.sum(axis=0).tolist())),
         rejects=dict(sorted(Counter(reject.reason for reject in rejects).items())),
-        table=next(iter(files)),
+        table=table_name,
         files={name: f"{checksum(data):016x}" for name, data in files.items()},
         **about,
     )
@@ -43,5 +50,6 @@ def dataset_files(
 def write_dataset_files(store: Store, files: Mapping[str, bytes]) -> None:
     """The manifest goes last, because it says that the rest is there."""
     others = [name for name in files if name != names.MANIFEST]
-    list(map_on_threads(lambda name: store.write(name, files[name]), others, len(others) if store.remote else 1))
+    writers = len(others) if store.remote else 1
+    list(map_on_threads(lambda name: store.write(name, files[name]), others, writers))
     store.write(names.MANIFEST, files[names.MANIFEST])
