@@ -1,19 +1,21 @@
 """Random access to samples."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import numpy as np
 import torch
 
 from shardwriter import values
+from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
 from shardwriter.loaders.io.descriptors import most_requests
 from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.io.reader import Reader
-from shardwriter.loaders.pipeline import Data, Feed
+from shardwriter.loaders.pipeline import Feed
 from shardwriter.loaders.plan.epoch_plan import Stretch
 from shardwriter.parallel import threads
+from shardwriter.storage import Location
 
 
 class _Keys(NamedTuple):
@@ -23,10 +25,73 @@ class _Keys(NamedTuple):
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
-    """Samples by position or by key, for any DataLoader. The keywords are in docs/loading.md."""
+    """Gives single samples by position or by key. It is map-style, and works in any torch `DataLoader`.
 
-    def __init__(self, data: Data, **reading: Any) -> None:
-        self._feed = Feed(data, **reading)
+    A sample is a dict of its fields, without `padding`. torch's default collation cannot batch `captions`, `metadata`
+    whose keys differ, or a field that some samples lack, so give the `DataLoader` a `collate_fn` for those.
+
+    Args:
+        data: The path or URL of a dataset. A list of them is read as one dataset. A dict such as
+            `{"a/": 0.7, "b/": 0.3}` gives each its share of the samples. An epoch is then the shortest that has every
+            sample at least once, so the samples of a dataset that is small for its share are repeated.
+        fields: The fields to deliver, such as `["image", "caption"]`. Only these are read. The default is everything
+            but `latent_flip`, the standard deviations, `captions` and metadata.
+        transforms: What is done to the samples, in order. Each is a `Transform`, a torchvision transform, or a
+            function that takes a sample's dict and returns it.
+        seed: The seed of all random draws. Order and augmentation depend on the dataset, the settings, the seed and
+            the epoch alone, and not on workers, timing or where the data is stored.
+        where: A filter that samples must pass, such as `"short_side >= 512 and aspect < 2"`. It is parsed and never
+            run. A filter reads every shard's index once at the start, and so do `keys`, `split` and `buckets`.
+        keys: The keys of the only samples to deliver. A key that the dataset lacks is an error.
+        split: The side of a train and validation split to deliver. A hash of the key decides, so a sample keeps its
+            side as the dataset grows.
+        val_share: The share of the samples that `split` holds out for validation. The default is 0.05.
+        size: The size that images are fitted to as they load: `256`, `"768x512"` or `(width, height)`.
+        fit: How an image of another shape is fitted to `size`. The default is `"crop"`.
+        buckets: Sorts images, as they load, into aspect-ratio buckets of about this area. `512` means the area of
+            512×512 pixels. It cannot be combined with `size`.
+        bucket_step: The number of pixels that the sides of those buckets are a multiple of. The default is 64.
+        index: The folder in which `shardwriter index` put the index of read-only shards. It goes with one dataset.
+        storage_options: Options for the fsspec back end of a URL, such as `{"profile": "work"}`.
+        cache_dir: A local folder that keeps what was downloaded. Any number of ranks and jobs can share it.
+        cache_size: The most that `cache_dir` may hold, in bytes or as text such as `"20GB"`. When it is full, other
+            datasets are evicted, and after that it keeps what it has.
+        read_through: The widest gap between two wanted parts of a remote shard that is downloaded to save a request,
+            in bytes or as text such as `"48KiB"`. By default it is 48 KiB, and grows up to 1 MiB while training waits
+            for data and that proves faster. Set it for a store that charges for every byte.
+        retry_seconds: For how long a read is tried again during an outage of the store. The first reads of a
+            dataset's manifest and shard table give up sooner, so that a wrong address fails quickly.
+
+    Raises:
+        OptionError: A keyword is unknown or has a bad value, or the keywords do not fit the dataset.
+        DatasetError: The location does not hold a finished dataset.
+        StorageError: The dataset cannot be read.
+    """
+
+    @explains_unknown_keywords
+    def __init__(
+        self,
+        data: Data,
+        *,
+        fields: Sequence[str] | None = None,
+        transforms: Sequence[AnyTransform] | AnyTransform = (),
+        seed: int = 0,
+        where: str | None = None,
+        keys: Iterable[str] | None = None,
+        split: Literal["train", "val"] | None = None,
+        val_share: float | None = None,
+        size: int | str | Sequence[int] | None = None,
+        fit: Literal["crop", "pad", "stretch"] | None = None,
+        buckets: int | str | tuple[int, int] | None = None,
+        bucket_step: int | None = None,
+        index: Location | None = None,
+        storage_options: Mapping[str, object] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | str = "50GB",
+        read_through: int | str | None = None,
+        retry_seconds: float = 600,
+    ) -> None:
+        self._feed = Feed(DataConfig.from_arguments(data, locals()))
         self._starts = np.concatenate([[0], np.cumsum(self._feed.view.counts.sum(axis=1, dtype=np.int64))])
         self._shared_epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # persistent workers see it too
         self._keys: _Keys | None = None
@@ -37,16 +102,32 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     @property
     def class_names(self) -> list[str]:
+        """The name of each class, in the order of the numbers in the field `label`."""
         return list(self._feed.datasets[0].manifest.class_names)
 
     def set_epoch(self, epoch: int) -> None:
-        """Random transforms draw anew for each epoch."""
+        """Has random transforms draw anew. It reaches a `DataLoader`'s persistent workers too.
+
+        Args:
+            epoch: The number of the epoch, from 0. The same epoch gives the same draws.
+        """
         self._shared_epoch.fill_(values.checked("epoch", epoch, values.whole(0)))
 
     def __len__(self) -> int:
+        """The number of samples, in which a repeated sample counts each time."""
         return int(self._starts[-1])
 
     def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
+        """Reads one sample.
+
+        Args:
+            which: Its position, which may be negative, or its key. The first look-up by key reads every shard's index.
+                Where several datasets have the key, the first one's sample is given.
+
+        Raises:
+            IndexError: The position is out of range.
+            KeyError: No sample has the key.
+        """
         return self.__getitems__([which])[0]
 
     def __getitems__(self, several: Sequence[SupportsIndex | str]) -> list[dict[str, Any]]:

@@ -1,15 +1,16 @@
 """The Loader, which takes the place of torch's DataLoader."""
 
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from shardwriter import values
 from shardwriter.errors import OptionError
-from shardwriter.loaders.pipeline import Data, Feed
+from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
+from shardwriter.loaders.pipeline import Feed
 from shardwriter.loaders.plan import state
 from shardwriter.loaders.plan.assign_ranks import steps_per_rank
 from shardwriter.loaders.plan.epoch_plan import Plan
@@ -19,19 +20,83 @@ from shardwriter.loaders.plan.state import Position
 from shardwriter.loaders.runtime.device import checked_device, on_device, resolved_device
 from shardwriter.loaders.runtime.prefetch import Delivery
 from shardwriter.loaders.runtime.ranks import find_rank, warn_if_tasks_are_ignored
+from shardwriter.storage import Location
 
 
 class Loader:
-    """Batches of one bucket each. An epoch delivers every sample exactly once across all ranks, and
-    every rank takes `len(loader)` steps. Each pass that reaches its last batch is one epoch.
+    """Delivers a dataset in batches, in place of torch's `DataLoader`.
 
-    It also takes every keyword of `Dataset`: `fields`, `transforms`, `seed`, `where`, `keys`, `split`,
-    `val_share`, `size`, `fit`, `buckets`, `bucket_step`, `index`, `storage_options`, `cache_dir`,
-    `cache_size`, `read_through` and `retry_seconds`. docs/loading.md describes them all.
+    A batch is a dict with a tensor or a list for each field, and its samples are all of one bucket. An epoch delivers
+    every sample exactly once across all ranks, and every rank takes `len(loader)` steps. Handing over the last batch
+    completes the epoch, and the next pass over the loader is the next epoch.
+
+    Do not wrap it in a `DataLoader` or pass it to `accelerator.prepare`.
+
+    Args:
+        data: The path or URL of a dataset. A list of them is read as one dataset. A dict such as
+            `{"a/": 0.7, "b/": 0.3}` gives each its share of the samples. An epoch is then the shortest that has every
+            sample at least once, so the samples of a dataset that is small for its share are repeated.
+        batch_size: The number of samples in a batch. Each bucket's last batch may be short, and a few batches may be
+            split so that all ranks take the same number of steps.
+        shuffle: Whether each epoch has a new random order. Otherwise samples come in the order they are stored in.
+        drop_last: Whether to deliver full batches only. Under `shuffle`, what is left out changes with the epoch.
+        rank: The number of this process among those that share the epoch, from 0. By default it comes from
+            `torch.distributed`, or from the variables of torchrun, accelerate, Open MPI, MPICH or srun.
+        world_size: The number of processes that share the epoch. By default it is found as `rank` is.
+            `world_size=1` gives this process the whole dataset.
+        accumulate: The number of steps that gradients are accumulated over. `len(loader)` is a multiple of it.
+        device: The device to deliver tensors on. `"cuda"` is the GPU that is current when a pass begins. For CUDA,
+            tensors are pinned and copied a batch ahead.
+        workers: The number of threads that decode. By default it follows this rank's share of the cores, up to 16,
+            and is 1 where there are no images to decode.
+        processes: The number of worker processes that decode and transform, for transforms that hold the GIL. They
+            start anew on each pass. With 0, threads do the work.
+        start_method: How those processes are started. The default is that of `multiprocessing`.
+        on_damage: What happens to a sample that is damaged or cannot be decoded. `"raise"` raises a `DamagedError`
+            that names the shard and the sample. `"substitute"` warns, puts another sample of the same bucket in its
+            place, and marks that one in `batch["padding"]`.
+        fields: The fields to deliver, such as `["image", "caption"]`. Only these are read. The default is everything
+            but `latent_flip`, the standard deviations, `captions` and metadata.
+        transforms: What is done to the samples, in order. Each is a `Transform`, a torchvision transform, or a
+            function that takes a sample's dict and returns it.
+        seed: The seed of all random draws. Order and augmentation depend on the dataset, the settings, the seed and
+            the epoch alone, and not on workers, timing or where the data is stored.
+        where: A filter that samples must pass, such as `"short_side >= 512 and aspect < 2"`. It is parsed and never
+            run. A filter reads every shard's index once at the start, and so do `keys`, `split` and `buckets`.
+        keys: The keys of the only samples to deliver. A key that the dataset lacks is an error.
+        split: The side of a train and validation split to deliver. A hash of the key decides, so a sample keeps its
+            side as the dataset grows.
+        val_share: The share of the samples that `split` holds out for validation. The default is 0.05.
+        size: The size that images are fitted to as they load: `256`, `"768x512"` or `(width, height)`.
+        fit: How an image of another shape is fitted to `size`. The default is `"crop"`.
+        buckets: Sorts images, as they load, into aspect-ratio buckets of about this area. `512` means the area of
+            512×512 pixels. It cannot be combined with `size`.
+        bucket_step: The number of pixels that the sides of those buckets are a multiple of. The default is 64.
+        index: The folder in which `shardwriter index` put the index of read-only shards. It goes with one dataset.
+        storage_options: Options for the fsspec back end of a URL, such as `{"profile": "work"}`.
+        cache_dir: A local folder that keeps what was downloaded. Any number of ranks and jobs can share it.
+        cache_size: The most that `cache_dir` may hold, in bytes or as text such as `"20GB"`. When it is full, other
+            datasets are evicted, and after that it keeps what it has.
+        read_through: The widest gap between two wanted parts of a remote shard that is downloaded to save a request,
+            in bytes or as text such as `"48KiB"`. By default it is 48 KiB, and grows up to 1 MiB while training waits
+            for data and that proves faster. Set it for a store that charges for every byte.
+        retry_seconds: For how long a read is tried again during an outage of the store. The first reads of a
+            dataset's manifest and shard table give up sooner, so that a wrong address fails quickly.
+
+    Attributes:
+        batch_size: The number of samples in a full batch.
+        accumulate: The number that `len(loader)` is a multiple of.
+        substituted: The keys of the damaged samples that `on_damage="substitute"` has replaced so far.
+
+    Raises:
+        OptionError: A keyword is unknown or has a bad value, or the keywords do not fit the dataset.
+        DatasetError: The location does not hold a finished dataset.
+        StorageError: The dataset cannot be read.
     """
 
     batch_sampler = None  # Lightning reads it from a validation loader that has a `sampler`
 
+    @explains_unknown_keywords
     def __init__(
         self,
         data: Data,
@@ -45,10 +110,27 @@ class Loader:
         device: str | int | torch.device | None = None,
         workers: int | None = None,
         processes: int = 0,
-        start_method: str | None = None,
-        on_damage: str = "raise",
-        **reading: Any,
+        start_method: Literal["fork", "spawn", "forkserver"] | None = None,
+        on_damage: Literal["raise", "substitute"] = "raise",
+        fields: Sequence[str] | None = None,
+        transforms: Sequence[AnyTransform] | AnyTransform = (),
+        seed: int = 0,
+        where: str | None = None,
+        keys: Iterable[str] | None = None,
+        split: Literal["train", "val"] | None = None,
+        val_share: float | None = None,
+        size: int | str | Sequence[int] | None = None,
+        fit: Literal["crop", "pad", "stretch"] | None = None,
+        buckets: int | str | tuple[int, int] | None = None,
+        bucket_step: int | None = None,
+        index: Location | None = None,
+        storage_options: Mapping[str, object] | None = None,
+        cache_dir: Location | None = None,
+        cache_size: int | str = "50GB",
+        read_through: int | str | None = None,
+        retry_seconds: float = 600,
     ) -> None:
+        config = DataConfig.from_arguments(data, locals())
         self.batch_size: int = values.checked("batch_size", batch_size, values.whole(1))
         self.accumulate: int = values.checked("accumulate", accumulate, values.whole(1))
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
@@ -56,7 +138,7 @@ class Loader:
         self._substitutes = values.checked("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
         self.substituted: list[str] = []  # the keys of the damaged samples that were replaced
         self._device = None if device is None else checked_device(device)
-        self._feed = feed = Feed(data, **reading)
+        self._feed = feed = Feed(config)
         if feed.schema.any_size and feed.schema.pictures and self.batch_size > 1:
             raise OptionError(
                 "the images differ in size, so they cannot share a batch: pass size= or buckets=, or a crop "
@@ -75,16 +157,17 @@ class Loader:
             warnings.warn(
                 f"with drop_last=True, buckets of fewer than {self.batch_size} samples never train: "
                 + ", ".join(f"{width}x{height}" for width, height in small),
-                stacklevel=2,
+                stacklevel=3,  # the caller of the constructor's wrapper
             )
 
-    # Looked up on each use, since a trainer may start its process group after the loader is made.
     @property
     def rank(self) -> int:
+        """This process's rank. It is looked up on each use, so a process group may start after the loader is made."""
         return find_rank(*self._given_rank)[0]
 
     @property
     def world_size(self) -> int:
+        """The number of ranks that share an epoch. It is looked up on each use, as `rank` is."""
         return find_rank(*self._given_rank)[1]
 
     @property
@@ -94,19 +177,21 @@ class Loader:
 
     @property
     def samples(self) -> int:
-        """How many samples an epoch has on all ranks together, before `drop_last`."""
+        """The number of samples in an epoch on all ranks together, before `drop_last` leaves any out."""
         return int(self._feed.view.totals.sum())
 
     @property
     def class_names(self) -> list[str]:
+        """The name of each class, in the order of the numbers in the field `label`."""
         return list(self._feed.datasets[0].manifest.class_names)
 
     @property
     def sampler(self) -> "Loader":
-        """Trainers call `loader.sampler.set_epoch`, which moves on an epoch that they cut short."""
+        """The loader itself, so that trainers such as Lightning can call `loader.sampler.set_epoch`."""
         return self
 
     def __len__(self) -> int:
+        """The number of steps that each rank takes in a whole epoch, also when a loaded state has done some."""
         batches = batch_count(self._feed.view.totals, self.batch_size, self._drop_last)
         steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
         if not steps:
@@ -118,14 +203,39 @@ class Loader:
         return steps
 
     def set_epoch(self, epoch: int) -> None:
-        """A position loaded within that same epoch is kept."""
+        """Chooses the epoch that the next pass delivers.
+
+        A loop that finishes each epoch need not call this. A loop that cuts epochs short on several ranks must call it
+        on every rank before each pass. If a loaded state stands within this same epoch, the pass goes on from there.
+
+        Args:
+            epoch: The number of the epoch, from 0.
+        """
         self._epochs.set_epoch(values.checked("epoch", epoch, values.whole(0)))
 
     def state_dict(self) -> dict[str, Any]:
-        """The batches handed over so far. It is the same on every rank while they are in step."""
+        """Describes the batches that have been handed over so far.
+
+        The state is the same on every rank while the ranks are in step, so any one of them can save it for all.
+        After an epoch's last batch, it stands at the start of the next epoch.
+
+        Returns:
+            A small dict that JSON can hold, for `load_state_dict`.
+        """
         return state.save(self._epochs.position, self._settings(), self.samples)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Has the next pass go on after the last batch that the state counts, without reading any batch again.
+
+        Load the same state on every rank. On another world size or `accumulate`, the rest of the epoch is shared out
+        anew and still comes exactly once. Fields, transforms, workers and the data's location may differ as well.
+
+        Args:
+            saved: What `state_dict` returned.
+
+        Raises:
+            OptionError: The state is from another dataset, batch size, seed or selection. The message says which.
+        """
         position = state.load(saved, self._settings(), self.samples)
         # On another world size, all that was left of the epoch may have been padding.
         plan = self._plan(continued := position.continued_on(self.world_size, self.accumulate))
@@ -136,6 +246,12 @@ class Loader:
         self._epochs.resume_at(position)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Begins a pass, which delivers this rank's batches up to the end of the epoch.
+
+        A peek at one batch, as in `next(iter(loader))`, changes nothing and leaves nothing running. After a shuffled
+        pass that is cut short later, a single rank goes on to the next epoch. One of several ranks starts the epoch
+        again with a warning, and the third such pass in a row is an error. An unshuffled pass just starts again.
+        """
         if torch.utils.data.get_worker_info() is not None:
             raise OptionError(
                 "a Loader takes the place of torch's DataLoader and cannot run inside one: iterate it "

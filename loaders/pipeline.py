@@ -1,15 +1,11 @@
 """What a Loader and a Dataset share: the opened data, the selection, and how a batch is made."""
 
-import inspect
-import math
-import os
-from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from shardwriter import values
-from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.loaders.config import DataConfig
 from shardwriter.loaders.decode.assemble import Assembler
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.io.disk_cache import Cache
@@ -19,40 +15,14 @@ from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.plan.mix import View
 from shardwriter.loaders.plan.selection import Selection
 from shardwriter.loaders.transforms.adapters import as_transform
-from shardwriter.storage import Location
-
-Data = Location | Sequence[Location] | Mapping[Any, float]
-"""One dataset, a list of them to be read as one, or a dict of datasets and their weights."""
 
 
 class Feed:
-    def __init__(
-        self,
-        data: Data,
-        *,
-        fields: Sequence[str] | None = None,
-        transforms: Sequence[Any] = (),
-        seed: int = 0,
-        index: Location | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        cache_dir: Location | None = None,
-        cache_size: int | str = "50GB",
-        read_through: int | str | None = None,
-        retry_seconds: float = 600,
-        **choosing: Any,
-    ) -> None:
-        known = [*inspect.signature(Feed).parameters, *inspect.signature(Selection.parse).parameters]
-        for name in choosing.keys() - known:
-            hint = " (threads are workers=, and worker processes are processes=)" if name == "num_workers" else ""
-            raise OptionError(f"there is no keyword {name!r}{hint or did_you_mean(name, known)}")
-        self.selection = Selection.parse(**choosing)
-        self.seed = values.checked("seed", seed, values.whole(-(2**63)))
-        self.retry_seconds = values.checked("retry_seconds", retry_seconds, values.positive)
-        locations, self.weights = _locations(data)
-        if index is not None and len(locations) > 1:
-            raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
+    def __init__(self, config: DataConfig) -> None:
+        self.selection = Selection.of(config)
+        self.seed, self.retry_seconds, self.weights = config.seed, config.retry_seconds, config.weights
         # These first reads wait out no outage, so that a wrong address fails soon.
-        self.datasets = [StoredDataset.open(location, storage_options, index) for location in locations]
+        self.datasets = [StoredDataset.open(one, config.storage_options, config.index) for one in config.locations]
         for dataset in self.datasets:
             if self.selection.geometry and "image" not in dataset.manifest.fields:
                 raise OptionError(
@@ -60,23 +30,21 @@ class Feed:
                     f"or index the shards with --image-column. It has {', '.join(dataset.manifest.fields)}"
                 )
         self.remote = any(dataset.shards.remote or dataset.indexes.remote for dataset in self.datasets)
-        self.link = Link(
-            None if read_through is None else values.checked("read_through", read_through, values.byte_count)
-        )
+        self.link = Link(config.read_through)
         self.cache = None
-        if cache_dir is not None:
+        if config.cache_dir is not None:
             tables = [dataset.table.shards for dataset in self.datasets]
             in_use = {
                 value for table in tables for name in ("checksum", "index_checksum") for value in table[name].tolist()
             }
-            self.cache = Cache(cache_dir, values.checked("cache_size", cache_size, values.byte_count), in_use)
+            self.cache = Cache(config.cache_dir, config.cache_size, in_use)
         with waiting_out(self.datasets, self.retry_seconds) as patient:
             self.view = View(patient, self.weights, self.selection, partial(read_index, cache=self.cache))
 
-        self.schema = Schema(self.datasets, fields, self.view.any_size)
+        self.schema = Schema(self.datasets, config.fields, self.view.any_size)
         if self.selection.geometry:
             self.schema.refuse(self.schema.latents, "size= or buckets=", "which has the stored size")
-        steps = [as_transform(one) for one in (transforms if isinstance(transforms, Sequence) else [transforms])]
+        steps = [as_transform(one) for one in config.transforms]
         for transform in steps:
             transform.check(self.schema)
         self.schema.check()
@@ -89,14 +57,3 @@ class Feed:
         """What decides which samples an epoch has, wherever they are stored."""
         tables = " ".join(dataset.manifest.files[dataset.manifest.table] for dataset in self.datasets)
         return {"dataset": tables, "weights": self.weights, "seed": self.seed, **self.selection.settings()}
-
-
-def _locations(data: Data) -> tuple[list[Location], list[float] | None]:
-    locations: list[Any] = list(data) if isinstance(data, Mapping | list | tuple) else [data]
-    if not locations or not all(isinstance(one, str | os.PathLike) for one in locations):
-        raise OptionError(f"expected a dataset's path or URL, a list of them, or a dict with weights, not {data!r}")
-    if not isinstance(data, Mapping):
-        return locations, None
-    if not all(isinstance(weight, int | float) and 0 < weight < math.inf for weight in data.values()):
-        raise OptionError(f"weights are numbers above 0, not {list(data.values())}")
-    return locations, [float(weight) for weight in data.values()]

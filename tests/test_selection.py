@@ -229,7 +229,7 @@ def test_indexing_resumes_and_notices_changes(cli, theirs):
     for name in ("manifest.json", "part-002.index"):
         (theirs / ".shardwriter" / name).unlink()
     assert "not finished" in cli("info", theirs).err
-    assert "1/1 shards" in cli("index", theirs).err
+    assert "1/1 shard," in cli("index", theirs).err
     write(theirs, {"part-003.tar": tarred({"0.jpg": jpeg(0)})})
     assert "--update" in cli("index", theirs).err
     assert "18 samples" in cli("index", theirs, "--update").out
@@ -282,7 +282,7 @@ def test_a_mask_does_not_stand_in_for_a_missing_image(cli, tmp_path, out):
 def test_the_cost_of_keys_does_not_grow_with_shards_times_keys(scored):
     """Going through the keys for a shard would take a copy of them."""
     wanted = [f"{n:08d}" for n in range(200_000)]
-    chosen = selection.Selection.parse(keys=wanted)
+    chosen = selection.Selection(None, np.array(wanted, "S"), None, 0.0, None)
     stored = np.array([b"00000007", b"00000007-longer", b"0000000", b"99999999", b""])
     tracemalloc.start()
     assert chosen.among_keys(stored).tolist() == [True, False, False, False, False]
