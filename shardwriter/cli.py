@@ -9,7 +9,7 @@ from argparse import SUPPRESS
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from shardwriter import __version__, values
+from shardwriter import __version__, memory, values
 from shardwriter.declarations import Declaration
 from shardwriter.errors import OptionError, ShardwriterError
 from shardwriter.format.manifest import Manifest, find_manifest
@@ -69,6 +69,7 @@ def run() -> NoReturn:
     """The whole process. These settings take a fifth off the time of a small job."""
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or numpy's idle threads spin on every core at first
     gc.set_threshold(50_000)
+    memory.allow_tuning()
     status = main()
     gc.freeze()  # or leaving starts with a search for garbage among everything imported
     sys.exit(status)

@@ -67,12 +67,16 @@ def to_srgb(image: Image.Image, transform: Transform | None, background: Colour)
     elif image.mode[0] in "IF":
         image = _to_eight_bits(image)
     image = apply_transform(image if image.mode == space else image.convert(space), transform)
-    if alpha:
-        canvas = Image.new("RGB", image.size, background)
-        canvas = canvas.convert(image.mode) if len(set(background)) == 1 else canvas
-        canvas.paste(image, mask=alpha)
-        image = canvas
-    return image
+    return _on_background(image, alpha, background) if alpha else image
+
+
+def _on_background(image: Image.Image, alpha: Image.Image, background: Colour) -> Image.Image:
+    stays_grey = image.mode == "L" and len(set(background)) == 1
+    # The canvas is made from the image, because `paste` needs both to come from the same Pillow. See `pillow.py`.
+    canvas = image.convert("L" if stays_grey else "RGB")
+    canvas.paste(background[0] if stays_grey else background, (0, 0, *image.size))
+    canvas.paste(image, mask=alpha)
+    return canvas
 
 
 def with_alpha(image: Image.Image) -> Image.Image:

@@ -7,7 +7,7 @@ say where they were taken, so it is removed first.
 from PIL import ExifTags, Image
 
 from shardwriter.errors import Rejected
-from shardwriter.imaging import formats, jpeg, png
+from shardwriter.imaging import formats, jpeg, pillow, png
 
 _CONTAINERS = (b"RIFF", b"II*\0", b"MM\0*")  # WebP and TIFF
 
@@ -19,11 +19,11 @@ def tags_of(data: bytes, opened: Image.Image | None = None) -> Image.Exif:
     try:
         if data.startswith(png.SIGNATURE):
             if not png.may_turn(data):
-                return Image.Exif()
+                return pillow.empty_exif()
             opened = formats.open_image(png.tags_alone(data))
-        return Image.Image.getexif(opened or formats.open_image(data))  # a PNG's own method would decode it
+        return pillow.exif_of(opened or formats.open_image(data))
     except Exception:  # Pillow reports bad EXIF through many kinds of exception.
-        return Image.Exif()
+        return pillow.empty_exif()
 
 
 def orientation_of(source: bytes | Image.Image, opened: Image.Image | None = None) -> int:
@@ -57,6 +57,6 @@ def _orientation_alone(data: bytes) -> bytes:
     """EXIF with that one tag, or nothing for an upright picture."""
     if (orientation := orientation_of(data)) == 1:
         return b""
-    tags = Image.Exif()
+    tags = pillow.empty_exif()
     tags[ExifTags.Base.Orientation] = orientation
     return tags.tobytes()

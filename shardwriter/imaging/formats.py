@@ -1,17 +1,14 @@
 """Which image files are read, and within what limits."""
 
-import io
-import warnings
-from functools import cache
 from typing import NamedTuple
 
-from PIL import Image, PngImagePlugin, UnidentifiedImageError
+from PIL import Image
 
-from shardwriter.errors import Rejected, ShardwriterError, import_extra
+from shardwriter.errors import Rejected
+from shardwriter.imaging import pillow
 
-MAX_PIXELS = 300_000_000
+MAX_PIXELS = pillow.MAX_PIXELS
 MAX_FILE_BYTES = 1 << 30
-MAX_PNG_CHUNK_BYTES = 64 << 20
 
 # A name only marks a file as an input. Its content decides how it is read.
 _EXTENSIONS = """jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif avifs heic heif hif jp2 j2k
@@ -20,18 +17,16 @@ EXTENSIONS = frozenset(_EXTENSIONS.split())
 
 # Pillow knows more, among them EPS, which it reads by running another program on the file.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "PSD", "QOI", "TGA")
+_LOSSY_FORMATS = ("JPEG", "MPO", "AVIF", "HEIF", "JPEG2000")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-
-# Pillow's limits are global, and lower than a phone photo or an editor's XMP packet needs.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PNG_CHUNK_BYTES)
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `check_size` rejects these
-warnings.filterwarnings("ignore", message="(Possibly c|C)orrupt EXIF data|Truncated File Read", module="PIL")
+_SUFFIX_BY_START = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp"}
 
 
 class Header(NamedTuple):
-    """Of a file that needs no turning or compositing. Pillow's parsing costs more than decoding a small image."""
+    """The header of a JPEG or PNG that is upright and opaque.
+
+    `jpeg.py` and `png.py` read these themselves, because Pillow's parsing costs more than decoding a small image.
+    """
 
     size: tuple[int, int]
     grey: bool
@@ -47,23 +42,21 @@ def is_image(data: bytes) -> bool:
 
 
 def member_suffix(data: bytes) -> str | None:
-    """Of an image that a build has stored."""
-    return {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp"}.get(data[:2])
+    """The suffix of an image in one of the three formats that a build stores, and None for anything else."""
+    return _SUFFIX_BY_START.get(data[:2])
 
 
 def open_image(data: bytes) -> Image.Image:
     """Read the header alone."""
     if not data:
         raise Rejected("empty file", "it has 0 bytes")
-    try:
-        if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[12:40]:
-            _register_heif()
-            return Image.open(io.BytesIO(data), formats=["HEIF"])
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
-    except UnidentifiedImageError:
-        raise Rejected("not an image", f"no supported format starts with {data[:8]!r}") from None
-    except Image.DecompressionBombError:
-        raise Rejected("too large", f"it has more than {MAX_PIXELS:,} pixels") from None
+    return pillow.open_image(data, ["HEIF"] if _is_heic(data) else _FORMATS)
+
+
+def _is_heic(data: bytes) -> bool:
+    """The file starts with a box that lists its brands. An AVIF may have HEIF's brand first, and its own after."""
+    box, first_brand, other_brands = data[4:8], data[8:12], data[12:40]
+    return box == b"ftyp" and first_brand in _HEIF_BRANDS and b"avif" not in other_brands
 
 
 def check_size(width: int, height: int) -> None:
@@ -80,13 +73,5 @@ def is_lossless(source: bytes | Image.Image) -> bool | None:
     except (Rejected, OSError, ValueError):
         return None
     if image.format == "WEBP":
-        return isinstance(source, bytes) and b"VP8L" in source[:4096]
-    return image.format not in ("JPEG", "MPO", "AVIF", "HEIF", "JPEG2000")
-
-
-@cache
-def _register_heif() -> None:
-    try:
-        import_extra("pillow_heif", "heic", "HEIC").register_heif_opener()
-    except ShardwriterError as error:
-        raise Rejected("missing decoder", str(error)) from error
+        return isinstance(source, bytes) and b"VP8L" in source[:4096]  # the chunk that holds lossless pixels
+    return image.format not in _LOSSY_FORMATS

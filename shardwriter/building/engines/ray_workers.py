@@ -11,6 +11,7 @@ from shardwriter.building.pipeline.write import Committed
 from shardwriter.encoders import MODEL_OPTIONS, Encoder, empty_caption, load_encoders
 from shardwriter.errors import BuildError, ShardwriterError, one_line
 from shardwriter.imaging.geometry import Geometry
+from shardwriter.memory import allow_tuning
 from shardwriter.options import BuildOptions
 
 CORES_PER_WORKER = 8  # more threads than this in one process wait for its GIL
@@ -24,6 +25,7 @@ class Worker:
 
     def load(self, options: BuildOptions, geometry: Geometry, folder: str) -> list[Inherited]:
         """Load the models, and describe them to the driver, which needs no GPU and no weights."""
+        allow_tuning()
         if os.path.isdir(folder):
             os.chdir(folder)  # so that relative paths mean what they meant to the user
         self._options = options

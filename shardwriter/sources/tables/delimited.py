@@ -1,10 +1,12 @@
 """CSV and TSV, as programs write them and as spreadsheets save them."""
 
 import csv
+import importlib.util
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
+from types import ModuleType
 from typing import NamedTuple
 
 from shardwriter.errors import OptionError
@@ -29,16 +31,23 @@ class _StrayQuoteError(OptionError):
     pass
 
 
+def _csv_with_own_limit() -> ModuleType:
+    """A second instance of the module behind `csv.reader`, which takes cells of up to MAX_CELL characters.
+
+    `csv.field_size_limit` would set the limit for the whole program. Each instance has a limit of its own."""
+    spec = importlib.util.find_spec(csv.reader.__module__)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_CELL)
+    return module
+
+
+_own_csv = _csv_with_own_limit()
+
+
 def read_delimited(text: str, table: Table) -> Iterator[Entry]:
-    # The limit is the whole process's, so it is put back.
-    earlier_limit = csv.field_size_limit(MAX_CELL)
-    try:
-        yield from _read(re.sub(r"\r\n?", "\n", text), table)
-    finally:
-        csv.field_size_limit(earlier_limit)
-
-
-def _read(text: str, table: Table) -> Iterator[Entry]:
+    text = re.sub(r"\r\n?", "\n", text)
     name = table.name
     delimiter, header, first_row = _find_layout(text, table)
     quoting = True
@@ -177,7 +186,7 @@ def _parse(
     text: str, delimiter: str, name: str, strict: bool = True, quoting: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells."""
-    reader = csv.reader(
+    reader = _own_csv.reader(
         (line[0] for line in re.finditer(r".*\n|.+", text)),
         delimiter=delimiter,
         skipinitialspace=True,
@@ -188,10 +197,10 @@ def _parse(
     try:
         for cells in reader:
             if strict and reader.line_num > line and _holds_a_row(cells, delimiter):
-                raise csv.Error("it runs on into another image's row")
+                raise _own_csv.Error("it runs on into another image's row")
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
-    except csv.Error as error:
+    except _own_csv.Error as error:
         too_long = "field limit" in str(error)
         if too_long and reader.line_num == line:
             raise OptionError(f"line {line} of {name} has a cell of more than {MAX_CELL:,} characters") from None

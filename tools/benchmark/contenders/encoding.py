@@ -31,7 +31,7 @@ def _timed(encode, inputs, batch_size):
 def ours(photos, count, **models):
     from shardwriter.building.stored.recipe import geometry_of
     from shardwriter.encoders import load_encoders
-    from shardwriter.memory import reusing_memory
+    from shardwriter.memory import allow_tuning, reusing_memory
     from shardwriter.options import BuildOptions
 
     options = BuildOptions.parse({"size": SIZE, **models})
@@ -43,6 +43,7 @@ def ours(photos, count, **models):
             for start in range(0, len(items), encoder.chunk_size):
                 encoder.encode([encoder.prepare(one, Counter()) for one in items[start : start + encoder.chunk_size]])
 
+    allow_tuning()
     with reusing_memory():
         return _timed(encode, _inputs(photos, count), max(encoder.chunk_size for encoder in encoders))
 

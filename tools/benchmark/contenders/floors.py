@@ -21,7 +21,7 @@ def build(photos, size):
     import simplejpeg
 
     from shardwriter.imaging.resize import resize
-    from shardwriter.memory import reusing_memory
+    from shardwriter.memory import allow_tuning, reusing_memory
 
     def work(paths):
         with open(f"{paths[0].stem}.bin", "wb") as out:
@@ -34,6 +34,7 @@ def build(photos, size):
                 out.write(path.with_suffix(".txt").read_bytes())
 
     paths, cores = sorted(Path(photos).glob("*.jpg")), os.cpu_count()
+    allow_tuning()
     with reusing_memory(), ThreadPoolExecutor(cores) as pool:
         list(pool.map(work, [paths[start::cores] for start in range(cores)]))
 
