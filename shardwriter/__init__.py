@@ -1,20 +1,59 @@
-"""Stream images into WebDataset shards. `shardwriter.loaders` reads them back for training."""
+"""Stream images into WebDataset shards, and load them for training.
 
-from typing import TYPE_CHECKING, Any
+Each command is a function of the same name here:
 
-from shardwriter.errors import ShardwriterError
+    manifest = shardwriter.build("photos/", "out/", size=256)
+    assert shardwriter.verify("out/")
 
-if TYPE_CHECKING:
-    from shardwriter.building.build import build
+`shardwriter.loaders` reads a dataset back. `shardwriter.sources` and `shardwriter.encoders` have what a source or an
+encoder of your own needs.
+"""
 
-__all__ = ["ShardwriterError", "build"]
+import importlib
+from typing import TYPE_CHECKING
+
+from shardwriter.errors import BuildError, DamagedError, DatasetError, OptionError, ShardwriterError, StorageError
+
+__all__ = [
+    "BuildError",
+    "Changes",
+    "DamagedError",
+    "DatasetError",
+    "DryRun",
+    "Manifest",
+    "OptionError",
+    "ShardwriterError",
+    "StorageError",
+    "Verification",
+    "build",
+    "export",
+    "index",
+    "info",
+    "preview",
+    "verify",
+]
 __version__ = "0.1.0"
 
+# Each name is imported on first use, so that the loaders and `shardwriter --help` do not pay for the build's code.
+# Type checkers see only the first branch. If they saw `__getattr__`, they would let any misspelt name pass.
+if TYPE_CHECKING:
+    from shardwriter.api.build import build
+    from shardwriter.api.commands import Verification, export, index, info, preview, verify
+    from shardwriter.building.planning.dry_run import DryRun
+    from shardwriter.format.manifest import Changes, Manifest
+else:
+    _NAMES_BY_MODULE = {
+        "shardwriter.api.build": ("build",),
+        "shardwriter.api.commands": ("Verification", "export", "index", "info", "preview", "verify"),
+        "shardwriter.building.planning.dry_run": ("DryRun",),
+        "shardwriter.format.manifest": ("Changes", "Manifest"),
+    }
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that the loaders and `shardwriter --help` do not pay for it.
-    if name == "build":
-        from shardwriter.building.build import build
+    def __getattr__(name):
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(importlib.import_module(module), name)
+        raise AttributeError(f"module 'shardwriter' has no attribute {name!r}")
 
-        return build
-    raise AttributeError(f"module 'shardwriter' has no attribute {name!r}")
+    def __dir__():
+        return sorted({*globals(), *__all__})

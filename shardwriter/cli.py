@@ -1,4 +1,10 @@
-"""The command line. It parses and prints, and imports only what the chosen command needs."""
+"""The command line. It parses the arguments, calls the function of the command's name in `api`, and prints.
+
+A flag of `build` is made from the option's declaration, and a flag of another command from its function's docstring.
+Whatever takes long to import is imported by the command that needs it, so that --help is quick.
+"""
+
+from __future__ import annotations
 
 import argparse
 import gc
@@ -6,257 +12,303 @@ import io
 import os
 import sys
 from argparse import SUPPRESS
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwriter import __version__, memory, values
-from shardwriter.declarations import Declaration
+from shardwriter.api import commands, docstrings
+from shardwriter.api.build import build
+from shardwriter.declarations import Declaration, flag_of
 from shardwriter.errors import OptionError, ShardwriterError
-from shardwriter.format.manifest import Manifest, find_manifest
-from shardwriter.messages import printable, shown_on_stderr, silence
-from shardwriter.options import GROUPS, BuildOptions, flag_of
-from shardwriter.storage import Store, open_store, redact
-from shardwriter.summary import summarise
+from shardwriter.messages import counted, printable, shown_on_stderr, silence
+from shardwriter.options import GROUPS, BuildOptions
 
 if TYPE_CHECKING:
-    from shardwriter.format.dataset import StoredDataset
+    from shardwriter.format.manifest import Manifest
 
-_KINDS: dict[Any, dict[str, Any]] = {
-    values.texts: {"action": "append"},
-    values.paths: {"action": "append"},
-    values.address: {"nargs": "?", "const": "local"},
-}
-_INDEX_OPTIONS = ("split", "image_column", "caption_column", "caption_per", "caption_encoding", "label_column")
+# Exit statuses. The last two are what a shell reports for SIGINT and SIGPIPE.
+_OK, _FAILED, _WRONG_OPTION, _INTERRUPTED, _PIPE_CLOSED = 0, 1, 2, 130, 141
+
+_BUILD_USAGE = """%(prog)s SOURCE... DEST [options]
+       %(prog)s DATASET --update [options]"""
+
 _BUILD_EXAMPLES = """examples:
   shardwriter build photos/ out/ --size 256
   shardwriter build photos/ s3://bucket/photos --buckets 512 --clip ViT-B-32:openai \\
       --vae stabilityai/sd-vae-ft-mse --flip
   shardwriter build train2017.zip out/ --captions captions_train2017.json --size 256
   shardwriter build 'shards/{00000..00099}.tar' out/ --buckets 512 --ray
-  shardwriter build photos/ out/ --update
+  shardwriter build out/ --update
 
 An interrupted build continues when you run the same command again."""
 
 
-class _Once(argparse.Action):
-    """Stores a value. argparse would keep the last of two, and drop the first unsaid."""
-
-    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-        value = self.const if self.nargs == 0 else value
-        if option_string:
-            first_flag, first = parser.given.setdefault(self.dest, (option_string, value))
-            if first != value and self.nargs == 0:
-                raise OptionError(f"pass {first_flag} or {option_string}, not both")
-            if first != value:
-                shown = (
-                    "" if self.dest.endswith("storage_options") else f", {redact(str(first))} and {redact(str(value))}"
-                )
-                raise OptionError(f"{option_string} takes one value and was given two{shown}")
-        setattr(namespace, self.dest, value)
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
-        self.register("action", None, _Once)
-        self.given: dict[str, tuple[str, Any]] = {}  # the flag and value by option
-
-    def error(self, message: str) -> NoReturn:
-        raise OptionError(f"{message} (see {self.prog} --help)")
-
-
 def run() -> NoReturn:
-    """The whole process. These settings take a fifth off the time of a small job."""
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # or numpy's idle threads spin on every core at first
+    """Runs the whole process. The settings here take a fifth off the time of a small job."""
+    # Without this, numpy's idle threads spin on every core at first.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     gc.set_threshold(50_000)
     memory.allow_tuning()
     status = main()
-    gc.freeze()  # or leaving starts with a search for garbage among everything imported
+    # Without this, leaving starts with a search for garbage among everything that was imported.
+    gc.freeze()
     sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status. An error that a user can act on is printed as one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a file name must not fail in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")  # A file name must not fail in an ASCII locale.
     try:
-        command, arguments = _parse(sys.argv[1:] if argv is None else list(argv))
+        arguments = _parse(sys.argv[1:] if argv is None else list(argv))
+        run_command: Callable[..., int] = arguments.pop("run")
         with shown_on_stderr():
-            status: int | None = command(**arguments)
+            status = run_command(**arguments)
         sys.stdout.flush()
     except ShardwriterError as error:
-        print(f"shardwriter: error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, OptionError) else 1
+        _complain(f"error: {printable(str(error))}")
+        return _WRONG_OPTION if isinstance(error, OptionError) else _FAILED
     except MemoryError:
-        print(
-            "shardwriter: error: out of memory; very large files need more of it, or fewer --workers", file=sys.stderr
-        )
-        return 1
+        _complain("error: out of memory; very large files need more of it, or fewer --workers")
+        return _FAILED
     except KeyboardInterrupt:
-        print("shardwriter: interrupted; run the same command to continue", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # as in `shardwriter info out | head`
+        _complain("interrupted; run the same command to continue")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # As in `shardwriter info out | head`. Python flushes stdout once more as it exits, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return status or 0
+        return _PIPE_CLOSED
+    return status
 
 
-def _parse(argv: list[str]) -> tuple[Any, dict[str, Any]]:
-    parser = _Parser(prog="shardwriter", description="Stream images into WebDataset shards for training.")
-    parser.add_argument("--version", action="version", version=f"shardwriter {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def add(run: Any, name: str, about: str, **settings: Any) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=about, description=about.capitalize() + ".", **settings)
-        command.set_defaults(run=run)
-        return command
-
-    build = add(
-        _build,
-        "build",
-        "write images to a dataset",
-        epilog=_BUILD_EXAMPLES,
-        usage="%(prog)s SOURCE... DEST [options]",
-    )
-    build.add_argument(
-        "sources",
-        nargs="+",
-        metavar="SOURCE",
-        help="a folder, archive, set of shards or dataset: a path or an fsspec URL",
-    )
-    build.add_argument("dest", metavar="DEST", help="a new or empty folder: a path or an fsspec URL")
-    _add_build_options(build)
-
-    info = add(_info, "info", "describe a dataset")
-    _add_dataset(info)
-    info.add_argument("--json", dest="as_json", action="store_true", help="print the whole manifest as JSON")
-
-    verify = add(_verify, "verify", "check that every byte of a dataset is as it was written")
-    _add_dataset(verify)
-
-    preview = add(_preview, "preview", "write one HTML page that shows a dataset")
-    _add_dataset(preview)
-    preview.add_argument("page", metavar="OUT.html")
-    preview.add_argument("--samples", type=int, default=240, metavar="N", help="how many to show (default: 240)")
-    preview.add_argument(
-        "--latents", nargs="?", const="", metavar="VAE", help="decode a few latents, with the dataset's VAE or this one"
-    )
-    preview.add_argument("--overwrite", action="store_true", help="replace a file that is not an earlier preview")
-
-    index = add(_index, "index", "make other people's tars loadable, or rebuild lost indexes")
-    _add_dataset(index, "FOLDER")
-    index.add_argument("--update", action="store_true", help="follow shards that have changed, or other options")
-    for name, option in BuildOptions.declarations().items():
-        if name in _INDEX_OPTIONS:
-            index.add_argument(flag_of(name), default=SUPPRESS, **_described(option))
-    index.add_argument("--workers", type=int, metavar="N", help="shards at a time (default: by cores)")
-
-    export = add(_export, "export", "write a dataset in another tool's layout")
-    _add_dataset(export)
-    export.add_argument("dest", metavar="DEST", help="a new or empty folder, or for stylegan a .zip")
-    export.add_argument("--to", required=True, choices=("stylegan", "kohya"))
-
-    # argparse lets options stand between the paths only for a parser without commands of its own.
-    chosen = commands.choices.get(argv[0]) if argv else None
-    arguments = vars(chosen.parse_intermixed_args(argv[1:]) if chosen else parser.parse_args(argv))
-    return arguments.pop("run"), arguments
+def _complain(message: str) -> None:
+    print(f"shardwriter: {message}", file=sys.stderr)
 
 
-def _add_build_options(parser: argparse.ArgumentParser) -> None:
-    groups = {name: parser.add_argument_group(name) for name in GROUPS}
-    for name, option in BuildOptions.declarations().items():
-        flag = flag_of(name)
-        if option.parse is values.encoders:
-            continue
-        if option.parse is values.flag:
-            opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]  # to override a file
-            parser.add_argument(opposite, dest=name, nargs=0, const=False, default=SUPPRESS, help=SUPPRESS)
-        groups[option.group].add_argument(flag, default=SUPPRESS, **_described(option))
+def _build(paths: list[str], **options: Any) -> int:
+    from shardwriter.config import with_config
+    from shardwriter.format.manifest import Manifest
 
-
-def _described(option: Declaration) -> dict[str, Any]:
-    """What argparse needs to know of a build option."""
-    help = option.help
-    has_default = isinstance(option.default, str | float) or (option.default and option.default is not True)
-    if option.shown_default or has_default:
-        help += f" (default: {option.shown_default or option.default})"
-    if option.parse is values.flag:
-        kind: dict[str, Any] = {"nargs": 0, "const": True}
-    else:
-        kind = {"metavar": option.metavar} | _KINDS.get(option.parse, {})
-    return kind | {"help": help.replace("%", "%%")}
-
-
-def _add_dataset(parser: argparse.ArgumentParser, metavar: str = "DATASET") -> None:
-    parser.add_argument("dataset", metavar=metavar, help="a path or an fsspec URL")
-    parser.add_argument("--index", metavar="FOLDER", help="where the index of read-only shards is kept")
-    parser.add_argument("--storage-options", metavar="JSON", help="passed to fsspec")
-
-
-def _open(location: str, storage_options: str | None) -> Store:
-    try:
-        return open_store(location, values.mapping(storage_options or {}))
-    except ValueError as error:
-        raise OptionError(f"--storage-options takes {error}") from None
-
-
-def _open_index(location: str | None, storage_options: str | None) -> Store | None:
-    return None if location is None else _open(location, storage_options)
-
-
-def _dataset(location: str, index: str | None, storage_options: str | None) -> "StoredDataset":
-    from shardwriter.format.dataset import StoredDataset
-
-    return StoredDataset.at(_open(location, storage_options), _open_index(index, storage_options))
-
-
-def _build(sources: list[str], dest: str, **options: Any) -> None:
-    from shardwriter.building.build import Build
-    from shardwriter.building.settings.request import Request
-
+    options = with_config(options)  # The file may hold `quiet` and `storage_options`, which printing needs too.
     if options.get("quiet"):
         silence()
-    request = Request(sources, dest, options)
-    if request.options.quiet:  # from a config file
-        silence()
-    result = Build(request).run()
-    print(summarise(request.store, result) if isinstance(result, Manifest) else result)
+    *sources, dest = paths
+    result = build(sources, dest, **options) if sources else build(dest, **options)
+    if isinstance(result, Manifest):
+        _print_summary(result, dest, storage_options=options.get("storage_options"))
+    else:
+        print(result)
+    return _OK
 
 
-def _info(dataset: str, index: str | None, storage_options: str | None, as_json: bool) -> None:
-    store = _open(dataset, storage_options)
-    indexes, manifest = find_manifest(store, _open_index(index, storage_options))
-    print(manifest.to_text().rstrip() if as_json else summarise(store, manifest, indexes))
+def _info(dataset: str, json: bool = False, **access: Any) -> int:
+    manifest = commands.info(dataset, **access)
+    if json:
+        print(manifest.to_text().rstrip())
+    else:
+        _print_summary(manifest, dataset, **access)
+    return _OK
 
 
-def _verify(dataset: str, index: str | None, storage_options: str | None) -> int:
-    from shardwriter.commands.verify import verify
+def _verify(dataset: str, **access: Any) -> int:
+    result = commands.verify(dataset, on_fault=lambda fault: print(printable(fault), flush=True), **access)
+    shards, _ = commands.open_folders(dataset, None, access.get("storage_options"))
+    if result.faults:
+        print(f"{shards}: {counted(len(result.faults), 'fault')}")
+        return _FAILED
+    if result.samples == 1:
+        print(f"{shards}: its one sample is as it was written")
+    else:
+        print(f"{shards}: all {result.samples:,} samples are as they were written")
+    return _OK
 
-    opened = _dataset(dataset, index, storage_options)
-    faults = 0
-    for faults, fault in enumerate(verify(opened), 1):  # noqa: B007
-        print(printable(fault), flush=True)
-    sound = f"all {opened.manifest.samples:,} samples are as they were written"
-    print(f"{opened.shards}: " + (f"{faults:,} fault{'s' * (faults > 1)}" if faults else sound))
-    return int(faults > 0)
 
+def _preview(dataset: str, page: str, **options: Any) -> int:
+    from shardwriter.storage import redact
 
-def _preview(dataset: str, index: str | None, storage_options: str | None, page: str, **settings: Any) -> None:
-    from shardwriter.commands.preview import preview
-
-    preview(_dataset(dataset, index, storage_options), _open(page, storage_options), **settings)
+    commands.preview(dataset, page, **options)
     print(f"Wrote {redact(page)}")
+    return _OK
 
 
-def _index(dataset: str, index: str | None, storage_options: str | None, **settings: Any) -> None:
-    from shardwriter.commands.index import index_folder
+def _index(dataset: str, index: str | None = None, storage_options: str | None = None, **options: Any) -> int:
+    manifest = commands.index(dataset, index=index, storage_options=storage_options, **options)
+    _print_summary(manifest, dataset, index, storage_options, may_name_files=True)
+    return _OK
 
-    shards = _open(dataset, storage_options)
-    shards, indexes, manifest = index_folder(shards, _open_index(index, storage_options), **settings)
+
+def _export(dataset: str, dest: str, **options: Any) -> int:
+    print(commands.export(dataset, dest, **options))
+    return _OK
+
+
+def _print_summary(
+    manifest: Manifest,
+    dataset: str,
+    index: str | None = None,
+    storage_options: commands.StorageOptions | None = None,
+    may_name_files: bool = False,
+) -> None:
+    """`may_name_files` is for `index`, which takes a glob or one shard as well as a folder."""
+    from shardwriter.format.names import FOREIGN_FOLDER
+    from shardwriter.summary import summarise
+
+    shards, indexes = commands.open_folders(dataset, index, storage_options)
+    if may_name_files:
+        from shardwriter.sources.patterns import locate
+
+        shards, _ = locate(shards)
+    if manifest.foreign and indexes is None:
+        indexes = shards.below(FOREIGN_FOLDER)
     print(summarise(shards, manifest, indexes))
 
 
-def _export(dataset: str, index: str | None, storage_options: str | None, dest: str, to: str) -> None:
-    from shardwriter.commands.export import export
+class _StoreOnce(argparse.Action):
+    """Stores a flag's value, and refuses a second one that differs. argparse would silently keep the last."""
 
-    opened = _dataset(dataset, index, storage_options)
-    print(export(opened, _open(dest, storage_options), to))
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        is_switch = self.nargs == 0
+        if is_switch:
+            value = self.const
+        if option_string:
+            first_flag, first_value = parser.first_given.setdefault(self.dest, (option_string, value))
+            if value != first_value and is_switch:
+                raise OptionError(f"pass {first_flag} or {option_string}, not both")
+            if value != first_value:
+                raise _given_twice(option_string, first_value, value)
+        setattr(namespace, self.dest, value)
+
+
+def _given_twice(flag: str, first: object, second: object) -> OptionError:
+    from shardwriter.storage import redact
+
+    if values.holds_secrets(flag):
+        return OptionError(f"{flag} takes one value and was given two")
+    return OptionError(f"{flag} takes one value and was given two, {redact(str(first))} and {redact(str(second))}")
+
+
+class Parser(argparse.ArgumentParser):
+    """Leaves out the flags that were not given, so that defaults stand only in the functions and declarations."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(
+            allow_abbrev=False,
+            argument_default=SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **settings,
+        )
+        self.register("action", None, _StoreOnce)
+        self.first_given: dict[str, tuple[str, Any]] = {}  # the flag and the value, by option
+        self.commands: dict[str, Parser] = {}  # the parser of each command, by name
+        self.arguments: list[argparse.Action] = []  # those of a command other than `build`
+        self.function: Callable[..., object] | None = None  # what a command calls
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message} (see {self.prog} --help)")
+
+    def add(self, name: str, **settings: Any) -> None:
+        """Adds a path or a flag. Its help is what the function's docstring says of the keyword of that name."""
+        keyword = name.removeprefix("--").replace("-", "_")
+        if "help" not in settings:
+            settings["help"] = _as_phrase(docstrings.entries(self.function).get(keyword, ""))
+        if "default" in settings:
+            settings["help"] += " (default: %(default)s)"
+        self.arguments.append(self.add_argument(name, **settings))
+
+
+def _as_phrase(sentence: str) -> str:
+    """A docstring's sentence in the style of argparse's own help."""
+    return sentence[:1].lower() + sentence[1:].removesuffix(".")
+
+
+def _parse(argv: list[str]) -> dict[str, Any]:
+    parser = make_parser()
+    if argv and argv[0] in parser.commands:
+        # argparse lets flags stand between the paths only for a parser without commands of its own.
+        return vars(parser.commands[argv[0]].parse_intermixed_args(argv[1:]))
+    return vars(parser.parse_args(argv))
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="shardwriter", description="Stream images into WebDataset shards for training.")
+    parser.add_argument("--version", action="version", version=f"shardwriter {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add_command(function: Callable[..., object], run_command: Callable[..., int], **settings: Any) -> Parser:
+        about = docstrings.summary(function)
+        command = subparsers.add_parser(function.__name__, help=_as_phrase(about), description=about, **settings)
+        command.function = function
+        command.set_defaults(run=run_command)
+        parser.commands[function.__name__] = command
+        return command
+
+    _add_build_arguments(add_command(build, _build, usage=_BUILD_USAGE, epilog=_BUILD_EXAMPLES))
+
+    info = add_command(commands.info, _info)
+    _add_dataset(info)
+    info.add("--json", action="store_true", help="print the whole manifest as JSON")
+
+    _add_dataset(add_command(commands.verify, _verify))
+
+    preview = add_command(commands.preview, _preview)
+    _add_dataset(preview)
+    preview.add("page", metavar="OUT.html")
+    preview.add("--samples", metavar="N", type=int, default=commands.PREVIEW_SAMPLES)
+    preview.add("--latents", metavar="VAE", nargs="?", const=True)
+    preview.add("--overwrite", action="store_true")
+
+    index = add_command(commands.index, _index)
+    _add_dataset(index, metavar="FOLDER")
+    index.add("--update", action="store_true")
+    for name in ("split", "image_column", "caption_column", "caption_per", "caption_encoding", "label_column"):
+        index.add(flag_of(name), metavar=BuildOptions.declarations()[name].metavar)
+    index.add("--workers", metavar="N", type=int)
+
+    export = add_command(commands.export, _export)
+    _add_dataset(export)
+    export.add("dest", metavar="DEST")
+    export.add("--to", required=True, choices=commands.EXPORT_LAYOUTS)
+    return parser
+
+
+def _add_dataset(command: Parser, metavar: str = "DATASET") -> None:
+    command.add("dataset", metavar=metavar)
+    command.add("--index", metavar="FOLDER")
+    command.add("--storage-options", metavar="JSON")
+
+
+def _add_build_arguments(command: Parser) -> None:
+    command.add(
+        "paths",
+        nargs="+",
+        metavar="SOURCE... DEST",
+        help="the folders, archives, sets of shards or datasets to read, and then the folder to write; "
+        "each is a path or an fsspec URL",
+    )
+    groups = {name: command.add_argument_group(name) for name in GROUPS}
+    for name, option in BuildOptions.declarations().items():
+        if option.parse is values.encoders:
+            continue  # Objects can be passed from Python only.
+        groups[option.group].add_argument(flag_of(name), help=_help_of(option), **_how_given(option))
+        if option.parse is values.flag:
+            # This hidden flag turns off a switch that a config file or the dataset has turned on.
+            opposite = name.removeprefix("no_") if name.startswith("no_") else f"no_{name}"
+            command.add_argument(flag_of(opposite), dest=name, nargs=0, const=False, help=SUPPRESS)
+
+
+def _help_of(option: Declaration) -> str:
+    help = option.help
+    if option.default_in_words:
+        help += f" (default: {option.default_in_words})"
+    return help.replace("%", "%%")
+
+
+def _how_given(option: Declaration) -> dict[str, Any]:
+    """Tells argparse whether the flag takes a value, and whether it may be repeated."""
+    if option.parse is values.flag:
+        return {"nargs": 0, "const": True}
+    if option.parse in (values.texts, values.paths):
+        return {"metavar": option.metavar, "action": "append"}
+    if option.parse is values.address:
+        return {"metavar": option.metavar, "nargs": "?", "const": "local"}
+    return {"metavar": option.metavar}

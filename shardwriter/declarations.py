@@ -23,6 +23,15 @@ class Declaration:
     needs: tuple[str, ...] = ()  # options of which one must be set for this one to mean anything
     keeps_none: bool = False  # whether the word "none" is a value, which otherwise unsets an option without a default
 
+    @property
+    def default_in_words(self) -> str:
+        """Empty for a switch, and for an option that does nothing until it is given."""
+        if self.shown_default:
+            return self.shown_default
+        if self.default is None or self.default is False or self.default == ():
+            return ""
+        return str(self.default)
+
     def parsed(self, name: str, value: Any) -> Any:
         """The checked value. None gives the default."""
         if value is None:

@@ -5,7 +5,7 @@ asks for `VaeOptions` takes those of a whole build, and also ones made alone:
 
     VaeOptions(vae="stabilityai/sd-vae-ft-mse", flip=True, device="cuda")
 
-To add an option, declare it in the class of the stage that reads it, and run `python tools/generate.py`.
+To add an option, declare it in the class of the stage that reads it, and run `python tools/generate`.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,7 @@
 """The outline of a build: check everything, compare with what is there, fill shards, publish."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
@@ -19,7 +19,7 @@ from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.planning import refusals
 from shardwriter.building.planning import removals as losses
 from shardwriter.building.planning.diff import Comparison
-from shardwriter.building.planning.dry_run import Forecast, forecast
+from shardwriter.building.planning.dry_run import DryRun, forecast
 from shardwriter.building.planning.probe import probe
 from shardwriter.building.publish import edition_of
 from shardwriter.building.settings.request import Request
@@ -43,12 +43,8 @@ from shardwriter.storage import Location
 _log = logging.getLogger(__name__)
 
 
-def build(source: Any, dest: Location, **options: Any) -> Any:
-    """Write `source` to `dest` as WebDataset shards. Returns the `Manifest`, or with `dry_run` a `Forecast`.
-
-    `source` is a path or URL, an iterable of dicts, a Hugging Face dataset, a `Source`, or a list of
-    those. The options are the command line's with underscores: `buckets=512`, `no_upscale=True`.
-    """
+def build(source: Any, dest: Location, options: Mapping[str, Any]) -> Manifest | DryRun:
+    """What `shardwriter.build` does. `source` is None where the caller named only the dataset."""
     return Build(Request(source, dest, options)).run()
 
 
@@ -58,7 +54,7 @@ class Build:
         self._remote = any(source.remote for source in request.sources)
         self._readers = REMOTE_READS if self._remote else request.options.workers or usable_cores()
 
-    def run(self) -> Manifest | Forecast:
+    def run(self) -> Manifest | DryRun:
         request, options, old = self._request, self._options, self._old
         if request.revision != revision.PRESENT:
             advice = (

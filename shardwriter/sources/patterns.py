@@ -14,6 +14,16 @@ from shardwriter.storage.hidden import is_hidden
 _MAGIC = re.compile(r"[*?[{]")
 
 
+def locate(store: Store) -> tuple[Store, list[File] | None]:
+    """What a path names: a folder and None, or the folder of a file or pattern and the files that it names there."""
+    if is_pattern(store):
+        return matching(store)
+    file = store.stat("")
+    if file:
+        return store.parent, [file._replace(name=store.name)]
+    return store, None
+
+
 def is_pattern(store: Store) -> bool:
     """A name that exists is never taken for one."""
     if store.remote:

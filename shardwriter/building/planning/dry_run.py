@@ -13,7 +13,7 @@ MEASURED_SAMPLES = 8
 
 
 @dataclass(frozen=True)
-class Forecast:
+class DryRun:
     sources: dict[str, str]
     new: int
     changed: int  # in the source, or by new settings
@@ -36,7 +36,7 @@ class Forecast:
 
 def forecast(
     pipeline: Pipeline, work: Iterator[Work], comparison: Comparison, holdings: Holdings, sources: dict[str, str]
-) -> Forecast:
+) -> DryRun:
     first = list(islice(work, MEASURED_SAMPLES))
     sample_bytes = pipeline.measure(first) if first else None
     jobs = len(first) + sum(1 for _ in work)
@@ -44,4 +44,4 @@ def forecast(
     held = [ledger.entry.size / len(ledger.rows) for ledger in holdings.ledgers.values() if ledger.entry]
     size = jobs * (sample_bytes or 0) + kept * sum(held) / max(1, len(held))
     per_shard = pipeline.preparer.layout.inputs_per_shard or pipeline.inputs_per_shard(sample_bytes)
-    return Forecast(sources, new, jobs - new, kept, comparison.missing(), round(size), -(-(jobs + kept) // per_shard))
+    return DryRun(sources, new, jobs - new, kept, comparison.missing(), round(size), -(-(jobs + kept) // per_shard))

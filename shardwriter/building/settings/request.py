@@ -15,9 +15,8 @@ from shardwriter.building.stored import revision
 from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.recipe import geometry_of
 from shardwriter.building.stored.source_records import PER_SOURCE, stored_records
-from shardwriter.config import read_config
 from shardwriter.errors import BuildError, OptionError
-from shardwriter.options import CLASSES, BuildOptions, layered
+from shardwriter.options import CLASSES, BuildOptions
 from shardwriter.storage import Location, OptionsFor, open_store
 
 _NO_FINGERPRINT = -1  # of a source that does not list all of its samples in the dataset
@@ -25,7 +24,6 @@ _NO_FINGERPRINT = -1  # of a source that does not list all of its samples in the
 
 class Request:
     def __init__(self, source: Any, dest: Location, given: Mapping[str, Any]) -> None:
-        given = _with_config(given)
         afresh = carry_over.forgets_lists(given)
         self.given = given = carry_over.without_none(given)
         inherits = given.get("update") or given.get("append")
@@ -144,13 +142,6 @@ class Request:
         if (self.options.update or self.options.append) and not remembered:
             return False
         return self.same_sources() and self.inputs()["models"] == self._old_inputs["models"]
-
-
-def _with_config(given: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not given.get("config"):
-        return given
-    access = BuildOptions.parse({name: given.get(name) for name in ("storage_options", "source_storage_options")})
-    return layered(read_config(given["config"], access.storage_options or access.source_storage_options), given)
 
 
 def _default(name: str) -> Any:

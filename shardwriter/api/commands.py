@@ -1,0 +1,240 @@
+"""The function of each command. `build` has its keywords in `build.py`, and its body here.
+
+These docstrings are also the help of the command line, and part of docs/reference.md.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+from shardwriter import values
+from shardwriter.errors import OptionError
+
+if TYPE_CHECKING:
+    from shardwriter.building.planning.dry_run import DryRun
+    from shardwriter.format.dataset import StoredDataset
+    from shardwriter.format.manifest import Manifest
+    from shardwriter.sources import Source
+    from shardwriter.storage import Location, Store
+
+EXPORT_LAYOUTS = ("stylegan", "kohya")
+PREVIEW_SAMPLES = 240
+
+
+class Indexable(Protocol):
+    """A map-style dataset, such as torch's, which need not have `__iter__`."""
+
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+SourceLike: TypeAlias = "Location | Source | Iterable[object] | Indexable"
+StorageOptions: TypeAlias = Mapping[str, Any] | str
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is true if the dataset has no fault.
+
+    Attributes:
+        samples: How many samples the dataset has.
+        faults: Each damaged, missing or stray file, in words.
+    """
+
+    samples: int
+    faults: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.faults
+
+
+def run_build(source: SourceLike, dest: Location | None, options: Mapping[str, Any]) -> Manifest | DryRun:
+    """The body of `build`."""
+    from shardwriter.building.build import build
+    from shardwriter.config import with_config
+
+    options = with_config(options)
+    if dest is not None:
+        return build(source, dest, options)
+    if not options.get("update"):
+        raise OptionError("build needs a source and a destination; only --update takes a dataset alone")
+    return build(None, values.checked("source", source, values.path), options)
+
+
+def info(
+    dataset: Location, *, index: Location | None = None, storage_options: StorageOptions | None = None
+) -> Manifest:
+    """Describe a dataset.
+
+    Args:
+        dataset: The dataset's folder, as a path or an fsspec URL.
+        index: The folder that holds the index, if that is kept apart from read-only shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+
+    Returns:
+        The dataset's manifest, which has its counts, fields, buckets and settings.
+    """
+    from shardwriter.format.manifest import find_manifest
+
+    _, manifest = find_manifest(*open_folders(dataset, index, storage_options))
+    return manifest
+
+
+def verify(
+    dataset: Location,
+    *,
+    index: Location | None = None,
+    storage_options: StorageOptions | None = None,
+    on_fault: Callable[[str], object] | None = None,
+) -> Verification:
+    """Check that every byte of a dataset is as it was written.
+
+    Args:
+        dataset: The dataset's folder, as a path or an fsspec URL.
+        index: The folder that holds the index, if that is kept apart from read-only shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+        on_fault: A function that is called with each fault as soon as it is found.
+
+    Returns:
+        The faults. The result is true if there are none, so `assert shardwriter.verify(path)` works.
+
+    Raises:
+        DatasetError: If the manifest or the shard table is missing or damaged, so that nothing can be checked.
+    """
+    from shardwriter.commands.verify import verify as find_faults
+
+    opened = _open_dataset(dataset, index, storage_options)
+    faults = []
+    for fault in find_faults(opened):
+        faults.append(fault)
+        if on_fault:
+            on_fault(fault)
+    return Verification(opened.manifest.samples, faults)
+
+
+def preview(
+    dataset: Location,
+    page: Location,
+    *,
+    samples: int = PREVIEW_SAMPLES,
+    latents: bool | Location = False,
+    overwrite: bool = False,
+    index: Location | None = None,
+    storage_options: StorageOptions | None = None,
+) -> None:
+    """Write one HTML page that shows a dataset.
+
+    Args:
+        dataset: The dataset's folder, as a path or an fsspec URL.
+        page: The file to write, whose name ends in .html.
+        samples: How many samples to show.
+        latents: Also decode a few latents. Name the dataset's VAE here if that was a local model.
+        overwrite: Replace a file that is not an earlier preview.
+        index: The folder that holds the index, if that is kept apart from read-only shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+    """
+    from shardwriter.commands.preview import preview as write_page
+
+    samples = values.checked("--samples", samples, values.whole(0))
+    vae = None
+    if latents is True:
+        vae = ""  # An empty name stands for the VAE that the manifest names.
+    elif latents:
+        vae = values.checked("--latents", latents, values.path)
+    write_page(_open_dataset(dataset, index, storage_options), _open(page, storage_options), samples, vae, overwrite)
+
+
+def index(
+    dataset: Location,
+    *,
+    update: bool = False,
+    split: str | None = None,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    caption_per: Literal["auto", "line", "file"] | None = None,
+    caption_encoding: str | None = None,
+    label_column: str | None = None,
+    workers: int | None = None,
+    index: Location | None = None,
+    storage_options: StorageOptions | None = None,
+) -> Manifest:
+    """Make other people's tars loadable, or rebuild lost indexes.
+
+    Args:
+        dataset: A folder of uncompressed WebDataset shards, a glob or brace range of them, or one of our datasets.
+        update: Follow shards that have changed, or options that differ from those that the index keeps.
+        split: Index this split of shards that have splits, instead of train.
+        image_column: Take the image from this member of each sample.
+        caption_column: Take captions from this member or JSON key, or "none" for no captions.
+        caption_per: Make a caption of each line of a text member, or of the whole member.
+        caption_encoding: Read text that has no byte order mark in this encoding, instead of UTF-8.
+        label_column: Take labels from this member or JSON key, or "none" for no labels.
+        workers: How many shards to read at a time, instead of one for each core.
+        index: The folder to write the index to, instead of .shardwriter/ beside the shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+
+    Returns:
+        The manifest of the indexed shards.
+    """
+    from shardwriter.commands.index import index_folder
+
+    if workers is not None:
+        workers = values.checked("--workers", workers, values.whole(1))
+    reading = {
+        "split": split,
+        "image_column": image_column,
+        "caption_column": caption_column,
+        "caption_per": caption_per,
+        "caption_encoding": caption_encoding,
+        "label_column": label_column,
+    }
+    given = {name: value for name, value in reading.items() if value is not None}
+    shards, indexes = open_folders(dataset, index, storage_options)
+    _, _, manifest = index_folder(shards, indexes, update, workers, **given)
+    return manifest
+
+
+def export(
+    dataset: Location,
+    dest: Location,
+    *,
+    to: Literal["stylegan", "kohya"],
+    index: Location | None = None,
+    storage_options: StorageOptions | None = None,
+) -> str:
+    """Write a dataset in another tool's layout.
+
+    Args:
+        dataset: The dataset's folder, as a path or an fsspec URL.
+        dest: A new or empty folder, or for stylegan also the name of a .zip.
+        to: The layout to write: that of StyleGAN's dataset_tool, or that of kohya's sd-scripts.
+        index: The folder that holds the index, if that is kept apart from read-only shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+
+    Returns:
+        A summary to show, which counts whatever the layout has no place for.
+    """
+    from shardwriter.commands.export import export as write_layout
+
+    layout = values.checked("--to", to, values.one_of(*EXPORT_LAYOUTS))
+    return write_layout(_open_dataset(dataset, index, storage_options), _open(dest, storage_options), layout)
+
+
+def open_folders(
+    dataset: Location, index: Location | None, storage_options: StorageOptions | None
+) -> tuple[Store, Store | None]:
+    """The folder of the shards, and that of the index if it was given."""
+    return _open(dataset, storage_options), None if index is None else _open(index, storage_options)
+
+
+def _open_dataset(dataset: Location, index: Location | None, storage_options: StorageOptions | None) -> StoredDataset:
+    from shardwriter.format.dataset import StoredDataset
+
+    return StoredDataset.at(*open_folders(dataset, index, storage_options))
+
+
+def _open(location: Location, storage_options: StorageOptions | None) -> Store:
+    from shardwriter.storage import open_store
+
+    return open_store(location, values.checked("--storage-options", storage_options or {}, values.mapping))
