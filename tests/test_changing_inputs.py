@@ -12,7 +12,7 @@ from helpers import Counting, build, column, jpeg, tarred, write, zipped
 from shardwriter.errors import ChangedError, StorageError
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.options import BuildOptions
-from shardwriter.sources.iterable import IterableSource
+from shardwriter.sources.kinds.iterable import IterableSource
 
 COUNT = 400
 

@@ -11,7 +11,7 @@ from PIL import Image
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.loaders import Dataset, Loader
 from shardwriter.options import BuildOptions
-from shardwriter.sources.iterable import IterableSource
+from shardwriter.sources.kinds.iterable import IterableSource
 
 
 def test_every_form_of_image_gives_the_same_pixels(tmp_path, out):

@@ -13,7 +13,7 @@ from shardwriter.errors import BuildError, NotFoundError, OptionError
 from shardwriter.format.sample import user_metadata
 from shardwriter.options import BuildOptions
 from shardwriter.sources import find_sources
-from shardwriter.sources.file_count import FileCount
+from shardwriter.sources.trees.file_count import FileCount
 from shardwriter.storage import open_store
 
 PHOTO = jpeg(0)

@@ -32,7 +32,7 @@ from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 from shardwriter.options import BuildOptions
-from shardwriter.sources.shards import ShardSample, ShardSamples
+from shardwriter.sources.kinds.shard_samples import ShardSample, ShardSamples
 from shardwriter.sources.tables.read import read_labels, read_table
 
 MOST_PIXELS = 1 << 18  # A larger image may rightly take long, so only its header is read.

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.options import BuildOptions, flag_of
+from shardwriter.options import SourceOptions, flag_of
 from shardwriter.sources import recognise
-from shardwriter.sources.arrow import ArrowSource, HuggingFaceSource
 from shardwriter.sources.files import FilesSource
-from shardwriter.sources.iterable import IterableSource
-from shardwriter.sources.own import OwnSource
+from shardwriter.sources.kinds.iterable import IterableSource
+from shardwriter.sources.kinds.own import OwnSource
+from shardwriter.sources.kinds.parquet import ArrowSource, HuggingFaceSource
+from shardwriter.sources.kinds.webdataset import WebDatasetSource
 from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.sources.source import Content, Record, Source
-from shardwriter.sources.webdataset import WebDatasetSource
 from shardwriter.storage import File, Store, open_store, redact
 
 __all__ = ["Content", "Found", "Record", "Source", "check_tables", "check_use", "find_sources", "found_files"]
@@ -29,12 +29,12 @@ class Found(NamedTuple):
 
     store: Store | None  # its folder
     names: tuple[str, ...]  # those that it is likely to have
-    open: Callable[[BuildOptions], Source]
+    open: Callable[[SourceOptions], Source]
     holds: Callable[[str], bool]  # whether it can be read as a --source-type
 
 
 def find_sources(
-    given: Any, options: BuildOptions, destination: Store, stored_types: Sequence[str] = ()
+    given: Any, options: SourceOptions, destination: Store, stored_types: Sequence[str] = ()
 ) -> list[Found]:
     """`stored_types` are what --source-type has been for the dataset's sources."""
     several = isinstance(given, list | tuple) and given and not any(isinstance(one, Mapping) for one in given)
@@ -48,7 +48,7 @@ def found_files(store: Store, files: Sequence[File], kind: str) -> Found:
 
 
 def _find(
-    given: Sequence[Any], options: BuildOptions, destination: Store, stored_types: Sequence[str]
+    given: Sequence[Any], options: SourceOptions, destination: Store, stored_types: Sequence[str]
 ) -> Iterator[Found]:
     # A shell expands shards/*.tar itself, so files of one kind in one folder are one source.
     gathered: dict[tuple[str, str, str], tuple[Store, list[File]]] = {}
@@ -80,7 +80,7 @@ def _find(
         yield found_files(store, sorted(set(files)), kind)
 
 
-def _from_object(given: Any, options: BuildOptions) -> Source:
+def _from_object(given: Any, options: SourceOptions) -> Source:
     if isinstance(given, Source):
         return given
     if any(kind.__module__.startswith("datasets.") for kind in type(given).__mro__):
@@ -90,7 +90,7 @@ def _from_object(given: Any, options: BuildOptions) -> Source:
     return IterableSource("samples", given, options)
 
 
-def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | None]:
+def _locate(location: str, options: SourceOptions) -> tuple[Store, list[File] | None]:
     """A folder, or files with their folder."""
     store = open_store(location, options.source_access)
     if is_pattern(store):
@@ -104,7 +104,7 @@ def _locate(location: str, options: BuildOptions) -> tuple[Store, list[File] | N
     raise OptionError(f"the source {store} does not exist" + hub * bool(like_hub_id))
 
 
-def check_use(sources: Sequence[Source], options: BuildOptions) -> None:
+def check_use(sources: Sequence[Source], options: SourceOptions) -> None:
     """An option that no source can follow must not pass unnoticed."""
     files, rows = (FilesSource,), (ArrowSource, HuggingFaceSource, WebDatasetSource)
     needs: dict[str, tuple[Any, tuple[type, ...], str]] = {

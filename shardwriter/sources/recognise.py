@@ -10,18 +10,17 @@ from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import is_image_name
-from shardwriter.options import BuildOptions
-from shardwriter.sources import cifar, lmdb, mnist, webdataset
-from shardwriter.sources.arrow import ArrowSource
+from shardwriter.options import SourceOptions
 from shardwriter.sources.files import FilesSource
-from shardwriter.sources.own import OwnSource, is_ours, refuse_datasets_inside
-from shardwriter.sources.shards import is_main_picture, is_picture
-from shardwriter.sources.sidecars import stem_of
+from shardwriter.sources.kinds import cifar, lmdb, mnist, webdataset
+from shardwriter.sources.kinds.own import OwnSource, is_ours, refuse_datasets_inside
+from shardwriter.sources.kinds.parquet import ArrowSource
+from shardwriter.sources.kinds.shard_samples import is_main_picture, is_picture
 from shardwriter.sources.source import Source
 from shardwriter.sources.tables.find import is_own_table
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
-from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Tree, clean_path, is_hidden_image
+from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Tree, clean_path, is_hidden_image, stem_of
 from shardwriter.sources.trees.zip import ZipTree
 from shardwriter.storage import File, Store
 from shardwriter.storage.hidden import is_hidden
@@ -33,7 +32,7 @@ _FILE_TYPES = ("zip", "tar", "lmdb", "mnist", "parquet", "webdataset")
 _ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 
 
-def from_folder(store: Store, options: BuildOptions, destination: Store) -> Source:
+def from_folder(store: Store, options: SourceOptions, destination: Store) -> Source:
     name, wanted = store.name, options.source_type
     if wanted == "shardwriter" or (wanted == "auto" and is_ours(store)):
         return OwnSource(name, StoredDataset.at(store), options)
@@ -79,7 +78,7 @@ def from_folder(store: Store, options: BuildOptions, destination: Store) -> Sour
     return _files_source(name, tree, options)
 
 
-def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
+def from_files(store: Store, files: Sequence[File], options: SourceOptions, kind: str) -> Source:
     """Files of one kind in the folder `store`."""
     source = _from_files(store, files, options, kind)
     if kind != "image":
@@ -87,7 +86,7 @@ def from_files(store: Store, files: Sequence[File], options: BuildOptions, kind:
     return source
 
 
-def _from_files(store: Store, files: Sequence[File], options: BuildOptions, kind: str) -> Source:
+def _from_files(store: Store, files: Sequence[File], options: SourceOptions, kind: str) -> Source:
     files, name = sorted(files), store.name
     stem = archive_stem(files[0].name)
     if kind in ("zip", "lmdb") and len(files) > 1:
@@ -140,7 +139,7 @@ def folder_holds(store: Store, source_type: str) -> bool:
     )
 
 
-def _files_source(name: str, tree: Tree, options: BuildOptions) -> FilesSource:
+def _files_source(name: str, tree: Tree, options: SourceOptions) -> FilesSource:
     source = FilesSource(name, tree, options)
     source.notes.update(tree.notes)
     return source
@@ -157,7 +156,7 @@ def _count_companions(tree: Tree, source: Source) -> int:
     return sum(1 for file in range(len(tree)) if re.search(pattern, tree.path(file))) if pattern else 0
 
 
-def kind_of_file(store: Store, file: File, options: BuildOptions, stored_types: Sequence[str]) -> str:
+def kind_of_file(store: Store, file: File, options: SourceOptions, stored_types: Sequence[str]) -> str:
     """`stored_types` are those of a dataset's sources, for a file that does not show what it is."""
     if options.source_type in _FILE_TYPES:
         return options.source_type.replace("webdataset", "tar")
@@ -208,7 +207,7 @@ def _kind_by_name(path: str) -> str | None:
     return "mnist" if mnist.IMAGES_NAME.search(path) else "cifar" if cifar.role_of(path) else None
 
 
-def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -> bool:
+def _is_webdataset(store: Store, files: Sequence[File], options: SourceOptions) -> bool:
     """One tar of images and captions reads the same either way, and is taken as a plain tar, which
     copes with any order and any names. Tars named by synset are ImageNet's."""
     if options.source_type != "auto":
@@ -228,7 +227,7 @@ def _is_webdataset(store: Store, files: Sequence[File], options: BuildOptions) -
     return numbered and len(with_image) == len(samples) and not any("/" in key for key in samples)
 
 
-def _is_lone_shard(files: Sequence[File], options: BuildOptions) -> bool:
+def _is_lone_shard(files: Sequence[File], options: SourceOptions) -> bool:
     """One of a series, such as 0.tar or shard-000001.tar, gives the captions that it gives beside the others."""
     numbered = re.search(r"(?:^|/)\d$|(?<!\d)0\d+$", TAR_SUFFIX.sub("", files[0].name))
     return len(files) == 1 and bool(numbered) and options.source_type == options.caption_per == "auto"

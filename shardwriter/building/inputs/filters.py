@@ -12,9 +12,8 @@ from shardwriter.format.captions import lines_of
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
-from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.tables.read import text_of
-from shardwriter.sources.trees.tree import clean_path
+from shardwriter.sources.trees.tree import clean_path, stem_of
 from shardwriter.storage import read_location, redact
 
 

@@ -16,7 +16,7 @@ from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
-from shardwriter.sources.own import OwnSource
+from shardwriter.sources.kinds.own import OwnSource
 
 _log = logging.getLogger(__name__)
 

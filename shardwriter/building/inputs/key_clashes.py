@@ -22,7 +22,7 @@ from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.format.where import compile_where
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
-from shardwriter.sources.own import OwnSource
+from shardwriter.sources.kinds.own import OwnSource
 
 _NEW_KEY = "samples given a new key, since another source has theirs"
 

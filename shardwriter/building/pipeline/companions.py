@@ -13,7 +13,7 @@ from shardwriter.imaging.formats import is_image_name
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.options import BuildOptions
-from shardwriter.sources.iterable import picture_of
+from shardwriter.sources.kinds.iterable import picture_of
 
 
 def stored_members(members: Iterable[str], options: BuildOptions) -> dict[str, str]:

@@ -28,12 +28,12 @@ from shardwriter.format.table import ShardEntry, Table, count_sizes
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.progress import Progress
-from shardwriter.sources.own import refuse_datasets_inside
+from shardwriter.sources.kinds.own import refuse_datasets_inside
+from shardwriter.sources.kinds.webdataset import labels_in
 from shardwriter.sources.patterns import is_pattern, matching
 from shardwriter.sources.source import in_order
 from shardwriter.sources.splits import EVERY_SPLIT, files_of_split
 from shardwriter.sources.trees.tar import TAR_SUFFIX
-from shardwriter.sources.webdataset import labels_in
 from shardwriter.storage import File, Store
 from shardwriter.storage.hidden import is_hidden, is_system_file
 from shardwriter.storage.store import LEASE

@@ -14,7 +14,7 @@ from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Facts, add_types, metadata_columns
 from shardwriter.format.tar_reader import TarReader
 from shardwriter.imaging.picture import Picture
-from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples, is_picture
+from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture
 from shardwriter.storage import File, Store
 
 WITHOUT_CAPTION = "samples without a caption"

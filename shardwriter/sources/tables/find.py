@@ -6,11 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from shardwriter.errors import AccessError, OptionError, Rejected
-from shardwriter.options import LABEL_WORDS, BuildOptions
-from shardwriter.sources.companions import path_in
+from shardwriter.options import LABEL_WORDS, SourceOptions
 from shardwriter.sources.tables.read import read_bytes
 from shardwriter.sources.tables.table import MAX_CELL
-from shardwriter.sources.trees.folder import FolderTree
+from shardwriter.sources.trees.folder import FolderTree, path_in
 from shardwriter.sources.trees.tree import Read, Tree, clean_path
 from shardwriter.storage import Store, open_store, redact
 
@@ -35,7 +34,7 @@ def is_own_table(path: str) -> bool:
     return path.rpartition("/")[2].lower() in (*_HUGGING_FACES, "dataset.json")
 
 
-def named_tables(tree: Tree, captions: Sequence[str], options: BuildOptions) -> Iterator[FoundTable]:
+def named_tables(tree: Tree, captions: Sequence[str], options: SourceOptions) -> Iterator[FoundTable]:
     """The tables of --captions and --labels. Each is a file anywhere, or a path in the source."""
     named = [("captions", location) for location in captions]
     if options.labels not in LABEL_WORDS:

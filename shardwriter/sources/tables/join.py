@@ -17,8 +17,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format import columns
 from shardwriter.format.checksum import checksum
 from shardwriter.format.sample import COMPANIONS, add_types
-from shardwriter.options import LABEL_WORDS, BuildOptions
-from shardwriter.sources.file_count import FileCount
+from shardwriter.options import LABEL_WORDS, SourceOptions
 from shardwriter.sources.splits import word_of
 from shardwriter.sources.tables.entries import is_companion_column
 from shardwriter.sources.tables.find import FoundTable
@@ -26,6 +25,7 @@ from shardwriter.sources.tables.json_tables import is_stylegans
 from shardwriter.sources.tables.match import Matcher, split_named_in
 from shardwriter.sources.tables.read import read_labels, read_table
 from shardwriter.sources.tables.table import Entry, NoFileColumnError, names_an_image
+from shardwriter.sources.trees.file_count import FileCount
 from shardwriter.sources.trees.tree import Tree
 
 
@@ -52,7 +52,9 @@ class Joined:
     """Images go by their positions in `images`. Tables are joined to those of every split, so that all splits
     number their classes alike. `settle` then checks them against the split that is built."""
 
-    def __init__(self, tree: Tree, images: np.ndarray, source: str, options: BuildOptions, notes: Counter[str]) -> None:
+    def __init__(
+        self, tree: Tree, images: np.ndarray, source: str, options: SourceOptions, notes: Counter[str]
+    ) -> None:
         self._tree, self._images, self._source, self._options, self._notes = tree, images, source, options, notes
         self._rows: list[bytes] = []  # as JSON, which takes a fraction of the memory of objects
         self._outcomes: list[_Outcome] = []

@@ -10,10 +10,9 @@ import numpy as np
 
 from shardwriter.errors import OptionError
 from shardwriter.format.sample import string_code
-from shardwriter.sources.sidecars import stem_of
 from shardwriter.sources.splits import canonical, word_of
 from shardwriter.sources.tables.table import without_caption_number
-from shardwriter.sources.trees.tree import Tree, clean_path
+from shardwriter.sources.trees.tree import Tree, clean_path, stem_of
 
 
 class Match(NamedTuple):

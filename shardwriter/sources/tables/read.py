@@ -11,7 +11,7 @@ from typing import Any
 from shardwriter.errors import OptionError, Rejected, import_extra
 from shardwriter.format.captions import decode_text, lines_of
 from shardwriter.imaging.formats import MAX_FILE_BYTES
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 from shardwriter.sources.tables.delimited import read_delimited
 from shardwriter.sources.tables.entries import entries_of
 from shardwriter.sources.tables.json_tables import read_json, rows_at_path
@@ -51,7 +51,7 @@ def read_bytes(store: Store, name: str = "") -> bytes:
         return data.getvalue()
 
 
-def text_of(data: bytes, name: str, options: BuildOptions) -> str:
+def text_of(data: bytes, name: str, options: SourceOptions) -> str:
     try:
         return decode_text(data, name, options.caption_encoding)
     except Rejected as rejected:
@@ -59,14 +59,14 @@ def text_of(data: bytes, name: str, options: BuildOptions) -> str:
 
 
 def read_table(
-    data: bytes, name: str, options: BuildOptions, named_by_user: bool, notes: Counter[str] | None = None
+    data: bytes, name: str, options: SourceOptions, named_by_user: bool, notes: Counter[str] | None = None
 ) -> Iterator[Entry]:
     return _read(
         data, Table(name, "captions" if named_by_user else None, options, Counter() if notes is None else notes)
     )
 
 
-def read_labels(data: bytes, name: str, options: BuildOptions, notes: Counter[str] | None = None) -> list[Entry]:
+def read_labels(data: bytes, name: str, options: SourceOptions, notes: Counter[str] | None = None) -> list[Entry]:
     table = Table(name, "labels", replace(options, caption_column="none"), Counter() if notes is None else notes)
     entries = [Entry(entry.file, label=entry.label) for entry in _read(data, table)]
     if all(entry.label is None for entry in entries):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from shardwriter.errors import OptionError
 from shardwriter.imaging.formats import is_image_name
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 
 MAX_CELL = 16 << 20  # characters
 
@@ -17,7 +17,7 @@ Rows = Callable[[], Iterable[Mapping[str, Any]]]
 class Table(NamedTuple):
     name: str  # for messages
     option: Literal["captions", "labels"] | None  # the option that names it, or None if it was found without one
-    options: BuildOptions
+    options: SourceOptions
     notes: Counter[str]
 
 

@@ -1,12 +1,13 @@
 """A folder at any depth, local or remote."""
 
+import os
 from array import array
 from collections.abc import Iterable
 from functools import partial
 
 from shardwriter.errors import AccessError, Rejected
 from shardwriter.format.sample import string_code
-from shardwriter.sources.trees.tree import Read, Tree, check_file_size
+from shardwriter.sources.trees.tree import Read, Tree, check_file_size, clean_path
 from shardwriter.storage import File, Store
 
 
@@ -44,3 +45,14 @@ def read_file(store: Store, name: str, size: int, broken_link: bool = False, ver
         if store.remote:
             raise
         raise Rejected("unreadable", f"no permission to read {shown}") from None
+
+
+def path_in(tree: Tree, store: Store) -> str | None:
+    """Where a location lies in a source that is a folder: empty for the folder itself, and None if elsewhere."""
+    if not isinstance(tree, FolderTree) or store.remote != tree.remote:
+        return None
+    for resolve in (str,) if store.remote else (str, os.path.realpath):
+        root, path = (resolve(one.root).rstrip("/") + "/" for one in (tree.store, store))
+        if path.startswith(root):
+            return clean_path(path.removeprefix(root)).rstrip("/")
+    return None

@@ -29,6 +29,12 @@ def clean_path(name: str) -> str:
     return name
 
 
+def stem_of(path: str) -> str:
+    """The path without its extension."""
+    stem, dot, extension = path.rpartition(".")
+    return stem if dot and "/" not in extension else path
+
+
 def check_file_size(name: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise Rejected("too large", f"{name} has {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}")

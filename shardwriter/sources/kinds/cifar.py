@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardwriter.errors import BuildError
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
 from shardwriter.sources.splits import choose_split
 from shardwriter.sources.trees.tree import Read
@@ -29,7 +29,7 @@ def is_cifar(paths: Iterable[str]) -> bool:
 
 
 class CifarSource(Source):
-    def __init__(self, name: str, files: Iterable[tuple[str, Read]], stamp: str, options: BuildOptions) -> None:
+    def __init__(self, name: str, files: Iterable[tuple[str, Read]], stamp: str, options: SourceOptions) -> None:
         super().__init__(name)
         self._files, self._stamp, self._options = files, stamp, options
 

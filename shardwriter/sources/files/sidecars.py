@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwriter.format.sample import string_code
-from shardwriter.sources.trees.tree import Read, Tree
+from shardwriter.sources.trees.tree import Read, Tree, stem_of
 
 
 class Sidecar(NamedTuple):
@@ -74,11 +74,6 @@ class ByName:
         same = np.flatnonzero(own[order[1:]] == own[order[:-1]])
         first, second = self.files[order[same]].tolist(), self.files[order[same + 1]].tolist()
         return dict(zip(first + second, second + first))
-
-
-def stem_of(path: str) -> str:
-    stem, dot, extension = path.rpartition(".")
-    return stem if dot and "/" not in extension else path
 
 
 def name_codes(tree: Tree, images: np.ndarray, form: Callable[[str], str]) -> np.ndarray:

@@ -8,11 +8,11 @@ import numpy as np
 from shardwriter.errors import OptionError
 from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.imaging.formats import is_image_name
-from shardwriter.options import BuildOptions, flag_of
-from shardwriter.sources.sidecars import ByName, pair, stem_of
+from shardwriter.options import SourceOptions, flag_of
+from shardwriter.sources.files.sidecars import ByName, pair
 from shardwriter.sources.tables.match import split_named_in, split_word
-from shardwriter.sources.trees.folder import FolderTree
-from shardwriter.sources.trees.tree import Tree, clean_path
+from shardwriter.sources.trees.folder import FolderTree, path_in
+from shardwriter.sources.trees.tree import Tree, clean_path, stem_of
 from shardwriter.storage import Store, open_store, redact
 from shardwriter.storage.hidden import is_hidden
 
@@ -23,7 +23,7 @@ WHAT = {"mask": "masks", "conditioning": "conditioning images", "captions": "cap
 class CompanionFolder:
     """It is empty if `location` holds no such files, as when it names a table or a column of one."""
 
-    def __init__(self, option: str, location: str, source: Tree, options: BuildOptions) -> None:
+    def __init__(self, option: str, location: str, source: Tree, options: SourceOptions) -> None:
         self.option, self.location, self._source = option, location, source
         self._shown = f"{flag_of(option)} {redact(location)}"
         self.tree = source  # or its own, if it lies elsewhere
@@ -171,14 +171,3 @@ class CompanionFolder:
         shared = os.path.commonprefix(ends)
         for depth in range(1, len(shared) + 1):
             yield lambda path, depth=depth: path.split("/", depth)[-1]  # type: ignore[misc]
-
-
-def path_in(tree: Tree, store: Store) -> str | None:
-    """Where a location lies in a source that is a folder: empty for the folder itself, and None if elsewhere."""
-    if not isinstance(tree, FolderTree) or store.remote != tree.remote:
-        return None
-    for resolve in (str,) if store.remote else (str, os.path.realpath):
-        root, path = (resolve(one.root).rstrip("/") + "/" for one in (tree.store, store))
-        if path.startswith(root):
-            return clean_path(path.removeprefix(root)).rstrip("/")
-    return None

@@ -8,7 +8,7 @@ from shardwriter.errors import Rejected
 from shardwriter.format import foreign
 from shardwriter.format.json_values import MAX_RECORD_BYTES
 from shardwriter.parallel import map_on_threads
-from shardwriter.sources.sidecars import Sidecar, Sidecars
+from shardwriter.sources.files.sidecars import Sidecar, Sidecars
 
 _PROBED = 64
 _REMOTE_READS = 32

@@ -15,7 +15,7 @@ from shardwriter.format import cells
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.npy import to_npy
 from shardwriter.imaging.profiles import copy_of
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.trees.folder import read_file
 from shardwriter.storage import File, Store, open_store
@@ -28,7 +28,7 @@ class IterableSource(Source):
 
     kind = "Python iterable"
 
-    def __init__(self, name: str, items: Iterable[Any], options: BuildOptions) -> None:
+    def __init__(self, name: str, items: Iterable[Any], options: SourceOptions) -> None:
         super().__init__(name)
         self._items, self._options = items, options
         self.total = len(items) if isinstance(items, Sized) else None

@@ -15,7 +15,7 @@ from shardwriter.format.names import MANIFEST, MARKER
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, user_metadata
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.format.where import compile_where
-from shardwriter.options import BuildOptions
+from shardwriter.options import BuildOptions, SourceOptions
 from shardwriter.sources.source import Content, Finished, Record, Source, digest_of
 from shardwriter.storage import Store
 
@@ -24,8 +24,10 @@ class OwnSource(Source):
     kind = "shardwriter dataset"
     paths_may_repeat = False
 
-    def __init__(self, name: str, dataset: StoredDataset, options: BuildOptions) -> None:
+    def __init__(self, name: str, dataset: StoredDataset, options: SourceOptions) -> None:
         super().__init__(name)
+        if not isinstance(options, BuildOptions):
+            options = BuildOptions(where=options.where)
         manifest = dataset.manifest
         self.dataset, self.remote, self._options = dataset.for_scanning(), dataset.shards.remote, options
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))

@@ -10,9 +10,9 @@ from itertools import chain, groupby, islice
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
 from shardwriter.format.tar_reader import TarMember, TarReader
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 from shardwriter.parallel import map_on_threads
-from shardwriter.sources.shards import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
+from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, Record, Source, in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_now, read_span
@@ -26,7 +26,7 @@ _SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10  # up to these sizes, reading 
 
 
 class WebDatasetSource(Source):
-    def __init__(self, name: str, store: Store, shards: Sequence[File], options: BuildOptions) -> None:
+    def __init__(self, name: str, store: Store, shards: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)
         self._store, self._options = store, options
         by_name = {shard.name: shard for shard in shards}
@@ -70,7 +70,7 @@ class WebDatasetSource(Source):
                 self.notes.update(found)
 
 
-def labels_in(store: Store, shards: Sequence[File], options: BuildOptions) -> set[str]:
+def labels_in(store: Store, shards: Sequence[File], options: SourceOptions) -> set[str]:
     """Names are numbered in sorted order over every split, so that all splits number their classes alike."""
 
     def of_shard(shard: File) -> set[str]:
@@ -97,7 +97,7 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
     return dict(groups[:-1] if len(names) >= _SNIFFED_MEMBERS and len(groups) > 1 else groups)
 
 
-def _scan(store: Store, options: BuildOptions, by_range: bool, shard: File) -> Generator[Record | Counter[str]]:
+def _scan(store: Store, options: SourceOptions, by_range: bool, shard: File) -> Generator[Record | Counter[str]]:
     """The shard's records, and then its notes."""
     store, where, count = store.pinned(shard), store.describe(shard.name), 0
     reading = Reading.of(options)

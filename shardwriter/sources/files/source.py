@@ -15,18 +15,18 @@ from shardwriter.format.captions import check_caption_size, read_sidecar
 from shardwriter.format.foreign import Reading
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging.formats import is_image_name
-from shardwriter.options import BuildOptions, flag_of
-from shardwriter.sources import folders, json_sidecars
-from shardwriter.sources.companions import ONETRAINER_SUFFIXES, WHAT, CompanionFolder
-from shardwriter.sources.file_count import FileCount
-from shardwriter.sources.file_kinds import SortedFiles, sort_files
-from shardwriter.sources.file_labels import FileLabels, synset_of
-from shardwriter.sources.sidecars import ByName, Sidecar, Sidecars, name_codes, pair, stem_of
+from shardwriter.options import SourceOptions, flag_of
+from shardwriter.sources.files import folders, json_sidecars
+from shardwriter.sources.files.companions import ONETRAINER_SUFFIXES, WHAT, CompanionFolder
+from shardwriter.sources.files.labels import FileLabels, synset_of
+from shardwriter.sources.files.sidecars import ByName, Sidecar, Sidecars, name_codes, pair
+from shardwriter.sources.files.sorting import SortedFiles, sort_files
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
 from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
 from shardwriter.sources.tables.join import Joined, TableUse
+from shardwriter.sources.trees.file_count import FileCount
 from shardwriter.sources.trees.folder import FolderTree
-from shardwriter.sources.trees.tree import Read, Tree
+from shardwriter.sources.trees.tree import Read, Tree, stem_of
 from shardwriter.storage import open_store, redact
 
 _DESCRIBING = ("captions", "labels", *COMPANIONS)  # the options that name a table or a folder
@@ -34,7 +34,7 @@ _LEFT_OUT_OF_IMAGENET = "n06596364_9591.JPEG"  # as latent-diffusion does
 
 
 class FilesSource(Source):
-    def __init__(self, name: str, tree: Tree, options: BuildOptions) -> None:
+    def __init__(self, name: str, tree: Tree, options: SourceOptions) -> None:
         super().__init__(name)
         self.kind, self.remote, self.paths_may_repeat = tree.kind, tree.remote, tree.sequential
         self._tree, self._options, self._own_name = tree, options, name

@@ -10,8 +10,8 @@ from shardwriter.errors import BuildError, OptionError, import_extra, one_line
 from shardwriter.format import cells, columns
 from shardwriter.format.foreign import json_without_places, kept_metadata, original_size
 from shardwriter.format.json_values import compile_path, lookup
-from shardwriter.options import BuildOptions
-from shardwriter.sources.iterable import IterableSource
+from shardwriter.options import SourceOptions
+from shardwriter.sources.kinds.iterable import IterableSource
 from shardwriter.sources.source import Record, classes_named, in_order
 from shardwriter.sources.splits import choose_split, files_of_split
 from shardwriter.storage import File, Store
@@ -72,7 +72,7 @@ class _RowsSource(IterableSource):
 
 
 class ArrowSource(_RowsSource):
-    def __init__(self, name: str, store: Store, files: Sequence[File], options: BuildOptions) -> None:
+    def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name, self._rows(), options)
         self._store, self._every_file = store, {file.name: file for file in sorted(files)}
         self._files, self.split = files_of_split(self._every_file, options.split, name)
@@ -147,7 +147,7 @@ class HuggingFaceSource(_RowsSource):
 
     kind = "Hugging Face dataset"
 
-    def __init__(self, dataset: Any, options: BuildOptions) -> None:
+    def __init__(self, dataset: Any, options: SourceOptions) -> None:
         import datasets
 
         split = None

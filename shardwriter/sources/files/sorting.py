@@ -10,12 +10,12 @@ import numpy as np
 from shardwriter.errors import Rejected
 from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.imaging.formats import is_image, is_image_name
-from shardwriter.options import BuildOptions
-from shardwriter.sources.companions import ONETRAINER_SUFFIXES, CompanionFolder
-from shardwriter.sources.file_count import FileCount
-from shardwriter.sources.sidecars import ByName, stem_of
+from shardwriter.options import SourceOptions
+from shardwriter.sources.files.companions import ONETRAINER_SUFFIXES, CompanionFolder
+from shardwriter.sources.files.sidecars import ByName
 from shardwriter.sources.tables.find import FoundTable, is_own_table
-from shardwriter.sources.trees.tree import Read, Tree
+from shardwriter.sources.trees.file_count import FileCount
+from shardwriter.sources.trees.tree import Read, Tree, stem_of
 
 _ARCHIVES = ("zip", "tar", "tgz", "gz", "7z", "rar")
 _COMPANION_SUFFIXES = (*ONETRAINER_SUFFIXES.values(), "_mask")
@@ -30,7 +30,11 @@ class SortedFiles(NamedTuple):
 
 
 def sort_files(
-    tree: Tree, named: Sequence[FoundTable], folders: Sequence[CompanionFolder], options: BuildOptions, count: FileCount
+    tree: Tree,
+    named: Sequence[FoundTable],
+    folders: Sequence[CompanionFolder],
+    options: SourceOptions,
+    count: FileCount,
 ) -> SortedFiles:
     """The `named` tables and the files of these `folders` are spoken for. Files of no use are counted as skipped."""
     reads_metadata = "none" not in (options.captions or ())

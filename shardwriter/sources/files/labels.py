@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from shardwriter.format.foreign import Reading
-from shardwriter.options import BuildOptions
-from shardwriter.sources import folders, json_sidecars
-from shardwriter.sources.file_kinds import SortedFiles
-from shardwriter.sources.sidecars import Sidecars, stem_of
+from shardwriter.options import SourceOptions
+from shardwriter.sources.files import folders, json_sidecars
+from shardwriter.sources.files.sidecars import Sidecars
+from shardwriter.sources.files.sorting import SortedFiles
 from shardwriter.sources.tables.join import Joined
-from shardwriter.sources.trees.tree import Tree
+from shardwriter.sources.trees.tree import Tree, stem_of
 
 _SYNSET = re.compile(r"n\d{8}(?=$|_)")
 
@@ -25,7 +25,7 @@ def synset_of(name: str) -> str | None:
 
 class FileLabels:
     def __init__(
-        self, tree: Tree, files: SortedFiles, sidecars: Sidecars, options: BuildOptions, notes: Counter[str]
+        self, tree: Tree, files: SortedFiles, sidecars: Sidecars, options: SourceOptions, notes: Counter[str]
     ) -> None:
         self._tree, self._files, self._sidecars, self._options, self._notes = tree, files, sidecars, options, notes
         self._by_synset = False

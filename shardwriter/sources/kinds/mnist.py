@@ -10,7 +10,7 @@ import numpy as np
 from shardwriter.errors import BuildError
 from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import MAX_FILE_BYTES
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
 from shardwriter.sources.splits import choose_split
 from shardwriter.storage import File, Store
@@ -22,7 +22,7 @@ IMAGES_NAME = re.compile(r"images([-.])idx3(?=-ubyte(\.gz)?$)")
 class MnistSource(Source):
     kind = "MNIST"
 
-    def __init__(self, name: str, store: Store, files: Sequence[File], options: BuildOptions) -> None:
+    def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)
         # torchvision keeps each file both compressed and not.
         by_split = {
