@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardwriter.loaders.io.coalesce import merge
 from shardwriter.loaders.plan.assign_ranks import steps_per_rank
 from shardwriter.loaders.plan.epoch_plan import Leg, Plan
 from shardwriter.loaders.plan.order import Grain, Order, batch_count
+from shardwriter.storage.coalesce import coalesce
 
 
 def steps_of(counts, grain, batch_size, legs, drop_last=False, seed=(0, 0)):
@@ -131,8 +131,8 @@ def test_merged_ranges_hold_every_member_within_the_budget(seed):
     order = chance.permutation(200)
     files, offsets, sizes = (np.arange(200) // 70)[order], (np.cumsum(sizes + gaps) - sizes)[order], sizes[order]
     waste = int(chance.integers(0, 2_000_000))
-    ranges = merge(files, offsets, sizes, 50_000, waste)
-    of = ranges.of_member
+    ranges = coalesce(files, offsets, sizes, 50_000, waste)
+    of = ranges.of_part
     assert (ranges.files[of] == files).all()
     assert (ranges.offsets[of] <= offsets).all()
     assert (offsets + sizes <= (ranges.offsets + ranges.sizes)[of]).all()

@@ -11,11 +11,11 @@ import numpy as np
 
 from shardwriter.errors import StorageError
 from shardwriter.format.checksum import checksum
-from shardwriter.loaders.io.coalesce import Ranges, merge
 from shardwriter.loaders.io.descriptors import Descriptor, kept_open
 from shardwriter.loaders.io.disk_cache import Cache
 from shardwriter.loaders.io.downloader import Link
 from shardwriter.storage import LocalStore, Store
+from shardwriter.storage.coalesce import Ranges, coalesce
 
 _CACHE_PROBES = 16
 OVERDRAFT = 1.1  # a rank downloads at most this many times the stored size of its samples
@@ -38,7 +38,7 @@ class Spans(NamedTuple):
 
 def _merged(spans: Spans | Ranges, stored_bytes: float, widest_gap: int) -> Ranges:
     waste = OVERDRAFT * stored_bytes - spans.sizes.sum()
-    return merge(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
+    return coalesce(spans.files, spans.offsets, spans.sizes, widest_gap, waste)
 
 
 class Fetch(Protocol):
@@ -118,11 +118,11 @@ class RangeFetch:
     ) -> None:
         self._files, self._spans, self._link, self._cache = files, spans, link, cache
         ranges = self._ranges = _merged(spans, stored_bytes, link.always)
-        self._within = spans.offsets - ranges.offsets[ranges.of_member]
-        self._by_range = np.argsort(ranges.of_member, kind="stable")
-        self._bounds = np.searchsorted(ranges.of_member[self._by_range], np.arange(len(ranges.sizes) + 1))
-        run_of_range = _merged(ranges, stored_bytes, link.at_most).of_member
-        self._run_of = run_of_range[ranges.of_member]
+        self._within = spans.offsets - ranges.offsets[ranges.of_part]
+        self._by_range = np.argsort(ranges.of_part, kind="stable")
+        self._bounds = np.searchsorted(ranges.of_part[self._by_range], np.arange(len(ranges.sizes) + 1))
+        run_of_range = _merged(ranges, stored_bytes, link.at_most).of_part
+        self._run_of = run_of_range[ranges.of_part]
         runs, first_needed = np.unique(self._run_of, return_index=True)
         starts = np.searchsorted(run_of_range, np.arange(len(runs) + 1)).tolist()
         self._downloads: dict[int, Future[dict[int, bytes]]] = {
@@ -135,7 +135,7 @@ class RangeFetch:
             if not download.done():
                 self._link.note_wait()
             held |= download.result()
-        spans = (array[members].tolist() for array in (self._ranges.of_member, self._within, self._spans.sizes))
+        spans = (array[members].tolist() for array in (self._ranges.of_part, self._within, self._spans.sizes))
         return [held[number][start : start + size] for number, start, size in zip(*spans)]
 
     def _download(self, numbers: range) -> dict[int, bytes]:

@@ -7,6 +7,7 @@ from typing import Any
 import xxhash
 
 from shardwriter.errors import DamagedError
+from shardwriter.storage.retry import reread
 
 checksum = xxhash.xxh3_64_intdigest
 RunningChecksum = xxhash.xxh3_64
@@ -22,12 +23,10 @@ def fingerprint(value: Any) -> str:
 def read_checked(
     read: Callable[[], bytes], expected: int, what: str, forget: Callable[[], None] = lambda: None
 ) -> bytes:
-    for _ in range(_READS):
-        data = read()
-        if checksum(data) == expected:
-            return data
-        forget()
-    raise DamagedError(f"{what} is damaged: its checksum is not the one that was written")
+    data, sound = reread(read, lambda data: checksum(data) == expected, _READS, forget)
+    if not sound:
+        raise DamagedError(f"{what} is damaged: its checksum is not the one that was written")
+    return data
 
 
 def sealed(data: bytes) -> bytes:

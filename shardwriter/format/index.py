@@ -1,7 +1,14 @@
-"""A shard's index: a row per sample with its key, its facts, and where each member lies."""
+"""A shard's index: a row per sample with its key, its facts, and where each of its members lies in the tar.
+
+The rows are one structured numpy array. Besides the key and the facts, it has a column for each metadata key that a
+filter can test, and three for each member: its offset, its size and its checksum. A member that a sample lacks has
+the size 0.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -10,36 +17,50 @@ from shardwriter.format.names import index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import Facts, Sample
 from shardwriter.storage import Store
+from shardwriter.storage.coalesce import Cover
 
-NEAR_BYTES = 16 << 10  # Members with no more than this between them are read in one go.
+MOST_GAP_BYTES = 16 << 10  # A sample's members are read in one go if no more than this lies between them in all.
 
 
-def member_columns(member: str) -> tuple[str, str, str]:
-    return f"offset:{member}", f"size:{member}", f"checksum:{member}"
+class MemberColumns(NamedTuple):
+    """The names of the columns that describe one member."""
+
+    offset: str
+    size: str
+    checksum: str
+
+
+@lru_cache(maxsize=1024)
+def member_columns(member: str) -> MemberColumns:
+    return MemberColumns(f"offset:{member}", f"size:{member}", f"checksum:{member}")
 
 
 def row_type(members: Sequence[str], key_bytes: int, metadata: Iterable[str]) -> np.dtype:
+    """The type of an index's rows. `metadata` names columns, of which a "string:" one holds hashes of texts."""
     columns = [("key", f"S{key_bytes}")]
     columns += [(name, "<i8" if name == "label" else "<i4") for name in Facts._fields]
     columns += [(name, "<u8" if name.startswith("string:") else "<f8") for name in metadata]
     for member in members:
-        columns += zip(member_columns(member), ("<i8", "<u4", "<u8"))
+        names = member_columns(member)
+        columns += [(names.offset, "<i8"), (names.size, "<u4"), (names.checksum, "<u8")]
     return np.dtype(columns)
 
 
 def read_member(store: Store, shard: str, key: str, member: str, offset: int, size: int, expected: int) -> bytes:
+    """One member's bytes, or a DamagedError that names it if they never have the checksum `expected`."""
     what = f"{member} of sample {key} in {store.describe(shard)}"
     return read_checked(lambda: store.read_range(shard, offset, size), expected, what, lambda: store.forget(shard))
 
 
 def read_index_bytes(store: Store, shard: str, expected: int) -> bytes:
+    """The index file of the shard of this name, which must have the checksum `expected`."""
     name = index_name(shard)
     return read_checked(lambda: store.read(name), expected, store.describe(name))
 
 
 @dataclass(frozen=True)
 class Index:
-    shard: str
+    shard: str  # the tar's name
     members: Sequence[str]
     rows: np.ndarray
 
@@ -47,30 +68,48 @@ class Index:
         return pack({"members": self.members, "rows": self.rows})
 
     @classmethod
-    def read(cls, store: Store, shard: str, expected: int) -> "Index":
-        return cls.from_bytes(shard, read_index_bytes(store, shard, expected))
-
-    @classmethod
-    def from_bytes(cls, shard: str, data: bytes) -> "Index":
+    def from_bytes(cls, shard: str, data: bytes) -> Self:
         stored = unpack(data)
         return cls(shard, stored["members"], stored["rows"])
 
+    @classmethod
+    def read(cls, store: Store, shard: str, expected: int) -> Self:
+        return cls.from_bytes(shard, read_index_bytes(store, shard, expected))
+
+    def keys(self) -> list[str]:
+        return [key.decode() for key in self.rows["key"].tolist()]
+
+    def offsets(self, member: str) -> np.ndarray:
+        return self.rows[member_columns(member).offset]
+
+    def sizes(self, member: str) -> np.ndarray:
+        return self.rows[member_columns(member).size]
+
+    def checksums(self, member: str) -> np.ndarray:
+        return self.rows[member_columns(member).checksum]
+
     def only(self, position: int) -> "Index":
+        """An index of one row, which is cheap to keep or to send to another process."""
         return Index(self.shard, self.members, self.rows[position : position + 1].copy())
 
     def read_sample(self, store: Store, position: int, members: Sequence[str] | None = None) -> Sample:
+        """The sample in this row, with these members or all. Their bytes are checked."""
+        if members is None:
+            members = self.members
         row = dict(zip(self.rows.dtype.names or (), self.rows[position].item()))
         key = row["key"].decode()
-        spans = {
-            one: [row[name] for name in member_columns(one)] for one in (self.members if members is None else members)
-        }
-        start = min((offset for offset, size, _ in spans.values() if size), default=0)
-        length = max((offset + size - start for offset, size, _ in spans.values() if size), default=0)
-        near = length - sum(size for _, size, _ in spans.values()) <= NEAR_BYTES
-        together, data = store.read_range(self.shard, start, length) if near and length else b"", {}
-        for member, (offset, size, expected) in spans.items():
-            data[member] = together[offset - start : offset - start + size]
-            if checksum(data[member]) != expected:
-                data[member] = read_member(store, self.shard, key, member, offset, size, expected)
-        columns = {name: value for name, value in row.items() if name.startswith(("number:", "string:"))}
-        return Sample(key, Facts(*map(row.__getitem__, Facts._fields)), data, columns)
+        columns = [member_columns(member) for member in members]
+
+        cover = Cover.of([(row[names.offset], row[names.size]) for names in columns])
+        together = b""
+        if cover.size and cover.gap_bytes <= MOST_GAP_BYTES:
+            together = store.read_range(self.shard, cover.offset, cover.size)
+
+        contents = {}
+        for member, names, data in zip(members, columns, cover.split(together)):
+            expected = row[names.checksum]
+            if checksum(data) != expected:  # It is damaged, or lies too far from the others to have been read.
+                data = read_member(store, self.shard, key, member, row[names.offset], row[names.size], expected)
+            contents[member] = data
+        metadata = {name: value for name, value in row.items() if name.startswith(("number:", "string:"))}
+        return Sample(key, Facts(*[row[name] for name in Facts._fields]), contents, metadata)
