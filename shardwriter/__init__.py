@@ -31,6 +31,7 @@ __all__ = [
     "info",
     "preview",
     "verify",
+    "webdataset",
 ]
 __version__ = "0.1.0"
 
@@ -41,12 +42,14 @@ if TYPE_CHECKING:
     from shardwriter.api.commands import Verification, export, index, info, preview, verify
     from shardwriter.building.planning.dry_run import DryRun
     from shardwriter.format.manifest import Changes, Manifest
+    from shardwriter.webdataset_pipeline import webdataset
 else:
     _NAMES_BY_MODULE = {
         "shardwriter.api.build": ("build",),
         "shardwriter.api.commands": ("Verification", "export", "index", "info", "preview", "verify"),
         "shardwriter.building.planning.dry_run": ("DryRun",),
         "shardwriter.format.manifest": ("Changes", "Manifest"),
+        "shardwriter.webdataset_pipeline": ("webdataset",),
     }
 
     def __getattr__(name):

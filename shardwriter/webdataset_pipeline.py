@@ -1,0 +1,167 @@
+"""`shardwriter.webdataset`: a dataset as a pipeline of the webdataset library, for code that is written for that.
+
+The pipeline is the library's own `WebDataset`, made from the list of live shards. Only the stage that opens a shard is
+ours. The library's takes a path for a URL, and reaches a bucket through a shell command that knows nothing of
+`storage_options`. Ours travels with the pipeline into a DataLoader's workers, so nothing has to be registered.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TypedDict, Unpack
+
+import webdataset as wds
+from webdataset.tariterators import group_by_keys, tar_file_expander
+
+from shardwriter.errors import NotFoundError, OptionError
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.storage import LocalStore, Location
+
+Handler = Callable[[Exception], bool]
+ShardSplitter = Callable[[Iterator[dict[str, str]]], Iterable[dict[str, str]]]
+
+_READ_BYTES = 8 << 20  # at a time, which on a remote store is one request
+_CACHED_PREFIX = "shardwriter-"
+
+
+class WebDatasetKeywords(TypedDict, total=False):
+    """The keywords of `webdataset.WebDataset`. Its older releases lack `seed`, `workersplitter` and `empty_check`."""
+
+    shardshuffle: int | None
+    detshuffle: bool
+    seed: int | None
+    resampled: bool
+    nodesplitter: ShardSplitter | None
+    workersplitter: ShardSplitter | None
+    handler: Handler
+    select_files: Callable[[str], bool] | None
+    rename_files: Callable[[str], str] | None
+    empty_check: bool
+    cache_dir: str | os.PathLike[str] | None
+    cache_size: int
+
+
+def webdataset(
+    dataset: Location,
+    *,
+    index: Location | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **keywords: Unpack[WebDatasetKeywords],
+) -> wds.WebDataset:
+    """Read a dataset with the webdataset library, as in `webdataset("out/").shuffle(1000).decode("pil")`.
+
+    Samples come as the tars hold them, with a key for each member, such as "jpg", "txt" and "latent.npy". What `Loader`
+    adds is left out: buckets, repeats, checksums, resuming, and the same number of steps on every rank.
+
+    Args:
+        dataset: The dataset's folder, as a path or an fsspec URL. It may also hold shards that `index` has indexed.
+        index: The folder that holds the index, if that is kept apart from read-only shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+        **keywords: Passed on to `webdataset.WebDataset`, such as `shardshuffle`, `resampled`, `handler` and
+            `cache_dir`. Two defaults differ from the library's: `shardshuffle` is False, and `nodesplitter` is
+            `split_by_node`, so that each rank takes shards of its own.
+
+    Returns:
+        A `webdataset.WebDataset` over the shards that the dataset has now.
+    """
+    shards = _ShardOpener(
+        StoredDataset.open(dataset, storage_options, index),
+        keywords.get("handler", wds.reraise_exception),
+        _cache_from(keywords),
+    )
+    defaults: WebDatasetKeywords = {"shardshuffle": False, "nodesplitter": wds.split_by_node}
+    pipeline = wds.WebDataset(shards.urls, **defaults | keywords)
+    _replace_opener(pipeline.pipeline, shards, keywords)
+    return pipeline
+
+
+def _replace_opener(stages: list[Any], opener: "_ShardOpener", keywords: WebDatasetKeywords) -> None:
+    for position, stage in enumerate(stages):
+        if type(stage).__name__ in ("StreamingOpen", "FileCache"):  # By name, since older releases have neither.
+            stages[position] = opener
+            return
+    # In those releases, the last stage opens the shards, reads their members and groups them into samples.
+    read_members = wds.pipelinefilter(tar_file_expander)(
+        handler=opener.handler, select_files=keywords.get("select_files"), rename_files=keywords.get("rename_files")
+    )
+    stages[-1:] = [opener, read_members, wds.pipelinefilter(group_by_keys)(handler=opener.handler)]
+
+
+class _ShardCache:
+    """Whole shards on a local disk, named by their checksums.
+
+    The library's cache goes by the file's name, and every dataset has a shard-000000.tar."""
+
+    def __init__(self, folder: str | os.PathLike[str], most_bytes: int | None) -> None:
+        self._folder = LocalStore(os.fspath(folder))
+        self._most_bytes = most_bytes
+
+    def open(self, checksum: int, download: Callable[[], IO[bytes]]) -> IO[bytes]:
+        name = f"{_CACHED_PREFIX}{checksum:016x}.tar"
+        while True:  # Another worker may make room at any moment, and delete this shard.
+            with suppress(NotFoundError):
+                return self._folder.open(name, _READ_BYTES)
+            self._make_room()
+            with download() as shard:
+                self._folder.write_with(name, lambda copy: shutil.copyfileobj(shard, copy, _READ_BYTES))
+
+    def _make_room(self) -> None:
+        """Delete the oldest shards. As with the library's cache, the next download may then pass the limit."""
+        if self._most_bytes is None:
+            return
+        paths = Path(self._folder.root).glob(f"{_CACHED_PREFIX}*.tar")
+        files = [file for path in paths if (file := self._folder.stat(path.name))]
+        total = 0
+        for file in sorted(files, key=lambda file: file.ctime, reverse=True):
+            total += file.size
+            if total > self._most_bytes:
+                self._folder.delete(file.name)
+
+
+def _cache_from(keywords: WebDatasetKeywords) -> _ShardCache | None:
+    """The library's rules: its environment variables come first, a size of -1 is no limit, and 0 is no cache."""
+    folder = os.environ.get("WDS_CACHE", keywords.get("cache_dir"))
+    size = int(os.environ.get("WDS_CACHE_SIZE", keywords.get("cache_size", -1)))
+    if folder is None or size == 0:
+        return None
+    if not os.path.isdir(os.path.expanduser(folder)):
+        raise OptionError(f"cache_dir={os.fspath(folder)!r} is not a folder: create it first")
+    return _ShardCache(folder, size if size > 0 else None)
+
+
+class _ShardOpener:
+    """The stage that turns each `{"url": ...}` into `{"url": ..., "stream": ...}`."""
+
+    def __init__(self, dataset: StoredDataset, handler: Handler, cache: _ShardCache | None) -> None:
+        self._dataset = dataset
+        self.handler = handler
+        self._cache = cache if dataset.shards.remote else None
+        self.urls = [dataset.shards.describe(dataset.table.name(shard)) for shard in range(dataset.manifest.shards)]
+        self._shard_at = {url: shard for shard, url in enumerate(self.urls)}
+
+    def __call__(self, shards: Iterable[Mapping[str, str]]) -> Iterator[dict[str, Any]]:
+        for shard in shards:
+            try:
+                stream = self._open(self._shard_at[shard["url"]])
+            except Exception as error:
+                # A handler raises, or says whether to go on with the next shard.
+                if self.handler(error):
+                    continue
+                return
+            with stream:
+                yield {"url": shard["url"], "stream": stream}
+
+    def _open(self, shard: int) -> IO[bytes]:
+        store, table = self._dataset.shards, self._dataset.table
+
+        def open_stored() -> IO[bytes]:
+            return store.open(table.name(shard), _READ_BYTES)
+
+        try:
+            if self._cache is None:
+                return open_stored()
+            return self._cache.open(int(table.shards["checksum"][shard]), open_stored)
+        except NotFoundError as error:
+            raise self._dataset.explain(error) from error

@@ -1,0 +1,121 @@
+"""`shardwriter.webdataset` with the real library. The last test runs the others again on its oldest release."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import webdataset as wds
+from helpers import build, jpeg, members, photo_folder, tarred, write
+from servers import S3_KEY, S3_SECRET, Server
+from torch.utils.data import DataLoader
+
+import shardwriter
+from shardwriter.errors import DatasetError, OptionError
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """12 samples in 4 shards, in a folder whose name a shell or a URL parser would take apart."""
+    source, folder = photo_folder(tmp_path / "photos", 12), tmp_path / "my {1..2} sets #1" / "out"
+    build(source, folder, size=16, shard_samples=3)
+    return folder
+
+
+def keys(samples):
+    return [sample["__key__"] for sample in samples]
+
+
+def test_it_is_a_stock_pipeline_over_the_live_shards(dataset, tmp_path):
+    first = (dataset / "shard-000000.tar").read_bytes()
+    build(write(tmp_path / "photos", {f"{n:03d}.txt": f"edited {n}" for n in range(12)}), dataset, update=True)
+    expected = members(dataset)
+    (dataset / "shard-000000.tar").write_bytes(first)  # as a killed update leaves it
+
+    pipeline = shardwriter.webdataset(dataset)
+    assert type(pipeline) is wds.WebDataset
+    assert [(one["__key__"], one["jpg"]) for one in pipeline] == [(key, one["jpg"]) for key, one in expected.items()]
+    pairs = list(pipeline.shuffle(5).decode("pil").to_tuple("jpg", "txt"))
+    assert sorted((image.size, text) for image, text in pairs) == sorted(((16, 16), f"edited {n}") for n in range(12))
+
+
+def test_the_librarys_keywords_are_passed_on(dataset):
+    texts = shardwriter.webdataset(dataset, select_files=lambda name: name.endswith(".txt"), shardshuffle=4)
+    assert sorted(keys(texts)) == sorted(members(dataset))
+    assert not any("jpg" in sample for sample in texts)
+    assert len(keys(shardwriter.webdataset(dataset, resampled=True).slice(40))) == 40
+    with pytest.raises(TypeError, match="shardshufle"):
+        shardwriter.webdataset(dataset, shardshufle=4)
+
+
+def test_a_missing_shard_goes_to_the_handler_and_an_update_is_named(dataset, tmp_path):
+    strict, lenient = shardwriter.webdataset(dataset), shardwriter.webdataset(dataset, handler=wds.ignore_and_continue)
+    build(write(tmp_path / "photos", {"000.txt": "edited"}), dataset, update=True)
+    assert len(keys(lenient)) == 9
+    with pytest.raises(DatasetError, match="was updated while it was being read"):
+        keys(strict)
+
+
+def test_ranks_take_shards_of_their_own(dataset, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    by_rank = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        by_rank.append(keys(shardwriter.webdataset(dataset)))
+    assert list(map(len, by_rank)) == [6, 6]
+    assert sorted(by_rank[0] + by_rank[1]) == sorted(members(dataset))
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_a_bucket_with_storage_options_in_a_dataloaders_workers(dataset, s3, monkeypatch, start):
+    url = f"{s3.url}/my {{1..2}} sets"
+    for file in dataset.glob("*.*"):
+        s3.fs.pipe_file(f"{url}/{file.name}", file.read_bytes())
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not the secret")
+    options = {"key": S3_KEY, "secret": S3_SECRET, "endpoint_url": f"http://127.0.0.1:{s3.port}"}
+    pipeline = shardwriter.webdataset(url, storage_options=options).decode("rgb8").to_tuple("__key__", "jpg")
+    batches = list(DataLoader(pipeline, batch_size=3, num_workers=2, multiprocessing_context=start))
+    assert sorted(key for batch_keys, _ in batches for key in batch_keys) == sorted(members(dataset))
+    assert {images.shape for _, images in batches} == {(3, 16, 16, 3)}
+
+
+@pytest.mark.parametrize("index_apart", [False, True])
+def test_indexed_shards_of_other_people(cli, tmp_path, index_apart):
+    shards = {f"{name}.tar": tarred({f"{name[-1]}.jpg": jpeg(0)}) for name in ("train/part {a,b}", "train/x", "val/y")}
+    folder, index = write(tmp_path / "theirs", shards), tmp_path / "index" if index_apart else None
+    assert cli("index", folder, *(["--index", index] if index else [])).status == 0
+    assert keys(shardwriter.webdataset(folder, index=index)) == ["}", "x"]
+
+
+def test_the_cache_keeps_datasets_apart_and_to_its_size(tmp_path):
+    served, cache = tmp_path / "served", tmp_path / "cache"
+    for start, name in enumerate("ab"):
+        build(photo_folder(tmp_path / name, 4, start), served / name, size=16, shard_samples=1)
+    expected = {name: list(members(served / name)) for name in "ab"}
+    with Server(served) as server:
+        with pytest.raises(OptionError, match="create it first"):
+            shardwriter.webdataset(f"{server.url}/a", cache_dir=cache)
+        write(cache, {"mine.tar": b"not ours to delete"})
+        assert keys(shardwriter.webdataset(f"{server.url}/a", cache_dir=cache, cache_size=1)) == expected["a"]
+        assert len(list(cache.iterdir())) == 2
+        assert (cache / "mine.tar").exists()
+
+        pipelines = {name: shardwriter.webdataset(f"{server.url}/{name}", cache_dir=cache) for name in "ab"}
+        assert {name: keys(pipeline) for name, pipeline in pipelines.items()} == expected
+        shutil.rmtree(served)
+        assert {name: keys(pipeline) for name, pipeline in pipelines.items()} == expected
+
+
+def test_on_the_oldest_release_that_we_allow(tmp_path, request):
+    project = tomllib.loads(Path(__file__).parent.with_name("pyproject.toml").read_text())["project"]
+    oldest = re.search(r"webdataset>=([\d.]+)", " ".join(project["dependencies"]))[1]
+    install = ["pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site", f"webdataset=={oldest}"]
+    subprocess.run([sys.executable, "-m", *install], check=True)
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", f"not {request.node.name}"]
+    command += ["--basetemp", tmp_path / "inner"]
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, capture_output=True)
+    assert result.returncode == 0, result.stdout.decode()[-3000:]
