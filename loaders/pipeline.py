@@ -43,7 +43,7 @@ class Feed:
 
         self.schema = Schema(self.datasets, config.fields, self.view.any_size)
         if self.selection.geometry:
-            self.schema.refuse(self.schema.latents, "size= or buckets=", "which has the stored size")
+            self.schema.refuse_spatial("size= or buckets=", "which has the stored size")
         steps = [as_transform(one) for one in config.transforms]
         for transform in steps:
             transform.check(self.schema)

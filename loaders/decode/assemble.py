@@ -1,4 +1,8 @@
-"""From checked bytes to a batch: decode each field, run the transforms, hand over tensors."""
+"""From checked bytes to a batch: decode each field, run the transforms, and hand over tensors.
+
+The `Assembler` says which members the reader must fetch, and turns what was fetched into a batch. It keeps nothing
+from one batch to the next except spare memory, so any thread or worker process can assemble any batch.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,27 +11,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.format.fields import CONDITIONING, field_of
+from shardwriter.format.fields import SIZE_FIELDS, Field, Origin, field_of
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, gunzipped
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import user_metadata
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.decode import columns
-from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.buffers import Buffers
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Choices, Transform
 
-_FROM_INDEX = ("label", "label_name", *CONDITIONING)
+_Json = dict[str, Any]  # a sample's parsed json member
 
 
 class Raw(NamedTuple):
-    """All that a batch is made from. It can be sent to another process."""
+    """All that a batch is made from, with an entry for each sample. It can be sent to another process."""
 
-    rows: np.ndarray
-    members: Mapping[str, list[bytes]]  # by field
-    datasets: np.ndarray
+    rows: np.ndarray  # from the indexes
+    members: Mapping[str, list[bytes]]  # under the names in `Assembler.reads`
+    datasets: np.ndarray  # which dataset of a mix each sample is from
     choices: Choices
     seeds: np.ndarray
     padding: np.ndarray
@@ -41,117 +45,134 @@ class Assembler:
         geometry: Geometry | None,
         manifests: Sequence[Manifest],
     ) -> None:
-        self.transforms, self._geometry = transforms, geometry
+        self.transforms = transforms
+        self.flipped_fields = schema.flipped_fields
         self.buffers = Buffers()
-        self._loaded, self._helpers = schema.loaded, schema.helpers
-        self._picture_names = schema.picture_names
-        self._pictures = [name for name in schema.loaded if name in schema.picture_names]
-        self._suffixes = {
-            field: member.rpartition(".")[2]
-            for field, member in schema.members[0].items()
-            if member not in ("txt", "cls", "json")  # a field of such a name is metadata
-        }
-        self._empty_caption, self._picks_caption = schema.empty_caption, schema.picks_caption
-        self._promised = set(schema.asked) - set(schema.stored)
+        self._geometry = geometry
+        self._spec = schema.spec()
+        self._missing = schema.missing
         self._class_names = [manifest.class_names for manifest in manifests]
+
+        loaded = self._spec.loaded.values()
+        self._pictures = [field.name for field in loaded if field.is_picture]
+        self._other_fields = [field for field in loaded if not field.is_picture and field.name not in SIZE_FIELDS]
+        self._reads_metadata = any(_is_user_metadata(field) for field in loaded)
+
+        # For each dataset of other people's shards, how its members are read.
         self._indexed = [Indexed(manifest) if manifest.foreign else None for manifest in manifests]
         self._any_foreign = any(self._indexed)
-        self._describing = [one for one in DESCRIBING_MEMBERS if any(one in some.members for some in manifests)]
-        self._gzipped = {field_of(member) for one in self._indexed if one for member in one.gzipped}
-        self.flipped_fields, self._spatial = schema.flipped_fields, schema.latents
-        self.reads = list(dict.fromkeys(member for name in self._loaded for member in self._members_for(name)))
-        self._reads_metadata = any(
-            name not in ("caption", "captions", "source") and "json" in self._members_for(name) for name in self._loaded
-        )
+        self._gzipped = {field_of(member) for indexed in self._indexed if indexed for member in indexed.gzipped}
+        stored_members = {member for manifest in manifests for member in manifest.members}
+        self._foreign_caption_members = [member for member in DESCRIBING_MEMBERS if member in stored_members]
 
-    def _members_for(self, name: str) -> list[str]:
-        if name in _FROM_INDEX:
+        self._picks_caption = schema.picks_caption
+        # Our txt member holds the first caption, and reading that saves parsing the JSON.
+        self._caption_from_txt = not self._picks_caption and not self._any_foreign
+
+        # What the reader must fetch. A field with a member of its own goes by the field's name, because that member
+        # may have another suffix in each dataset.
+        self.reads = list(dict.fromkeys(name for field in loaded for name in self._reads_for(field)))
+
+    def _reads_for(self, field: Field) -> list[str]:
+        if field.origin is Origin.INDEX:
             return []
-        if name in ("caption", "captions") and self._any_foreign:
-            return self._describing
-        if name == "caption" and not self._picks_caption:
+        if field.origin is Origin.MEMBER:
+            return [field.name]
+        if field.origin is Origin.CAPTIONS and self._any_foreign:
+            return self._foreign_caption_members
+        if field.name == "caption" and self._caption_from_txt:
             return ["txt"]
-        if name in ("caption", "captions"):
-            return ["json"]
-        return [name] if name in self._suffixes and name != "source" else ["json"]
+        return ["json"]
 
     def __call__(self, raw: Raw) -> dict[str, Any]:
-        keys = [key.decode() for key in raw.rows["key"].tolist()]
-        fields = {"key": keys, "padding": raw.padding}
-        batch = Batch(
-            fields,
-            raw.rows,
-            self._loaded,
-            self._picture_names,
-            self._helpers,
-            self._spatial,
-            self._empty_caption,
-            self.buffers,
-        )
-        if self._gzipped:
-            raw = self._unpacked(raw)
-        described = self._described(raw, keys)
-        pictures = self._pictures
-        if pictures or self._geometry:
-            foreign = [self._indexed[which] is not None for which in raw.datasets.tolist()]
-            columns.load_pictures(
-                batch, {name: raw.members[name] for name in pictures}, raw.rows, foreign, self._geometry
-            )
-        for name in self._loaded:
-            if name not in pictures and name not in CONDITIONING:
-                batch.fields[name] = self._column(batch, name, raw, described)
+        batch = self._decode(raw)
         for number, transform in enumerate(self.transforms):
             transform.apply(batch, Draws(raw.seeds).fork(number))
-        for name in self._promised - batch.fields.keys():
-            raise OptionError(f"the dataset has no field {name!r}, and no transform has added it")
+        for name in self._missing:
+            if name not in batch.fields:
+                raise OptionError(f"the dataset has no field {name!r}, and no transform has added it")
         return batch.finish()
 
-    def _column(self, batch: Batch, name: str, raw: Raw, described: list[dict[str, Any]]) -> Any:
+    def _decode(self, raw: Raw) -> Batch:
+        keys = [key.decode() for key in raw.rows["key"].tolist()]
+        batch = Batch({"key": keys, "padding": raw.padding}, raw.rows, self._spec, self.buffers)
+        if self._gzipped:
+            raw = self._gunzipped(raw)
+        parsed = self._parse_json(raw, keys)
+        # A geometry changes the size fields, even if no picture is loaded.
+        if self._pictures or self._geometry:
+            foreign = [self._indexed[dataset] is not None for dataset in raw.datasets.tolist()]
+            members = {name: raw.members[name] for name in self._pictures}
+            columns.load_pictures(batch, members, raw.rows, foreign, self._geometry)
+        for field in self._other_fields:
+            batch.fields[field.name] = self._column(batch, field, raw, parsed)
+        batch.load_size_fields()
+        return batch
+
+    def _column(self, batch: Batch, field: Field, raw: Raw, parsed: list[_Json]) -> Column:
+        name = field.name
+        if field.per_caption:
+            return columns.decode_caption_rows(name, raw.members[name], raw.choices)
+        if field.origin is Origin.MEMBER:
+            return columns.decode_members(batch, field, raw.members[name])
+        if field.origin is Origin.METADATA:
+            return [user_metadata(sample).get(name) for sample in parsed]
+
+        # What remains are the fields that every dataset describes its samples with.
         if name == "label":
             return raw.rows["label"].copy()
         if name == "label_name":
-            names = (self._class_names[which] for which in raw.datasets.tolist())
-            return [some[at] if 0 <= at < len(some) else "" for some, at in zip(names, raw.rows["label"].tolist())]
-        if name == "caption" and not self._picks_caption and not self._any_foreign:
+            return self._label_names(raw)
+        if name == "caption" and self._caption_from_txt:
             return list(map(bytes.decode, raw.members["txt"]))
         if name == "caption":
-            return [one["captions"][at] for one, at in zip(described, raw.choices.caption.tolist())]
-        if name in ("captions", "source"):
-            return [one[name] for one in described]
-        if name in self._empty_caption:
-            return columns.caption_rows(name, raw.members[name], raw.choices)
-        if name in self._suffixes:
-            return columns.members(batch, name, raw.members[name], self._suffixes[name])
-        metadata = [user_metadata(one) for one in described]
-        return metadata if name == "metadata" else [one.get(name) for one in metadata]
+            return [sample["captions"][chosen] for sample, chosen in zip(parsed, raw.choices.caption.tolist())]
+        if name == "metadata":
+            return [user_metadata(sample) for sample in parsed]
+        return [sample[name] for sample in parsed]  # captions or source
 
-    def _unpacked(self, raw: Raw) -> Raw:
+    def _label_names(self, raw: Raw) -> list[str]:
+        label_names = []
+        for dataset, label in zip(raw.datasets.tolist(), raw.rows["label"].tolist()):
+            names = self._class_names[dataset]
+            label_names.append(names[label] if 0 <= label < len(names) else "")
+        return label_names
+
+    def _gunzipped(self, raw: Raw) -> Raw:
         members = dict(raw.members)
-        for field in self._gzipped & members.keys():
-            members[field] = [gunzipped(data, field) for data in members[field]]
+        for name in self._gzipped & members.keys():
+            members[name] = [gunzipped(data, name) for data in members[name]]
         return raw._replace(members=members)
 
-    def _described(self, raw: Raw, keys: list[str]) -> list[dict[str, Any]]:
-        """Each sample's json member. Someone else's sample is given the shape of ours."""
+    def _parse_json(self, raw: Raw, keys: list[str]) -> list[_Json]:
+        """Each sample's json member, if any field needs it. Someone else's sample is given the shape of ours."""
         if not self._any_foreign:
-            return list(json.loads(b"[%b]" % b",".join(raw.members["json"]))) if "json" in raw.members else []
-        described = []
-        read = [member for member in DESCRIBING_MEMBERS if member in raw.members]
-        for at, which in enumerate(raw.datasets.tolist()):
-            members = {member: raw.members[member][at] for member in read}
-            if indexed := self._indexed[which]:
-                described.append(self._described_foreign(indexed, members, keys[at]))
+            if "json" not in raw.members:
+                return []
+            # Parsing all samples as one list costs less than a call for each.
+            return list(json.loads(b"[%b]" % b",".join(raw.members["json"])))
+        parsed = []
+        fetched = [member for member in DESCRIBING_MEMBERS if member in raw.members]
+        for at, dataset in enumerate(raw.datasets.tolist()):
+            members = {member: raw.members[member][at] for member in fetched}
+            if indexed := self._indexed[dataset]:
+                parsed.append(self._like_our_json(indexed, members, keys[at]))
             else:
-                described.append(json.loads(members.get("json", b"{}")))
-        return described
+                parsed.append(json.loads(members.get("json", b"{}")))
+        return parsed
 
-    def _described_foreign(self, indexed: Indexed, members: Mapping[str, bytes], key: str) -> dict[str, Any]:
-        """Only what is asked for, since parsing the JSON costs more than the rest."""
-        described: dict[str, Any] = {"source": key}
-        if self._picks_caption or "captions" in self._loaded:
-            described["captions"] = indexed.captions(members) or [""]
-        elif "caption" in self._loaded:
-            described["captions"] = [indexed.first_caption(members)]
+    def _like_our_json(self, indexed: Indexed, members: Mapping[str, bytes], key: str) -> _Json:
+        """It has only what is asked for, since parsing someone else's JSON costs more than all the rest."""
+        sample: _Json = {"source": key}
+        if self._picks_caption or "captions" in self._spec.loaded:
+            sample["captions"] = indexed.captions(members) or [""]
+        elif "caption" in self._spec.loaded:
+            sample["captions"] = [indexed.first_caption(members)]
         if self._reads_metadata:
-            described["metadata"] = indexed.record(members)
-        return described
+            sample["metadata"] = indexed.record(members)
+        return sample
+
+
+def _is_user_metadata(field: Field) -> bool:
+    """Whether the field is one key of the user's metadata, or all of it."""
+    return field.origin is Origin.METADATA or (field.origin is Origin.JSON_MEMBER and field.name == "metadata")

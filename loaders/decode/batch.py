@@ -1,132 +1,203 @@
-"""A batch while transforms work on it."""
+"""A batch while transforms work on it.
 
-from collections.abc import Mapping, Sequence
+Until the last transform has run, a batch holds numpy arrays and lists, and pictures have their channels last, as
+OpenCV and Pillow want them. `Batch.finish` turns that into the dict of tensors that the trainer gets, without copying
+what is already one array.
+"""
+
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import cv2
 import numpy as np
 import torch
 
 from shardwriter.errors import OptionError
-from shardwriter.format.fields import CONDITIONING
-from shardwriter.format.sample import COMPANIONS
-from shardwriter.imaging.geometry import Placement
+from shardwriter.format.fields import Field, Kind, Origin
+from shardwriter.imaging.buckets import Size
+from shardwriter.imaging.geometry import Crop, Placement
+from shardwriter.imaging.resize import resize
 from shardwriter.loaders.decode.buffers import Buffers
+from shardwriter.loaders.decode.schema import BatchSpec
 
-PICTURE_FIELDS = ("image", "hint", "low_res", *COMPANIONS)
+Column = np.ndarray | list[Any]
+"""One field of a batch, with an entry for each sample."""
+
+NUMERIC_KINDS = "biufc"  # the kinds of numpy's dtypes that torch has too
+_HORIZONTAL = 1  # in pairs of (height, width) and (top, left)
 
 
 class Batch:
-    """`fields` holds a numpy array or a list for each field, with an entry per sample.
+    """The samples of one batch, as `Transform.apply` gets them. The loader makes the trainer's dict from it.
 
-    A picture is height × width × channels. Whatever moves its pixels reports that through `place`
-    or `mirror`, so that the crop coordinates stay true.
+    Attributes:
+        fields: Each field by name, with an entry for each sample. It is a numpy array with the samples along its
+            first axis, or a list: of strings, say, or of arrays that may differ in shape. Code that goes through it
+            sample by sample works on both. A picture is height × width × channels, and uint8 until `ToFloat`.
+            A transform may change the values in place, replace a field or add one.
     """
 
-    def __init__(
-        self,
-        fields: dict[str, Any],
-        rows: np.ndarray,
-        loaded: Sequence[str],
-        picture_names: frozenset[str],
-        helpers: Sequence[str],
-        spatial: Sequence[str],
-        empty_caption: Mapping[str, np.ndarray],
-        buffers: Buffers,
-    ) -> None:
-        self.fields, self._rows, self._buffers = fields, rows, buffers
-        self.loaded = loaded  # the fields that come from the dataset
-        self.sizes = [name for name in loaded if name in CONDITIONING]
-        self.picture_names = picture_names
-        self.helpers = helpers  # fields that are here for a transform, and are not handed over
-        self.spatial = spatial  # cached fields that are laid out like the image, and cannot move with it
-        self.empty_caption = empty_caption
-        self.flipped = np.zeros(len(rows), bool)
-        self.names: dict[str, str] = {}  # what fields are called when they are handed over
+    def __init__(self, fields: dict[str, Any], rows: np.ndarray, spec: BatchSpec, buffers: Buffers) -> None:
+        self.fields = fields
+        self.spec = spec
+        self.empty_caption = spec.empty_caption  # A transform that changes a per-caption field replaces this too.
+        self.flipped = np.zeros(len(rows), bool)  # which samples have been mirrored
+        self.new_names: dict[str, str] = {}  # what fields are called when they are handed over
+        self._rows = rows
+        self._buffers = buffers
 
     def __len__(self) -> int:
         return len(self._rows)
 
+    def describe(self, name: str) -> Field:
+        """What kind of field has this name. One that nobody has announced counts as an array."""
+        return self.spec.possible.get(name) or Field(name, Kind.ARRAY, Origin.TRANSFORM)
+
     @property
     def pictures(self) -> list[str]:
-        """The fields that move with the image."""
-        return [name for name in self.fields if name in self.picture_names and name != "low_res"]
+        """The names of the image and of the pictures that move with it."""
+        return [name for name in self.all_pictures if not self.describe(name).own_size]
 
-    def require_bytes(self, user: object) -> None:
-        """What a function or a torchvision transform returns is only known now."""
+    @property
+    def all_pictures(self) -> list[str]:
+        """The names of all pictures, including those that have a size of their own, such as `low_res`."""
+        return [name for name in self.fields if name in self.spec.picture_names]
+
+    def image_sizes(self) -> list[Size]:
+        """The (width, height) that each sample's image has now."""
+        return [(image.shape[1], image.shape[0]) for image in self.fields["image"]]
+
+    def require_uint8(self, transform: object) -> None:
+        """Refuses pictures that a function or torchvision has converted, which `Schema` cannot know beforehand."""
         for name in self.pictures:
-            if (kind := self.fields[name][0].dtype) != np.uint8:
+            dtype = self.fields[name][0].dtype
+            if dtype != np.uint8:
                 raise OptionError(
-                    f"{user} works on uint8 pixels and got {kind}: put it before the transform that made those"
+                    f"{transform} works on uint8 pixels and got {dtype}: put it before the transform that made those"
                 )
 
-    def conditioning(self, name: str) -> np.ndarray:
-        return np.asarray(self._frame[name].clip(0))
-
-    def allocate(self, shapes: Sequence[tuple[int, ...]], dtype: type) -> Any:
-        """Room for a field: one array if the shapes agree, and a list of arrays if not."""
+    def allocate(self, shapes: Sequence[tuple[int, ...]], dtype: type[np.generic]) -> Column:
+        """Uninitialised room for a field, given each sample's shape: one array if they agree, and a list if not."""
         if len(set(shapes)) == 1:
             return self._buffers.empty((len(shapes), *shapes[0]), dtype)
         return [np.empty(shape, dtype) for shape in shapes]
 
-    @cached_property
-    def _frame(self) -> dict[str, np.ndarray]:
-        """As (height, width): the whole image at its present scale, and the part of it that is left.
+    def reframe(self, placements: Sequence[Placement], filter: str = "lanczos") -> None:
+        """Resizes and crops the pictures of each sample together, and updates `crop_top_left` and `target_size`.
 
-        The corner is negative where there is padding.
+        The transform must have called `Schema.will_reframe`.
+
+        Args:
+            placements: One for each sample, from `Placement.cut`, `Placement.centred` or `Placement.whole`.
+            filter: The resampling filter, as `Resize` takes it.
         """
-        columns = {
-            "original_size": ("original_height", "original_width"),
-            "resized": ("resized_height", "resized_width"),
-            "crop_top_left": ("crop_top", "crop_left"),
-            "target_size": ("height", "width"),
-        }
-        frame = {name: np.stack([self._rows[y], self._rows[x]], 1).astype(np.int64) for name, (y, x) in columns.items()}
-        padding = frame["target_size"] - frame["resized"]
-        return frame | {"crop_top_left": np.where(padding > 0, -(padding // 2), frame["crop_top_left"])}
-
-    def place(self, placements: Sequence[Placement]) -> None:
-        frame = self._frame
-        resized, corner, window, size = np.array(placements)[..., ::-1].swapaxes(0, 1)
-        scale = resized / frame["target_size"]
-        frame["resized"] = np.rint(frame["resized"] * scale).astype(np.int64)
-        frame["crop_top_left"] = (
-            np.rint(frame["crop_top_left"] * scale).astype(np.int64) + corner - (size - window) // 2
-        )
-        frame["target_size"] = size.copy()
+        for name in self.pictures:
+            pairs = zip(self.fields[name], placements, strict=True)
+            self.fields[name] = [_placed(pixels, placement, filter) for pixels, placement in pairs]
+        self.record_placements(placements)
 
     def mirror(self, flipped: np.ndarray) -> None:
-        frame = self._frame
-        right = frame["resized"][:, 1] - frame["target_size"][:, 1] - frame["crop_top_left"][:, 1]
-        frame["crop_top_left"][flipped, 1] = right[flipped]
+        """Mirrors the pictures and `crop_top_left` of the samples for which `flipped` is true.
+
+        The transform must have called `Schema.will_mirror`, and marked the same samples in `Choices.flipped`.
+        """
+        for name in self.all_pictures:
+            pictures = self.fields[name]
+            for at in np.flatnonzero(flipped).tolist():
+                # OpenCV drops the last axis of a picture with one channel.
+                pictures[at] = cv2.flip(pictures[at], 1).reshape(pictures[at].shape)
         self.flipped ^= flipped
+        if self.spec.size_fields:
+            self._crop.start[flipped, _HORIZONTAL] = self._crop.mirrored_start()[flipped, _HORIZONTAL]
+            self._update_crop_fields()
+
+    def record_placements(self, placements: Sequence[Placement]) -> None:
+        """Updates `crop_top_left` and `target_size` for pictures that have already been placed in this way."""
+        if not self.spec.size_fields:
+            return
+        # A placement has its pairs as (width, height), and a batch has them the other way round.
+        pairs = np.array(placements)[..., ::-1]
+        resized, corner, window, size = pairs.swapaxes(0, 1)
+        padding = (size - window) // 2
+        self._crop = self._crop.then(Crop(resized, corner - padding, size), _rounded)
+        self._update_crop_fields()
+
+    def load_size_fields(self) -> None:
+        """Fills in those of `original_size`, `crop_top_left` and `target_size` that are loaded, as they are stored."""
+        if "original_size" in self.spec.size_fields:
+            self.fields["original_size"] = self._stored_pairs("original_height", "original_width")
+        self._update_crop_fields()
+
+    def _update_crop_fields(self) -> None:
+        if "crop_top_left" in self.spec.size_fields:
+            self.fields["crop_top_left"] = self._crop.start.clip(0)  # Padding is not a crop.
+        if "target_size" in self.spec.size_fields:
+            self.fields["target_size"] = self._crop.length.copy()
+
+    @cached_property
+    def _crop(self) -> Crop[np.ndarray]:
+        """What is left of each original image. It starts as the build left it."""
+        whole = self._stored_pairs("resized_height", "resized_width")
+        corner = self._stored_pairs("crop_top", "crop_left")
+        size = self._stored_pairs("height", "width")
+        # An index has the corner 0 for a padded image, which lies in the middle of its canvas.
+        padding = (size - whole) // 2
+        return Crop(whole, np.where(size > whole, -padding, corner), size)
+
+    def _stored_pairs(self, vertical: str, horizontal: str) -> np.ndarray:
+        return np.stack([self._rows[vertical], self._rows[horizontal]], axis=1).astype(np.int64)
 
     def finish(self) -> dict[str, Any]:
-        fields = self.fields | {name: self.conditioning(name) for name in self.sizes}
-        names = [name for name in fields if name not in self.helpers]
-        handed = {
-            self.names.get(name, name): _handed_over(name, fields[name], name in self.picture_names) for name in names
-        }
-        if len(handed) < len(names):
-            raise OptionError(f"Rename would give two fields one name, with {self.names}")
-        return handed
+        """The dict that the trainer gets. The loader calls this after the last transform."""
+        finished = {}
+        for name, column in self.fields.items():
+            if name in self.spec.hidden:
+                continue
+            new_name = self.new_names.get(name, name)
+            if new_name in finished:
+                raise OptionError(f"Rename would give two fields one name, with {self.new_names}")
+            finished[new_name] = _for_trainer(name, column, name in self.spec.picture_names)
+        return finished
 
 
-def _handed_over(name: str, column: Any, is_picture: bool) -> Any:
-    if isinstance(column, list) and isinstance(
-        next((one for one in column if one is not None), None), np.ndarray | torch.Tensor
-    ):
-        if all(one is not None and one.shape == column[0].shape for one in column):
+def _placed(pixels: np.ndarray, placement: Placement, filter: str) -> np.ndarray:
+    """Cuts and resizes in one step, so that no pixel outside the window is computed."""
+    resized, (left, top), window, _ = placement
+    scale_x = pixels.shape[1] / resized[0]
+    scale_y = pixels.shape[0] / resized[1]
+    box = left * scale_x, top * scale_y, (left + window[0]) * scale_x, (top + window[1]) * scale_y
+    placed = resize(pixels, window, filter, box)
+    return placed if placed.flags.writeable else placed.copy()
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.rint(values), np.int64)
+
+
+def _for_trainer(name: str, column: Any, is_picture: bool) -> Any:
+    """Arrays of one shape become one tensor, and other arrays a list of tensors. Anything else stays as it is."""
+    if _is_list_of_arrays(column):
+        if all(value is not None and value.shape == column[0].shape for value in column):
             column = torch.stack(column) if isinstance(column[0], torch.Tensor) else np.stack(column)
         elif is_picture:
             raise OptionError(f"the {name}s of a batch differ in size: end the transforms with a crop or a resize")
         else:
-            return [_tensor(one) for one in column]
-    if isinstance(column, np.ndarray) and is_picture:
+            return [_as_tensor(value) for value in column]
+    if is_picture and isinstance(column, np.ndarray):
         return torch.from_numpy(column).permute(0, 3, 1, 2)
-    return _tensor(column)
+    return _as_tensor(column)
 
 
-def _tensor(value: Any) -> Any:
-    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.isnative
-    return torch.from_numpy(value) if numeric else value
+def _is_list_of_arrays(column: Any) -> bool:
+    """A sample that lacks the member has None there."""
+    if not isinstance(column, list):
+        return False
+    first = next((value for value in column if value is not None), None)
+    return isinstance(first, np.ndarray | torch.Tensor)
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS and value.dtype.isnative:
+        return torch.from_numpy(value)
+    return value

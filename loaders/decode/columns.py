@@ -1,121 +1,156 @@
-"""Decodes one field of a batch, straight into its final buffer where the samples agree in shape."""
+"""Decodes one field of a batch, straight into its final buffer where the samples agree in shape.
+
+A build has decoded every picture and checked every array that it stores. Other people's shards may hold anything, so
+a member that does not decode raises DamagedSample, which says which sample is to blame.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
 from itertools import repeat
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 
 from shardwriter.errors import OptionError, Rejected, one_line
-from shardwriter.format.npy import from_npy, read_header
+from shardwriter.format.fields import Field, Kind
+from shardwriter.format.npy import Header, from_npy, read_header
 from shardwriter.imaging import codec, jpeg, png
 from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture, fit_companion
-from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.transforms.transform import Choices
 
 _AS_STORED = Geometry()
-_COPIED_BYTES = 4096  # up to this size, copying an array costs less than making a view of it
+_COPIED_BYTES = 4096  # Up to this size, copying an array costs less than making a view of it.
 _UNREADABLE = (Rejected, ValueError, RecursionError)
+# An npy file starts with ten bytes, of which the last two give the length of the rest of its header.
+_NPY_PREFIX, _NPY_LENGTH_LOW, _NPY_LENGTH_HIGH = 10, 8, 9
 
 
 def load_pictures(
     batch: Batch,
-    data: Mapping[str, Sequence[bytes]],
+    members: Mapping[str, Sequence[bytes]],
     rows: np.ndarray,
     foreign: Sequence[bool],
     geometry: Geometry | None,
 ) -> None:
-    stored = list(zip(rows["width"].tolist(), rows["height"].tolist()))
-    placements = [geometry.place(size) if geometry else Placement.whole(size) for size in stored]
-    for name, members in data.items():
-        shapes = [(*placement.size[::-1], 1 if name == "mask" else 3) for placement in placements]
-        pixels = batch.allocate(shapes, np.uint8)
-        for at, (member, placement) in enumerate(zip(members, placements)):
+    """Adds each picture field of `members` to the batch, fitted to the loader's `geometry` if it has one.
+
+    `foreign` says which samples come from other people's shards.
+    """
+    stored_sizes = list(zip(rows["width"].tolist(), rows["height"].tolist()))
+    placements = [geometry.place(size) if geometry else Placement.whole(size) for size in stored_sizes]
+    for name, files in members.items():
+        channels = 1 if batch.describe(name).is_mask else 3
+        pixels = batch.allocate([(height, width, channels) for *_, (width, height) in placements], np.uint8)
+        for at, (file, size, placement) in enumerate(zip(files, stored_sizes, placements)):
             try:
-                if placement == Placement.whole(stored[at]) and _is_ready(name, member, stored[at], foreign[at]):
-                    codec.decode_into(member, pixels[at])
-                elif name == "image":
-                    codec.copy_into(Picture(member).render(placement, geometry or _AS_STORED), pixels[at])
+                if placement == Placement.whole(size) and _needs_only_decoding(name, file, size, foreign[at]):
+                    codec.decode_into(file, pixels[at])
                 else:
-                    fitted = fit_companion(name, Picture(member), stored[at], placement, geometry or _AS_STORED)
-                    codec.copy_into(fitted, pixels[at])
-            except Rejected as error:  # only where no build has decoded the picture
-                key = batch.fields["key"][at]
-                problem = f"is unusable ({error})" if member else "is not there; fields= can leave it out"
-                raise DamagedSample(f"the {name} of sample {key} {problem}", at, key) from error
+                    codec.copy_into(_fitted(name, file, size, placement, geometry or _AS_STORED), pixels[at])
+            except Rejected as error:
+                problem = f"is unusable ({error})" if file else "is not there; fields= can leave it out"
+                raise _damaged(batch, name, at, problem) from error
         batch.fields[name] = pixels
     if geometry:
-        batch.place(placements)
+        batch.record_placements(placements)
 
 
-def _is_ready(name: str, member: bytes, size: Size, foreign: bool) -> bool:
-    """Whether decoding alone gives upright sRGB of the image's size. The decoder would leave the rest of a larger
-    buffer unwritten."""
+def _needs_only_decoding(name: str, file: bytes, image_size: Size, foreign: bool) -> bool:
+    """Whether decoding alone gives upright sRGB pixels of the image's size.
+
+    The size matters because the decoder would leave the rest of a larger buffer unwritten.
+    """
     if name == "image":
-        return not foreign or jpeg.is_plain(member)
-    if not foreign and member.startswith(png.SIGNATURE):  # a build fits these, and copies members of other kinds
+        return not foreign or jpeg.is_plain(file)
+    if not foreign and file.startswith(png.SIGNATURE):  # A build fits a PNG to its image, and only copies the others.
         return True
-    header = jpeg.header(member)
-    return header is not None and header.size == size
+    header = jpeg.header(file)
+    return header is not None and header.size == image_size
 
 
-def members(batch: Batch, name: str, data: Sequence[bytes], suffix: str) -> Any:
-    """A member that a sample lacks is None."""
+def _fitted(name: str, file: bytes, image_size: Size, placement: Placement, geometry: Geometry) -> np.ndarray:
+    if name == "image":
+        return Picture(file).render(placement, geometry)
+    return fit_companion(name, Picture(file), image_size, placement, geometry)
+
+
+def decode_members(batch: Batch, field: Field, files: Sequence[bytes]) -> Column:
+    """A field that is not a picture. A sample that lacks the member gets None, or "" if the field is text."""
     try:
-        return _decoded(data, suffix)
-    except _UNREADABLE:  # only in other people's shards
-        for at, key in enumerate(batch.fields["key"]):
+        return _decoded(files, field.kind)
+    except _UNREADABLE:
+        # The samples were decoded together, so they are tried one by one to find which is to blame.
+        for at, file in enumerate(files):
             try:
-                _decoded(data[at : at + 1], suffix)
+                _decoded([file], field.kind)
             except _UNREADABLE as error:
-                raise DamagedSample(f"the {name} of sample {key} is unusable ({one_line(error)})", at, key) from error
+                raise _damaged(batch, field.name, at, f"is unusable ({one_line(error)})") from error
         raise
 
 
-def _decoded(data: Sequence[bytes], suffix: str) -> Any:
-    if suffix == "npy":
-        return _arrays(data)
-    if suffix in ("txt", "text", "caption"):
-        return list(map(bytes.decode, data))
-    if suffix == "json":
-        return [json.loads(one) if one else None for one in data]
-    return [one or None for one in data]
+def _damaged(batch: Batch, name: str, at: int, problem: str) -> DamagedSample:
+    key = batch.fields["key"][at]
+    return DamagedSample(f"the {name} of sample {key} {problem}", at, key)
 
 
-def _arrays(data: Sequence[bytes]) -> Any:
-    if all(data):
-        header = read_header(data[0])
-        alike = set(map(len, data)) == {header.size} and all(map(bytes.startswith, data, repeat(header.raw)))
-        if alike and not header.fortran_order:
-            sliceable = data if header.size <= _COPIED_BYTES else [memoryview(one) for one in data]
-            joined = bytearray().join(map(itemgetter(slice(len(header.raw), None)), sliceable))
-            return np.frombuffer(joined, header.dtype).reshape(len(data), *header.shape)
-    return [from_npy(one).copy() if one else None for one in data]
+def _decoded(files: Sequence[bytes], kind: Kind) -> Column:
+    if kind is Kind.ARRAY:
+        return _arrays(files)
+    if kind is Kind.TEXT:
+        return list(map(bytes.decode, files))
+    if kind is Kind.JSON:
+        return [json.loads(file) if file else None for file in files]
+    return [file or None for file in files]
 
 
-def caption_rows(name: str, data: Sequence[bytes], choices: Choices) -> Any:
+def _arrays(files: Sequence[bytes]) -> Column:
+    """If all npy files have the same header, their values joined end to end are the batch's array."""
+    if all(files):
+        header = read_header(files[0])
+        same_length = set(map(len, files)) == {header.size}
+        if same_length and _all_start_with(files, header) and not header.fortran_order:
+            sliceable = files if header.size <= _COPIED_BYTES else [memoryview(file) for file in files]
+            without_header = itemgetter(slice(len(header.raw), None))
+            joined = bytearray().join(map(without_header, sliceable))
+            return np.frombuffer(joined, header.dtype).reshape(len(files), *header.shape)
+    return [from_npy(file).copy() if file else None for file in files]
+
+
+def _all_start_with(files: Sequence[bytes], header: Header) -> bool:
+    return all(map(bytes.startswith, files, repeat(header.raw)))
+
+
+def decode_caption_rows(name: str, files: Sequence[bytes], choices: Choices) -> Column:
     """Each sample's row for its chosen caption: one array if the rows agree in shape, and a list if not."""
-    first, counts = read_header(data[0]), choices.caption_counts.tolist()
-    if all(map(bytes.startswith, data, repeat(first.raw))):
-        kinds = {(first, count) for count in set(counts)}
-    else:
-        # A batch has few distinct headers, so each is parsed once. Bytes 8 and 9 give a header's length.
-        examples = {(one[: 10 + one[8] + 256 * one[9]], count): one for one, count in zip(data, counts)}
-        kinds = {(read_header(one), count) for (_, count), one in examples.items()}
-    for header, count in kinds:
-        if header.shape[:1] != (count,):
+    headers = _distinct_headers(files, choices.caption_counts.tolist())
+    for header, caption_count in headers:
+        if header.shape[:1] != (caption_count,):
             raise OptionError(
                 f"the stored {name} has the shape {header.shape}, and so no row for each of a sample's captions: "
                 "leave it out of fields=, or mend its encoder, change that one's identity and update the dataset"
             )
-    if len({(header.dtype, header.shape[1:], len(header.raw)) for header, _ in kinds}) > 1:
-        return [from_npy(one)[row, ...].copy() for one, row in zip(data, choices.caption.tolist())]
-    size = (first.size - len(first.raw)) // first.shape[0]
-    starts = (len(first.raw) + size * choices.caption).tolist()
-    joined = bytearray().join([one[start : start + size] for one, start in zip(data, starts)])
-    return np.frombuffer(joined, first.dtype).reshape(len(data), *first.shape[1:])
+    row_layouts = {(header.dtype, header.shape[1:], len(header.raw)) for header, _ in headers}
+    if len(row_layouts) > 1:
+        return [from_npy(file)[row, ...].copy() for file, row in zip(files, choices.caption.tolist())]
+
+    header, caption_count = headers.pop()
+    row_bytes = (header.size - len(header.raw)) // caption_count
+    starts = (len(header.raw) + row_bytes * choices.caption).tolist()
+    joined = bytearray().join([file[start : start + row_bytes] for file, start in zip(files, starts)])
+    return np.frombuffer(joined, header.dtype).reshape(len(files), *header.shape[1:])
+
+
+def _distinct_headers(files: Sequence[bytes], caption_counts: Sequence[int]) -> set[tuple[Header, int]]:
+    """Each pair of an npy header and a number of captions that occurs. A batch has few, so each is parsed once."""
+    first = read_header(files[0])
+    if _all_start_with(files, first):
+        return {(first, count) for count in set(caption_counts)}
+    examples = {}
+    for file, count in zip(files, caption_counts):
+        header_end = _NPY_PREFIX + file[_NPY_LENGTH_LOW] + 256 * file[_NPY_LENGTH_HIGH]
+        examples[file[:header_end], count] = file
+    return {(read_header(file), count) for (_, count), file in examples.items()}

@@ -1,161 +1,286 @@
-"""What a batch is made from and what it ends up holding, settled before anything is read."""
+"""Which fields a batch is made from and which it ends up holding, settled before anything is read.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+A loader starts a `Schema` from its datasets and `fields=`, and hands it to each transform's `check` in turn. There a
+transform asks for the fields that it reads, announces those that it adds, and says how it changes the image or the
+caption. Whatever would train on mismatched data, such as a cropped image beside its uncropped latent, is refused at
+that point. The result is a `BatchSpec`, which no longer changes and can be sent to a worker process.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import field_of
-from shardwriter.format.manifest import meaning_of
-from shardwriter.format.sample import COMPANIONS
+from shardwriter.format.fields import KNOWN_FIELDS, SIZE_FIELDS, Field, Kind, Origin, stored_fields
+from shardwriter.format.manifest import Manifest, meaning_of
 from shardwriter.imaging.formats import EXTENSIONS
-from shardwriter.loaders.decode.batch import PICTURE_FIELDS
 
-_ONLY_ON_REQUEST = ("latent_flip", "latent_std", "latent_flip_std", "captions", "metadata")
-_LATENTS = ("latent", "latent_flip", "latent_std", "latent_flip_std")
+ALWAYS_PRESENT = tuple(name for name, field in KNOWN_FIELDS.items() if field.origin is Origin.LOADER)
+
+
+@dataclass(frozen=True)
+class BatchSpec:
+    """What all the batches of one loader have in common."""
+
+    loaded: Mapping[str, Field]  # the fields that come from the dataset
+    # Those, the ones that transforms have announced, and the known ones, which a function may add unannounced.
+    possible: Mapping[str, Field]
+    hidden: frozenset[str]  # the fields that are there for a transform, and are not handed over
+    empty_caption: Mapping[str, np.ndarray]  # the value of each per-caption field for the empty caption
+
+    @cached_property
+    def size_fields(self) -> list[str]:
+        return [name for name in self.loaded if name in SIZE_FIELDS]
+
+    @cached_property
+    def picture_names(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.possible.items() if field.is_picture)
+
+    @cached_property
+    def embedding_names(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.possible.items() if field.embedding)
 
 
 class Schema:
-    """Transforms adjust it in turn, and refuse here what would train on mismatched data."""
+    """The fields of a batch as one transform will find them. `Transform.check` gets it.
+
+    A method that takes `transform` uses it to name the culprit in an error, so pass `self`.
+
+    Attributes:
+        any_size: The images of a batch may differ in size. A transform that gives them one size sets it to False.
+        floats: The pictures hold floats and no longer uint8. A transform that converts them sets it to True.
+    """
 
     def __init__(self, datasets: Sequence[StoredDataset], fields: Sequence[str] | None, any_size: bool) -> None:
-        self._datasets = datasets
-        manifests = [dataset.manifest for dataset in datasets]
-        self.stored = [name for name in manifests[0].fields if all(name in other.fields for other in manifests)]
-        self.members = [{field_of(member): member for member in manifest.members} for manifest in manifests]
-        self.empty_caption = datasets[0].table.empty_caption
-        identities = [identity for manifest in manifests for identity in manifest.encoders.values()]
-        self._spatial = {*_LATENTS, *(name for identity in identities for name in _declared_spatial(identity))}
-        self.any_size = any_size  # whether the images of a batch may still differ in size
-        self.floats = False  # whether the pixels are no longer uint8
-        self.picks_caption = False  # whether a caption other than the first may be delivered
-        self.flipped_fields: dict[str, str] = {}  # what a flipped sample reads in place of a field
-        self.tokenized = False
-        self.open_ended = False  # whether a user's function may have added fields
         if isinstance(fields, str):
             raise OptionError(f"fields= takes a list, such as [{fields!r}]")
-        self.everything = fields is None
-        if fields is None:
-            metadata = manifests[0].metadata.keys() - self.members[0].keys()
-            basic = ("caption", "label", "label_name", "source", "original_size")
-            fields = [n for n in self.stored if n not in _ONLY_ON_REQUEST and (n in basic or n not in metadata)]
-        self.asked = [name for name in dict.fromkeys(fields) if name not in ("key", "padding")]
-        self.loaded = [name for name in self.asked if name in self.stored]
-        self.helpers: list[str] = []  # loaded for a transform, and left out of the batch
-        self.present = list(self.loaded)  # what the next transform finds
-        # A user's array or metadata may go by the name of a picture, and is none for that.
-        namesakes = {name for name in self.loaded if name in PICTURE_FIELDS and not self._is_decoded(name)}
-        self.picture_names = frozenset(PICTURE_FIELDS) - namesakes
-        self._spatial |= namesakes & self.members[0].keys()
+        self._datasets = datasets
+        self._fields_by_dataset = [stored_fields(dataset.manifest) for dataset in datasets]
+        self._stored = _common_fields(self._fields_by_dataset)
+        self.empty_caption = datasets[0].table.empty_caption
 
-    def _is_decoded(self, name: str) -> bool:
-        member = self.members[0].get(name)
-        return name in ("image", *COMPANIONS) and member is not None and not member.endswith((".npy", ".json", ".txt"))
+        self.default_fields = fields is None
+        if fields is None:
+            fields = [name for name, field in self._stored.items() if not field.on_request]
+        self._loaded = {name: self._stored[name] for name in fields if name in self._stored}
+        self._present = dict(self._loaded)
+        self._hidden: set[str] = set()
+        # These were asked for and are not stored, so a transform has to add them.
+        self.missing = [name for name in fields if name not in self._stored and name not in ALWAYS_PRESENT]
+
+        self.any_size = any_size
+        self.floats = False
+        self.tokenized = False
+        self.picks_caption = False  # A caption other than the first may be delivered.
+        self.has_function = False  # A user's function has run, which may add any field.
+        self.flipped_fields: dict[str, str] = {}  # what a flipped sample reads in place of a field
+        self._mirrored_by: object | None = None
+        # Which fields each earlier transform has made unusable, in case a later one asks for such a field.
+        self._ruled_out: list[tuple[object, Callable[[Field], bool]]] = []
+
+    # What there is
+
+    @property
+    def present(self) -> Mapping[str, Field]:
+        """The fields that the batch has at this point, by name, apart from `key` and `padding`."""
+        return self._present
+
+    @property
+    def visible(self) -> list[str]:
+        """The names of the fields that would be handed to the trainer at this point."""
+        return [*ALWAYS_PRESENT, *(name for name in self._present if name not in self._hidden)]
 
     @property
     def pictures(self) -> list[str]:
-        return [name for name in self.present if name in self.picture_names and name != "low_res"]
+        """The names of the image and of the pictures that move with it."""
+        return self.names_where(lambda field: field.moves_with_image)
 
-    @property
-    def text_features(self) -> list[str]:
-        return [
-            name for name in self.present if name in (*self.empty_caption, "clip_text", "text_hidden", "text_pooled")
-        ]
+    def names_where(self, test: Callable[[Field], bool]) -> list[str]:
+        """The names of the present fields that pass `test`."""
+        return [name for name, field in self._present.items() if test(field)]
 
-    @property
-    def latents(self) -> list[str]:
-        """The latents, and any other cached field that is laid out like the image: its encoder says so, or it is
-        stored for the mirrored image too."""
-        return [
-            name
-            for name in self.present
-            if name in self._spatial or (any(self._mirrors(name)) and name not in self.empty_caption)
-        ]
+    # What a transform reads and adds
 
-    def mirror_of(self, name: str) -> str | None:
-        """The field that holds the same for the mirrored image, if every dataset stores it."""
-        mirrors = self._mirrors(name)
-        return mirrors[0] if all(mirrors) else None
+    def need(self, name: str, transform: object, fix: str = "") -> None:
+        """Makes sure that the batch has a field. Unless `fields=` names it, the trainer does not get it.
 
-    def _mirrors(self, name: str) -> list[str | None]:
-        """For each dataset. NAME and NAME_flip are each other's, if they are files of one kind."""
-        if name.removesuffix("_flip") in self.picture_names:
-            return [None]  # pixels are mirrored as they are
-        if name == "latent_std":
-            other = "latent_flip_std"
-        else:
-            other = name.removesuffix("_flip") if name.endswith("_flip") else f"{name}_flip"
-        return [
-            other if name in members and members.get(other) == other + members[name].removeprefix(name) else None
-            for members in self.members
-        ]
-
-    def need(self, name: str, user: object, fix: str = "") -> None:
-        """Load a field for a transform, whether or not the batch is to hold it."""
-        if name in self.present:
+        Args:
+            name: A field that the dataset stores, or that an earlier transform has added.
+            transform: The transform that needs it.
+            fix: What the error tells the user to do if there is no such field.
+        """
+        if name in self._present or name in ALWAYS_PRESENT:
             return
-        if name not in self.stored or name in self.loaded:
-            raise OptionError(f"{user} needs the field {name!r}, which is not there" + (f": {fix}" if fix else ""))
-        for names in (self.loaded, self.helpers, self.present):
-            names.append(name)
+        if name not in self._stored:
+            advice = f": {fix}" if fix else ""
+            raise OptionError(f"{transform} needs the field {name!r}, which is not there{advice}")
+        field = self._stored[name]
+        for earlier, is_unusable in self._ruled_out:
+            if is_unusable(field):
+                raise OptionError(f"{transform} needs the cached {name}, which would not match after {earlier}")
+        self._loaded[name] = self._present[name] = field
+        self._hidden.add(name)
+        if self._mirrored_by is not None:
+            self._read_mirrors(self._mirrored_by)
 
-    def add(self, name: str) -> None:
-        if name in self.present:
-            advice = ": pass fields= without the stored one" if name in self.loaded else ""
+    def need_uint8_image(self, transform: object) -> None:
+        """Makes sure that the batch has the image, and that no earlier transform has turned it into floats."""
+        self.need("image", transform, "build with an --image-format other than none")
+        if self.floats:
+            raise OptionError(f"{transform} works on uint8 pixels: put it before ToFloat")
+
+    def add(self, name: str, like: str | None = None) -> None:
+        """Announces a field that the transform adds, so that `fields=` and later transforms can name it.
+
+        Args:
+            name: The new field.
+            like: For a new picture, the one that it is treated like: "image", "conditioning" or "mask". Later
+                transforms then crop, flip and convert it too, and the trainer gets it with its channels first.
+        """
+        if name in self._present:
+            advice = ": pass fields= without the stored one" if name in self._loaded else ""
             raise OptionError(f"two fields would have the name {name!r}{advice}")
-        self.present.append(name)
-        self.asked = [asked for asked in self.asked if asked != name]
+        pictures = [field.name for field in KNOWN_FIELDS.values() if field.is_picture]
+        if like is not None and like not in pictures:
+            raise OptionError(f"like= takes one of {', '.join(pictures)}, not {like!r}")
+        model = KNOWN_FIELDS.get(like or name, Field(name, Kind.ARRAY))
+        self._present[name] = replace(model, name=name, origin=Origin.TRANSFORM)
+        self.missing = [other for other in self.missing if other != name]
 
     def hide(self, *names: str) -> None:
-        self.helpers += [name for name in names if name in self.present]
+        """Keeps fields from the trainer. Later transforms still find them."""
+        self._hidden.update(name for name in names if name in self._present)
 
-    def refuse(self, names: Sequence[str], user: object, why: str) -> None:
+    # What a transform changes
+
+    def will_reframe(self, transform: object) -> None:
+        """Announces a crop or a resize through `Batch.reframe`, and refuses the fields that could not follow it."""
+        self.refuse_spatial(transform, "which shows the whole stored image at its stored size")
+        self.refuse_other_sizes(transform)
+        self.need_uint8_image(transform)
+
+    def will_mirror(self, transform: object) -> None:
+        """Announces flips through `Choices.flipped` and `Batch.mirror`, and refuses the fields that cannot flip."""
+        self._mirrored_by = transform
+        self._read_mirrors(transform)
+
+    def will_edit_caption(self, transform: object) -> None:
+        """Announces changes to the text of `caption`, and refuses the features and tokens of the unchanged text."""
+        self._rule_out(lambda field: field.encodes_caption, transform, "which belongs to the caption as it is stored")
+        self.need("caption", transform)
+        self.refuse_tokens(transform)
+
+    def _read_mirrors(self, transform: object) -> None:
+        for name, field in self._loaded.items():
+            if field.mirror:
+                self.flipped_fields[name] = field.mirror
+        unmirrored = [field for field in self._loaded.values() if field.spatial and not field.mirror]
+        for field in unmirrored:
+            known = KNOWN_FIELDS.get(field.name)
+            if known and known.mirror:  # A build can store the mirror of this one.
+                raise OptionError(
+                    f"{transform} needs flipped latents, since a latent cannot be mirrored: "
+                    "run the build again with --flip --update"
+                )
+        if unmirrored:
+            name = unmirrored[0].name
+            self.refuse([name], transform, f"since its encoder stores no {name}_flip")
+
+    # Refusals
+
+    def refuse(self, names: Sequence[str], transform: object, why: str) -> None:
+        """Raises OptionError if `names` has any field, saying that the transform would not match it, and `why`."""
         if names:
-            fix = "pass fields= without it" if self.everything else "take it out of fields="
-            raise OptionError(f"{user} would not match the cached {names[0]}, {why}: {fix}")
+            fix = "pass fields= without it" if self.default_fields else "take it out of fields="
+            raise OptionError(f"{transform} would not match the cached {names[0]}, {why}: {fix}")
+
+    def refuse_spatial(self, transform: object, why: str) -> None:
+        """Refuses latents, and the other cached fields that are laid out like the stored image."""
+        self._rule_out(lambda field: field.spatial, transform, why)
+
+    def refuse_other_sizes(self, transform: object) -> None:
+        """Refuses the pictures that have another size than the image, and so cannot be moved with it."""
+        for name in self.names_where(lambda field: field.own_size):
+            raise OptionError(f"{transform} would change the image but not its {name}: put it before SuperResolution")
+
+    def refuse_tokens(self, transform: object) -> None:
+        """Refuses a change of the caption once it has been tokenized."""
+        if self.tokenized:
+            raise OptionError(f"{transform} would change the caption but not its tokens: put it before Tokenize")
+
+    def _rule_out(self, is_unusable: Callable[[Field], bool], transform: object, why: str) -> None:
+        self.refuse(self.names_where(is_unusable), transform, why)
+        self._ruled_out.append((transform, is_unusable))
+
+    # For the loader
+
+    @property
+    def decodes_pictures(self) -> bool:
+        return any(field.is_picture for field in self._loaded.values())
+
+    @property
+    def members(self) -> list[dict[str, str]]:
+        """For each dataset, the member that stores each field that has one."""
+        return [
+            {name: field.member for name, field in fields.items() if field.member} for fields in self._fields_by_dataset
+        ]
+
+    def spec(self) -> BatchSpec:
+        possible = {**KNOWN_FIELDS, **self._present}
+        return BatchSpec(dict(self._loaded), possible, frozenset(self._hidden), self.empty_caption)
 
     def check(self) -> None:
-        for name in self.asked:
-            if name not in self.stored and (name in _HOW_TO_GET or not self.open_ended):
-                lacking = next(dataset for dataset in self._datasets if name not in dataset.manifest.fields)
-                hint = _HOW_TO_GET.get(name) or did_you_mean(name, self.stored)
-                if name == "flipped":  # which a user's function may add as well
-                    hint = " (RandomFlip adds it)"
+        """Runs after the last transform's `check`."""
+        for name in self.missing:
+            self._refuse_missing(name)
+        for name in (*self._loaded, *self.flipped_fields.values()):
+            self._refuse_unlike_meanings(name)
+
+    def _refuse_missing(self, name: str) -> None:
+        known = KNOWN_FIELDS.get(name)
+        how_to_get = known.how_to_get if known else ""
+        needs_a_build = bool(known and how_to_get and known.origin is Origin.MEMBER)
+        if self.has_function and not needs_a_build:
+            return  # The first batch will show whether the function adds it.
+        lacking = next(dataset for dataset in self._datasets if name not in dataset.manifest.fields)
+        hint = f" ({how_to_get})" if how_to_get else did_you_mean(name, list(self._stored))
+        raise OptionError(f"{lacking.shards} has no field {name!r}{hint}; it has {', '.join(lacking.manifest.fields)}")
+
+    def _refuse_unlike_meanings(self, name: str) -> None:
+        """The datasets of a mix must mean the same by a field: the same classes, or the same encoder."""
+        first, *others = self._datasets
+        expected, *meanings = (
+            _meaning(fields[name], dataset.manifest) for fields, dataset in zip(self._fields_by_dataset, self._datasets)
+        )
+        for other, found in zip(others, meanings):
+            if found != expected:
+                differing = ", ".join(key for key in expected | found if expected.get(key) != found.get(key))
                 raise OptionError(
-                    f"{lacking.shards} has no field {name!r}{hint}; it has {', '.join(lacking.manifest.fields)}"
+                    f"cannot mix the {name} of {first.shards} and of {other.shards}, which differ in {differing}: "
+                    "build both the same way, or leave it out of fields="
                 )
-        first = self._datasets[0]
-        for other in self._datasets[1:]:
-            for name in (*self.loaded, *self.flipped_fields.values()):
-                if (made := _maker(first, name)) != (also := _maker(other, name)):
-                    differing = ", ".join(key for key in {**made, **also} if made.get(key) != also.get(key))
-                    raise OptionError(
-                        f"cannot mix the {name} of {first.shards} and of {other.shards}, which differ in {differing}: "
-                        "build both the same way, or leave it out of fields="
-                    )
 
 
-_HOW_TO_GET = {
-    "latent": " (build with --vae)",
-    "latent_flip": " (build with --vae and --flip)",
-    "clip_image": " (build with --clip)",
-    "clip_text": " (build with --clip)",
-    "text_hidden": " (build with --text-encoder)",
-    "hint": " (CannyHint adds it)",
-}
+def _common_fields(fields_by_dataset: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
+    """The fields that every dataset has. One is spatial if any dataset says so, and has a mirror if all store it."""
+    common = {}
+    for name, field in fields_by_dataset[0].items():
+        if all(name in fields for fields in fields_by_dataset):
+            versions = [fields[name] for fields in fields_by_dataset]
+            spatial = any(version.spatial for version in versions)
+            mirror = field.mirror if all(version.mirror for version in versions) else None
+            common[name] = replace(field, spatial=spatial, mirror=mirror)
+    return common
 
 
-def _declared_spatial(identity: Mapping[str, Any]) -> list[str]:
-    declared = identity.get("spatial")
-    return [name for name in identity["fields"] if isinstance(declared, list) and name in declared]
-
-
-def _maker(dataset: StoredDataset, field: str) -> dict[str, object]:
-    """What gives a field's values their meaning."""
-    if field == "label":
-        return {"class names": dataset.manifest.class_names}
-    if field in ("image", "caption"):
-        return {}
-    kinds = {member.rpartition(".")[2] for member in dataset.manifest.members if field_of(member) == field}
-    stored: dict[str, object] = {"member": {"picture" if kind in EXTENSIONS else kind for kind in kinds}}
-    return stored | next((meaning_of(one) for one in dataset.manifest.encoders.values() if field in one["fields"]), {})
+def _meaning(field: Field, manifest: Manifest) -> dict[str, object]:
+    """What gives a field's values their meaning, under the names that an error can show."""
+    if field.name == "label":
+        return {"class names": manifest.class_names}
+    meaning: dict[str, object] = {"member": "picture" if field.extension in EXTENSIONS else field.extension}
+    if field.encoder is not None:
+        meaning |= meaning_of(manifest.encoders[field.encoder])
+    return meaning

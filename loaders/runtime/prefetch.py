@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 
 from shardwriter.errors import OptionError
-from shardwriter.loaders.decode.batch import PICTURE_FIELDS
 from shardwriter.loaders.io.descriptors import most_requests
 from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.io.reader import Assemble, OpenStretch, Reader
@@ -45,7 +44,7 @@ class Delivery:
     def __init__(self, feed: Feed, workers: int | None, processes: int, start_method: str | None) -> None:
         self._feed, self._workers, self._processes, self._start_method = feed, workers, processes, start_method
         schema = feed.schema
-        self._decodes = any(name in PICTURE_FIELDS for name in schema.loaded)
+        self._decodes = schema.decodes_pictures
         self._pixel_bytes = 0
         if self._decodes:
             self._pixel_bytes = 3 * max(1, len(schema.pictures)) * (4 if schema.floats else 1)

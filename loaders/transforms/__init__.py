@@ -1,1 +1,4 @@
-"""Transforms for `Loader(transforms=[...])`. A new one is a file here and a line in loaders/__init__.py."""
+"""Transforms for `Loader(transforms=[...])`. `transform.py` says what one is, with an example.
+
+A new built-in transform is a `Transform` in this folder and a line in loaders/__init__.py.
+"""

@@ -1,4 +1,8 @@
-"""BSRGAN's degradation: blurs, two downsamples, noise and JPEG in random order, then JPEG again."""
+"""BSRGAN's degradation: blurs, two downsamples, noise and JPEG in random order, then JPEG again.
+
+It imitates what photos suffer on their way through cameras and the web. Between the stages, pixels are float32 from 0
+to 1. The order of the draws from `rng` decides the result, so changing it changes what a seed means.
+"""
 
 from typing import NamedTuple
 
@@ -10,102 +14,138 @@ from PIL import Image
 from shardwriter.imaging import codec
 
 _INTERPOLATIONS = (cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_AREA)
+_PER_LEVEL = np.float32(1 / 255)
 
 
 class Strength(NamedTuple):
     blurs: int
     blur_width: float  # a share of the full range of widths
-    anisotropic_sizes: range
+    anisotropic_sizes: range  # of a blur's kernel, in pixels
     isotropic_sizes: range
-    resize_chance: float
-    noise: tuple[int, int]  # in 255ths
-    quality: tuple[int, int]
+    resize_probability: float  # that the first downsample is a resize, and not a blur that keeps every nth pixel
+    noise: tuple[int, int]  # the least and the greatest standard deviation, in 255ths
+    quality: tuple[int, int]  # the least and the greatest of a JPEG
 
 
-FULL = Strength(2, 1.0, range(7, 26, 2), range(7, 26, 2), 0.75, (2, 25), (30, 95))
-LIGHT = Strength(1, 0.25, range(5, 15), range(5, 8), 0.8, (1, 2), (80, 95))
+FULL = Strength(
+    blurs=2,
+    blur_width=1.0,
+    anisotropic_sizes=range(7, 26, 2),
+    isotropic_sizes=range(7, 26, 2),
+    resize_probability=0.75,
+    noise=(2, 25),
+    quality=(30, 95),
+)
+LIGHT = Strength(
+    blurs=1,
+    blur_width=0.25,
+    anisotropic_sizes=range(5, 15),
+    isotropic_sizes=range(5, 8),
+    resize_probability=0.8,
+    noise=(1, 2),
+    quality=(80, 95),
+)
 
 
-def degrade(image: np.ndarray, factor: int, strength: Strength, chance: np.random.Generator) -> np.ndarray:
-    """uint8 in and out. `factor` divides both sides."""
+def degrade(image: np.ndarray, factor: int, strength: Strength, rng: np.random.Generator) -> np.ndarray:
+    """Takes and returns uint8 pixels. `factor` must divide both sides."""
     target = image.shape[1] // factor, image.shape[0] // factor
-    if factor == 4 and chance.random() < 0.25:
-        half, factor = (2 * target[0], 2 * target[1]), 2
-        if chance.random() < 0.5:
-            image = _resize(image, half, chance)
-        else:
-            image = np.asarray(Image.fromarray(image).resize(half, Image.Resampling.BICUBIC))
-    pixels = image * np.float32(1 / 255)
+    if factor == 4 and rng.random() < 0.25:
+        # The image is halved cleanly first, and so is degraded less.
+        image = _plain_resize(image, (2 * target[0], 2 * target[1]), rng)
+        factor = 2
+    pixels = image * _PER_LEVEL
 
     stages = ["blur"] * strength.blurs + ["shrink", "shrink", "noise", "jpeg"]
-    chance.shuffle(stages)
+    rng.shuffle(stages)
     shrunk = False
     for stage in stages:
         if stage == "blur":
-            pixels = _blur(pixels, factor, strength, chance)
-        elif stage == "shrink":
-            pixels = _resize(pixels, target, chance) if shrunk else _shrink(pixels, factor, strength, chance)
+            pixels = _blur(pixels, factor, strength, rng)
+        elif stage == "shrink" and not shrunk:
+            pixels = _shrink(pixels, factor, strength, rng)
             shrunk = True
+        elif stage == "shrink":
+            pixels = _resize(pixels, target, rng)
         elif stage == "noise":
-            pixels = pixels + _noise(pixels.shape, strength, chance)
-        elif chance.random() < 0.9:
-            pixels = _jpeg(pixels, strength, chance) * np.float32(1 / 255)
+            pixels = pixels + _noise(pixels.shape, strength, rng)
+        elif stage == "jpeg" and rng.random() < 0.9:
+            pixels = _jpeg(pixels, strength, rng) * _PER_LEVEL
         np.clip(pixels, 0, 1, out=pixels)
-    return _jpeg(pixels, strength, chance)
+    return _jpeg(pixels, strength, rng)
 
 
-def _blur(pixels: np.ndarray, factor: int, strength: Strength, chance: np.random.Generator) -> np.ndarray:
-    if chance.random() < 0.5:
-        sigma = chance.random() * (2 + 0.2 * factor) * strength.blur_width
-        line = _gaussian(int(chance.choice(strength.isotropic_sizes)), sigma)
-        return cv2.sepFilter2D(pixels, -1, line, line, borderType=cv2.BORDER_REFLECT_101)
-    size, angle = int(chance.choice(strength.anisotropic_sizes)), chance.random() * np.pi
-    variances = np.maximum(chance.random(2) * (4 + factor) * strength.blur_width, 1e-6)
+def _plain_resize(image: np.ndarray, size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    if rng.random() < 0.5:
+        return _resize(image, size, rng)
+    return np.asarray(Image.fromarray(image).resize(size, Image.Resampling.BICUBIC))
+
+
+def _blur(pixels: np.ndarray, factor: int, strength: Strength, rng: np.random.Generator) -> np.ndarray:
+    """A Gaussian blur that is either round, or an ellipse at a random angle."""
+    if rng.random() < 0.5:
+        sigma = rng.random() * (2 + 0.2 * factor) * strength.blur_width
+        return _round_blur(pixels, int(rng.choice(strength.isotropic_sizes)), sigma)
+    size = int(rng.choice(strength.anisotropic_sizes))
+    angle = rng.random() * np.pi
+    variances = np.maximum(rng.random(2) * (4 + factor) * strength.blur_width, 1e-6)
     y, x = np.indices((size, size)) - (size - 1) / 2
-    along, across = x * np.cos(angle) + y * np.sin(angle), y * np.cos(angle) - x * np.sin(angle)
-    kernel = _trimmed(_normalised(along**2 / variances[0] + across**2 / variances[1]))
+    along = x * np.cos(angle) + y * np.sin(angle)
+    across = y * np.cos(angle) - x * np.sin(angle)
+    kernel = _gaussian_kernel(along**2 / variances[0] + across**2 / variances[1])
     return cv2.filter2D(pixels, -1, kernel, borderType=cv2.BORDER_REFLECT_101)
 
 
-def _shrink(pixels: np.ndarray, factor: int, strength: Strength, chance: np.random.Generator) -> np.ndarray:
-    if chance.random() < strength.resize_chance:
-        scale = chance.uniform(1, 2 * factor)
-        return _resize(pixels, (max(1, int(pixels.shape[1] / scale)), max(1, int(pixels.shape[0] / scale))), chance)
+def _round_blur(pixels: np.ndarray, size: int, sigma: float, shift: float = 0) -> np.ndarray:
+    distances = np.arange(size) - (size - 1) / 2 - shift
+    line = _gaussian_kernel((distances / max(sigma, 1e-3)) ** 2)
+    return cv2.sepFilter2D(pixels, -1, line, line, borderType=cv2.BORDER_REFLECT_101)
+
+
+def _shrink(pixels: np.ndarray, factor: int, strength: Strength, rng: np.random.Generator) -> np.ndarray:
+    """The first downsample, which need not reach the final size."""
+    if rng.random() < strength.resize_probability:
+        scale = rng.uniform(1, 2 * factor)
+        height, width = pixels.shape[:2]
+        return _resize(pixels, (max(1, int(width / scale)), max(1, int(height / scale))), rng)
     # The shift makes each kept pixel the centre of the block that it stands for.
-    line = _gaussian(25, chance.uniform(0.1, 0.6 * factor), shift=(factor - 1) / 2)
-    return cv2.sepFilter2D(pixels, -1, line, line, borderType=cv2.BORDER_REFLECT_101)[::factor, ::factor].copy()
+    blurred = _round_blur(pixels, 25, rng.uniform(0.1, 0.6 * factor), shift=(factor - 1) / 2)
+    return blurred[::factor, ::factor].copy()
 
 
-def _resize(pixels: np.ndarray, size: tuple[int, int], chance: np.random.Generator) -> np.ndarray:
-    return cv2.resize(pixels, size, interpolation=_INTERPOLATIONS[chance.integers(3)])
+def _resize(pixels: np.ndarray, size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    return cv2.resize(pixels, size, interpolation=_INTERPOLATIONS[rng.integers(len(_INTERPOLATIONS))])
 
 
-def _noise(shape: tuple[int, ...], strength: Strength, chance: np.random.Generator) -> np.ndarray:
-    kind, sigma = chance.random(), np.float32(chance.integers(*strength.noise, endpoint=True) / 255)
+def _noise(shape: tuple[int, ...], strength: Strength, rng: np.random.Generator) -> np.ndarray:
+    """Gaussian noise that is independent in each channel, or grey, or correlated between the channels."""
+    kind = rng.random()
+    sigma = np.float32(rng.integers(*strength.noise, endpoint=True) / 255)
+    if kind < 0.4:
+        return rng.standard_normal(shape, np.float32) * sigma
     if kind < 0.8:
-        return chance.standard_normal(shape if kind < 0.4 else (*shape[:2], 1), np.float32) * sigma
-    # A random covariance: random axes, with a variance up to the largest along each.
-    axes = np.linalg.qr(chance.random((3, 3)))[0] * np.sqrt(chance.random(3)) * strength.noise[1] / 255
-    return cv2.transform(chance.standard_normal(shape, np.float32), axes)
+        return rng.standard_normal((*shape[:2], 1), np.float32) * sigma
+    # A random covariance has random axes, and along each a variance up to the greatest.
+    axes, _ = np.linalg.qr(rng.random((3, 3)))
+    mixing = axes * np.sqrt(rng.random(3)) * strength.noise[1] / 255
+    return cv2.transform(rng.standard_normal(shape, np.float32), mixing)
 
 
-def _jpeg(pixels: np.ndarray, strength: Strength, chance: np.random.Generator) -> np.ndarray:
-    quality = int(chance.integers(*strength.quality, endpoint=True))
-    decoded: np.ndarray = simplejpeg.decode_jpeg(codec.encode(cv2.convertScaleAbs(pixels, alpha=255), "jpg", quality))
+def _jpeg(pixels: np.ndarray, strength: Strength, rng: np.random.Generator) -> np.ndarray:
+    """Takes floats, and returns uint8."""
+    quality = int(rng.integers(*strength.quality, endpoint=True))
+    encoded = codec.encode(cv2.convertScaleAbs(pixels, alpha=255), "jpg", quality)
+    decoded: np.ndarray = simplejpeg.decode_jpeg(encoded)
     return decoded
 
 
-def _gaussian(size: int, sigma: float, shift: float = 0) -> np.ndarray:
-    return _trimmed(_normalised(((np.arange(size) - (size - 1) / 2 - shift) / max(sigma, 1e-3)) ** 2))
-
-
-def _normalised(squared_distances: np.ndarray) -> np.ndarray:
+def _gaussian_kernel(squared_distances: np.ndarray) -> np.ndarray:
+    """Weights that add up to 1, for distances that are measured in standard deviations."""
     weights = np.exp((squared_distances.min() - squared_distances) / 2)
-    return np.asarray(weights / weights.sum(), np.float32)
-
-
-def _trimmed(kernel: np.ndarray) -> np.ndarray:
-    """Without the outer rings that weigh too little to change an 8-bit value."""
-    while len(kernel) > 2 and (inner := kernel[(slice(1, -1),) * kernel.ndim]).sum() > 1 - 1e-4:
-        kernel = inner
-    return np.where(kernel > 1e-8, kernel / kernel.sum(), 0)  # denormal weights are very slow to multiply
+    kernel = np.asarray(weights / weights.sum(), np.float32)
+    # A smaller kernel is faster, so the outer rings go if they weigh too little to change an 8-bit value.
+    without_outer_ring = (slice(1, -1),) * kernel.ndim
+    while len(kernel) > 2 and kernel[without_outer_ring].sum() > 1 - 1e-4:
+        kernel = kernel[without_outer_ring]
+    # Denormal weights are very slow to multiply, so they become 0.
+    return np.where(kernel > 1e-8, kernel / kernel.sum(), 0)

@@ -1,4 +1,4 @@
-"""Transforms that pick, drop or edit captions. Cached text features always follow the caption."""
+"""Transforms that pick, drop or edit captions. Cached text features always follow the caption, or are refused."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from shardwriter.loaders.transforms.transform import Choices, Transform, check_p
 
 @dataclass(frozen=True)
 class RandomCaption(Transform):
-    """Draws one of a sample's captions on each access. Without it, the first is delivered."""
+    """Draws one of a sample's captions in each epoch, with its cached text features. Without it, the first is used."""
 
     def check(self, schema: Schema) -> None:
         schema.picks_caption = True
@@ -24,7 +24,11 @@ class RandomCaption(Transform):
 
 @dataclass(frozen=True)
 class DropCaption(Transform):
-    """Empties the caption with probability `p`. Text features become those of the empty prompt."""
+    """Empties captions, for classifier-free guidance. Cached text features become those of the empty prompt.
+
+    Args:
+        p: The probability that a sample's caption is dropped.
+    """
 
     p: float = 0.1
 
@@ -32,37 +36,37 @@ class DropCaption(Transform):
         check_probability(self, self.p)
 
     def check(self, schema: Schema) -> None:
-        unknown = [name for name in schema.text_features if name not in schema.empty_caption]
+        unknown = schema.names_where(lambda field: field.encodes_caption and not field.per_caption)
         schema.refuse(unknown, self, "since no encoder of ours made it and the empty prompt's is not known")
-        unusable = [name for name in schema.text_features if not np.isfinite(schema.empty_caption[name]).all()]
+        per_caption = schema.names_where(lambda field: field.per_caption)
+        unusable = [name for name in per_caption if not np.isfinite(schema.empty_caption[name]).all()]
         schema.refuse(unusable, self, "since its encoder gave NaN or infinity for the empty prompt")
-        _before_tokens(self, schema)
+        schema.refuse_tokens(self)
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         dropped = draws.uniform() < self.p
         if "caption" in batch.fields:
-            batch.fields["caption"] = [
-                "" if gone else text for text, gone in zip(batch.fields["caption"], dropped.tolist())
-            ]
+            captions = zip(batch.fields["caption"], dropped.tolist())
+            batch.fields["caption"] = ["" if is_dropped else caption for caption, is_dropped in captions]
         for name in batch.empty_caption.keys() & batch.fields.keys():
-            column, empty = batch.fields[name], batch.empty_caption[name][0, ...]
+            column = batch.fields[name]
+            empty = batch.empty_caption[name][0, ...]  # It is stored like a sample's, with a row for its one caption.
             if isinstance(column, np.ndarray) and column.shape[1:] == empty.shape:
                 column[dropped] = empty
-            elif dropped.any():  # the field's length varies with the caption
-                batch.fields[name] = [empty.copy() if gone else row for row, gone in zip(column, dropped.tolist())]
-
-
-class _Edit(Transform):
-    def check(self, schema: Schema) -> None:
-        schema.refuse(schema.text_features, self, "which belongs to the caption as it is stored")
-        schema.need("caption", self)
-        _before_tokens(self, schema)
+            elif dropped.any():  # The field's length varies with the caption.
+                rows = zip(column, dropped.tolist())
+                batch.fields[name] = [empty.copy() if is_dropped else row for row, is_dropped in rows]
 
 
 @dataclass(frozen=True)
-class ShuffleTags(_Edit):
-    """Splits the caption at commas. After the first `keep`, tags are shuffled, and each is left out
-    with probability `drop`."""
+class ShuffleTags(Transform):
+    """Shuffles and thins out the tags of a caption, which commas separate. It refuses cached text features.
+
+    Args:
+        keep: How many tags at the start stay as they are.
+        drop: The probability that each of the other tags is left out.
+        shuffle: Whether the other tags are put in a random order.
+    """
 
     keep: int = 0
     drop: float = 0.0
@@ -73,20 +77,29 @@ class ShuffleTags(_Edit):
         if not isinstance(self.keep, int) or self.keep < 0:
             raise OptionError(f"ShuffleTags keeps a whole number of tags, not {self.keep!r}")
 
+    def check(self, schema: Schema) -> None:
+        schema.will_edit_caption(self)
+
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.fields["caption"] = list(map(self._edited, batch.fields["caption"], draws.generators()))
 
-    def _edited(self, caption: str, chance: np.random.Generator) -> str:
+    def _edited(self, caption: str, rng: np.random.Generator) -> str:
         tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
-        free = tags[self.keep :]
+        fixed, free = tags[: self.keep], tags[self.keep :]
         if self.shuffle:
-            chance.shuffle(free)
-        return ", ".join(tags[: self.keep] + [tag for tag, u in zip(free, chance.random(len(free))) if u >= self.drop])
+            rng.shuffle(free)
+        remaining = [tag for tag, draw in zip(free, rng.random(len(free))) if draw >= self.drop]
+        return ", ".join(fixed + remaining)
 
 
 @dataclass(frozen=True)
-class Affix(_Edit):
-    """Puts text before and after the caption, exactly as given."""
+class Affix(Transform):
+    """Puts text before and after the caption. Put it before `DropCaption`. It refuses cached text features.
+
+    Args:
+        prefix: What goes before the caption. No space is added.
+        suffix: What goes after it.
+    """
 
     prefix: str = ""
     suffix: str = ""
@@ -95,10 +108,8 @@ class Affix(_Edit):
         if not isinstance(self.prefix, str) or not isinstance(self.suffix, str):
             raise OptionError(f"Affix takes text, not {self.prefix!r} and {self.suffix!r}")
 
+    def check(self, schema: Schema) -> None:
+        schema.will_edit_caption(self)
+
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.fields["caption"] = [self.prefix + caption + self.suffix for caption in batch.fields["caption"]]
-
-
-def _before_tokens(transform: Transform, schema: Schema) -> None:
-    if schema.tokenized:
-        raise OptionError(f"{transform} would change the caption but not its tokens: put it before Tokenize")

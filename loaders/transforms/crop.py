@@ -1,51 +1,27 @@
-"""Resizes and crops. Every picture of a sample moves together."""
+"""Resizes and crops. Every picture of a sample moves together, and the crop coordinates follow."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from shardwriter import values
 from shardwriter.errors import OptionError
-from shardwriter.imaging.buckets import Size
 from shardwriter.imaging.geometry import Geometry, Placement
-from shardwriter.imaging.resize import FILTERS, resize
+from shardwriter.imaging.resize import FILTERS
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
 
-class Reframe(Transform):
-    """The base of the transforms that change what a picture shows."""
-
-    def check(self, schema: Schema) -> None:
-        schema.refuse(schema.latents, self, "which shows the whole stored image at its stored size")
-        if "low_res" in schema.present:
-            raise OptionError(f"{self} would change the image but not its low_res: put it before SuperResolution")
-        self._need_bytes(schema)
-
-    def _sizes(self, batch: Batch) -> list[Size]:
-        batch.require_bytes(self)
-        return [(image.shape[1], image.shape[0]) for image in batch.fields["image"]]
-
-    @staticmethod
-    def _place(batch: Batch, placements: Sequence[Placement], filter: str = "lanczos") -> None:
-        for name in batch.pictures:
-            placed = []
-            for pixels, (resized, (left, top), window, _) in zip(batch.fields[name], placements):
-                x, y = pixels.shape[1] / resized[0], pixels.shape[0] / resized[1]
-                box = left * x, top * y, (left + window[0]) * x, (top + window[1]) * y
-                result = resize(pixels, window, filter, box)
-                placed.append(result if result.flags.writeable else result.copy())
-            batch.fields[name] = placed
-        batch.place(placements)
-
-
 @dataclass(frozen=True)
-class Resize(Reframe):
-    """Scales the short side to `size`."""
+class Resize(Transform):
+    """Scales the pictures and keeps their aspect. It refuses cached latents.
+
+    Args:
+        size: The length of the short side, in pixels.
+        filter: "lanczos", "bicubic", "box" or "area".
+    """
 
     size: int
     filter: str = "lanczos"
@@ -54,49 +30,63 @@ class Resize(Reframe):
         object.__setattr__(self, "size", values.checked("size", self.size, values.whole(1)))
         values.checked("filter", self.filter, values.one_of(*FILTERS))
 
+    def check(self, schema: Schema) -> None:
+        schema.will_reframe(self)
+
     def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.require_uint8(self)
         geometry = Geometry((self.size, self.size), "short-side")
-        self._place(batch, [geometry.place(size) for size in self._sizes(batch)], self.filter)
+        batch.reframe([geometry.place(size) for size in batch.image_sizes()], self.filter)
 
 
 @dataclass(frozen=True)
-class _Crop(Reframe):
-    size: Any
+class _Crop(Transform):
+    size: int | tuple[int, int] | str
 
     def __post_init__(self) -> None:
         values.checked("size", self.size, values.size)
 
     def check(self, schema: Schema) -> None:
-        super().check(schema)
+        schema.will_reframe(self)
         schema.any_size = False
 
     def apply(self, batch: Batch, draws: Draws) -> None:
-        window, sizes = values.size(self.size), self._sizes(batch)
-        spare = np.array(sizes) - window
-        if (spare < 0).any():
-            at = int(spare.min(axis=1).argmin())
-            raise OptionError(
-                "{} does not fit in sample {}, which is {}x{}: put Resize before it".format(
-                    self, batch.fields["key"][at], *sizes[at]
-                )
-            )
-        corners = self._corners(spare, draws).tolist()
-        self._place(batch, [Placement(size, (left, top), window, window) for size, (left, top) in zip(sizes, corners)])
+        batch.require_uint8(self)
+        window = values.size(self.size)
+        sizes = batch.image_sizes()
+        margins = np.array(sizes) - window
+        if (margins < 0).any():
+            at = int(margins.min(axis=1).argmin())
+            key, (width, height) = batch.fields["key"][at], sizes[at]
+            raise OptionError(f"{self} does not fit in sample {key}, which is {width}x{height}: put Resize before it")
+        corners = self._corners(margins, draws).tolist()
+        batch.reframe([Placement.cut(size, (left, top), window) for size, (left, top) in zip(sizes, corners)])
 
-    def _corners(self, spare: np.ndarray, draws: Draws) -> np.ndarray:
-        return np.asarray(spare // 2)
+    def _corners(self, margins: np.ndarray, draws: Draws) -> np.ndarray:
+        """Each window's (left, top), given by how much its image is wider and higher than the window."""
+        return np.asarray(margins // 2)
 
 
 class CenterCrop(_Crop):
-    """`size` is one number, or (width, height)."""
+    """Cuts a window out of the middle of the pictures. It refuses cached latents.
+
+    Args:
+        size: The window in pixels: one number for a square, or (width, height).
+    """
 
 
 class RandomCrop(_Crop):
-    """`size` is one number, or (width, height)."""
+    """Cuts a window out of the pictures at a random place. It refuses cached latents.
 
-    def _corners(self, spare: np.ndarray, draws: Draws) -> np.ndarray:
-        return random_corners(spare, draws)
+    Args:
+        size: The window in pixels: one number for a square, or (width, height).
+    """
+
+    def _corners(self, margins: np.ndarray, draws: Draws) -> np.ndarray:
+        return random_corners(margins, draws)
 
 
-def random_corners(spare: np.ndarray, draws: Draws) -> np.ndarray:
-    return np.stack([draws.fork("corner", axis).below(spare[:, axis] + 1) for axis in (0, 1)], axis=1)
+def random_corners(margins: np.ndarray, draws: Draws) -> np.ndarray:
+    """A (left, top) for each sample, from (0, 0) up to and including its margins."""
+    lefts, tops = (draws.fork("corner", axis).below(margins[:, axis] + 1) for axis in (0, 1))
+    return np.stack([lefts, tops], axis=1)

@@ -10,21 +10,27 @@ from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms.transform import Transform
 
+_LEAST_LENGTH = 1e-12  # A vector of zeros stays as it is.
+
 
 @dataclass(frozen=True)
 class SampleLatent(Transform):
-    """Draws the latent from the VAE's posterior, instead of delivering its mean."""
+    """Draws `latent` from the VAE's posterior, instead of delivering its mean. It needs a build with `--latent-std`."""
 
     def check(self, schema: Schema) -> None:
         if "latent" not in schema.present:
             raise OptionError("SampleLatent needs 'latent' in fields=")
-        schema.need("latent_std", self, "run the build again with --latent-std --update")
-        if "latent" in schema.flipped_fields:
-            schema.flipped_fields["latent_std"] = "latent_flip_std"
+        fix = "run the build again with --latent-std --update"
+        std = schema.present["latent"].std
+        if std is None:
+            raise OptionError(f"SampleLatent needs the latent's standard deviation, which is not stored: {fix}")
+        schema.need(std, self, fix)
 
     def apply(self, batch: Batch, draws: Draws) -> None:
-        for mean, std, chance in zip(batch.fields["latent"], batch.fields["latent_std"], draws.generators()):
-            mean[...] = mean + std * chance.standard_normal(mean.shape, np.float32)
+        std_name = batch.describe("latent").std
+        assert std_name is not None  # `check` has made sure of it.
+        for mean, std, rng in zip(batch.fields["latent"], batch.fields[std_name], draws.generators()):
+            mean[...] = mean + std * rng.standard_normal(mean.shape, np.float32)
 
 
 @dataclass(frozen=True)
@@ -32,20 +38,17 @@ class Normalize(Transform):
     """Scales `clip_image` and `clip_text` to length 1, in float32."""
 
     def check(self, schema: Schema) -> None:
-        if not {"clip_image", "clip_text"} & set(schema.present):
+        if not schema.names_where(lambda field: field.embedding):
             raise OptionError("Normalize needs 'clip_image' or 'clip_text' in fields=")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
-        for name in batch.fields.keys() & {"clip_image", "clip_text"}:
-            batch.fields[name] = _unit(batch.fields[name])
-        if "clip_text" in batch.empty_caption:  # for a DropCaption that comes later
-            batch.empty_caption = {
-                **batch.empty_caption,
-                "clip_text": _unit(batch.empty_caption["clip_text"]),
-            }
+        for name in batch.fields.keys() & batch.spec.embedding_names:
+            batch.fields[name] = _unit_length(batch.fields[name])
+            if name in batch.empty_caption:  # A later DropCaption puts this value in.
+                batch.empty_caption = {**batch.empty_caption, name: _unit_length(batch.empty_caption[name])}
 
 
-def _unit(features: np.ndarray) -> np.ndarray:
-    unit = features.astype(np.float32)
-    unit /= np.maximum(np.linalg.norm(unit, axis=-1, keepdims=True), 1e-12)
-    return unit
+def _unit_length(features: np.ndarray) -> np.ndarray:
+    scaled = features.astype(np.float32)
+    scaled /= np.maximum(np.linalg.norm(scaled, axis=-1, keepdims=True), _LEAST_LENGTH)
+    return scaled

@@ -1,11 +1,14 @@
-"""Mirrors samples left to right."""
+"""Mirrors samples left to right.
+
+Pixels can be mirrored after they are decoded. A latent cannot, so a build with `--flip` stores that of the mirrored
+image too, and which of the two is read has to be decided beforehand. That is why `RandomFlip` draws twice, in
+`choose` and in `apply`. Both get the same draws, and so pick the same samples.
+"""
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
-from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
@@ -14,8 +17,14 @@ from shardwriter.loaders.transforms.transform import Choices, Transform, check_p
 
 @dataclass(frozen=True)
 class RandomFlip(Transform):
-    """The pictures and the crop coordinates flip together, and a field NAME gives way to NAME_flip where that is
-    stored. Other features stay as they are. Adds `flipped`, unless the dataset has a field of that name."""
+    """Mirrors the pictures and the crop coordinates, and delivers a stored `NAME_flip` in place of `NAME`.
+
+    Other features, such as CLIP's, stay as they are. It adds the field `flipped`, unless the dataset's own field of
+    that name is loaded.
+
+    Args:
+        p: The probability that a sample is mirrored.
+    """
 
     p: float = 0.5
 
@@ -23,30 +32,19 @@ class RandomFlip(Transform):
         check_probability(self, self.p)
 
     def check(self, schema: Schema) -> None:
-        schema.refuse([name for name in schema.present if name.startswith("latent_flip")], self, "which would not flip")
+        schema.refuse(schema.names_where(lambda field: field.of_mirrored_image), self, "which would not flip")
         if "flipped" not in schema.present:
             schema.add("flipped")
-        if not self.p:
-            return
-        schema.flipped_fields |= {name: other for name in schema.loaded if (other := schema.mirror_of(name))}
-        unmatched = [name for name in schema.latents if name not in schema.flipped_fields]
-        if "latent" in unmatched or "latent_std" in unmatched:
-            raise OptionError(
-                f"{self} needs flipped latents, since a latent cannot be mirrored: "
-                "run the build again with --flip --update"
-            )
-        if unmatched:
-            schema.refuse(unmatched, self, f"since its encoder stores no {unmatched[0]}_flip")
+        if self.p > 0:
+            schema.will_mirror(self)
 
     def choose(self, choices: Choices, draws: Draws) -> None:
-        choices.flipped[draws.uniform() < self.p] ^= True
+        choices.flipped[self._picked(draws)] ^= True  # A second flip undoes the first.
 
     def apply(self, batch: Batch, draws: Draws) -> None:
-        flipped = draws.uniform() < self.p
-        batch.mirror(flipped)
-        if "flipped" not in batch.loaded:
+        batch.mirror(self._picked(draws))
+        if "flipped" not in batch.spec.loaded:
             batch.fields["flipped"] = batch.flipped.copy()
-        for name in batch.fields.keys() & batch.picture_names:
-            pictures = batch.fields[name]
-            for at in np.flatnonzero(flipped).tolist():
-                pictures[at] = cv2.flip(pictures[at], 1).reshape(pictures[at].shape)
+
+    def _picked(self, draws: Draws) -> np.ndarray:
+        return draws.uniform() < self.p

@@ -8,15 +8,19 @@ from shardwriter.loaders.transforms.transform import Transform
 
 
 class Rename(Transform):
-    """`Rename(image="jpg", caption="txt")`. It takes effect last, so other transforms use the old names."""
+    """Renames fields as the batch is handed over, so all other transforms use the old names.
+
+    Args:
+        **names: The new name of each field, as in `Rename(image="jpg", caption="txt")`.
+    """
 
     def __init__(self, **names: str) -> None:
         self._names = names
 
     def check(self, schema: Schema) -> None:
-        known = ["key", "padding", *(name for name in schema.present if name not in schema.helpers)]
+        known = schema.visible
         for name in self._names:
-            if name not in known and not schema.open_ended:
+            if name not in known and not schema.has_function:
                 raise OptionError(f"Rename finds no field {name!r}{did_you_mean(name, known)} among {', '.join(known)}")
         renamed = [self._names.get(name, name) for name in known]
         for name in renamed:
@@ -24,4 +28,4 @@ class Rename(Transform):
                 raise OptionError(f"Rename would give two fields the name {name!r}")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
-        batch.names |= self._names
+        batch.new_names |= self._names

@@ -14,7 +14,8 @@ from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.plan.rng import Draws
 from shardwriter.loaders.transforms import bsrgan
-from shardwriter.loaders.transforms.crop import Reframe, random_corners
+from shardwriter.loaders.transforms.crop import random_corners
+from shardwriter.loaders.transforms.transform import Transform
 
 _OPENCV = {
     "cv_nearest": cv2.INTER_NEAREST,
@@ -24,18 +25,30 @@ _OPENCV = {
     "cv_lanczos": cv2.INTER_LANCZOS4,
 }
 _PILLOW = {
-    f"pil_{name.lower()}": Image.Resampling[name]
-    for name in ("NEAREST", "BILINEAR", "BICUBIC", "BOX", "HAMMING", "LANCZOS")
+    "pil_nearest": Image.Resampling.NEAREST,
+    "pil_bilinear": Image.Resampling.BILINEAR,
+    "pil_bicubic": Image.Resampling.BICUBIC,
+    "pil_box": Image.Resampling.BOX,
+    "pil_hamming": Image.Resampling.HAMMING,
+    "pil_lanczos": Image.Resampling.LANCZOS,
 }
 _BSRGAN = {"bsrgan": bsrgan.FULL, "bsrgan_light": bsrgan.LIGHT}
 DEGRADATIONS = (*_OPENCV, *_PILLOW, *_BSRGAN)
 
 
 @dataclass(frozen=True)
-class SuperResolution(Reframe):
-    """`image` becomes a square crop at `size`, and `low_res` is a copy of it at `size / factor`.
+class SuperResolution(Transform):
+    """Turns `image` into a square crop, and adds `low_res`, a small and degraded copy of it.
 
-    The crop's side is a uniform share of the short side, within `crop`.
+    Args:
+        size: The side of `image` afterwards, in pixels.
+        factor: How many times smaller `low_res` is. It must divide `size`.
+        degradation: How `low_res` is made. OpenCV resizes with "cv_nearest", "cv_bilinear", "cv_bicubic", "cv_area"
+            or "cv_lanczos", and Pillow with "pil_nearest", "pil_bilinear", "pil_bicubic", "pil_box", "pil_hamming" or
+            "pil_lanczos". "bsrgan" and "bsrgan_light" also add blur, noise and JPEG artefacts.
+        crop: The least and the greatest share of the image's short side that the crop takes. The share is drawn
+            uniformly.
+        random_crop: Whether the crop lies at a random place, and not in the middle.
     """
 
     size: int
@@ -46,32 +59,43 @@ class SuperResolution(Reframe):
 
     def __post_init__(self) -> None:
         values.checked("degradation", self.degradation, values.one_of(*DEGRADATIONS))
-        if values.checked("size", self.size, values.whole(1)) % values.checked("factor", self.factor, values.whole(1)):
+        size = values.checked("size", self.size, values.whole(1))
+        factor = values.checked("factor", self.factor, values.whole(1))
+        if size % factor:
             raise OptionError(f"SuperResolution needs a size that factor divides, not {self.size} and {self.factor}")
-        pair = isinstance(self.crop, tuple | list) and [isinstance(one, Real) for one in self.crop] == [True, True]
-        if not pair or not 0 < self.crop[0] <= self.crop[1] <= 1:
+        if not _is_pair_of_numbers(self.crop) or not 0 < self.crop[0] <= self.crop[1] <= 1:
             raise OptionError(f"crop= takes the least and the greatest share, above 0 and up to 1, not {self.crop!r}")
 
     def check(self, schema: Schema) -> None:
-        super().check(schema)
+        schema.will_reframe(self)
         schema.any_size = False
         schema.add("low_res")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
-        sizes = np.array(self._sizes(batch))
-        shares = self.crop[0] + draws.fork("share").uniform() * (self.crop[1] - self.crop[0])
+        batch.require_uint8(self)
+        batch.reframe(self._squares(batch, draws))
+        batch.reframe([Placement.whole((self.size, self.size))] * len(batch), "area")
+        seeds = draws.fork("low").seeds.tolist()
+        batch.fields["low_res"] = list(map(self._degraded, batch.fields["image"], seeds))
+
+    def _squares(self, batch: Batch, draws: Draws) -> list[Placement]:
+        sizes = np.array(batch.image_sizes())
+        least, greatest = self.crop
+        shares = least + draws.fork("share").uniform() * (greatest - least)
         sides = np.maximum(1, (sizes.min(axis=1) * shares).astype(int))
-        spare = sizes - sides[:, None]
-        corners = random_corners(spare, draws) if self.random_crop else spare // 2
+        margins = sizes - sides[:, None]
+        corners = random_corners(margins, draws) if self.random_crop else margins // 2
         crops = zip(sizes.tolist(), corners.tolist(), sides.tolist())
-        self._place(batch, [Placement(size, corner, (side, side), (side, side)) for size, corner, side in crops])
-        self._place(batch, [Placement.whole((self.size, self.size))] * len(batch), "area")
-        batch.fields["low_res"] = list(map(self._degraded, batch.fields["image"], draws.fork("low").seeds.tolist()))
+        return [Placement.cut(size, corner, (side, side)) for size, corner, side in crops]
 
     def _degraded(self, image: np.ndarray, seed: int) -> np.ndarray:
-        small = (self.size // self.factor,) * 2
+        side = self.size // self.factor
         if self.degradation in _OPENCV:
-            return cv2.resize(image, small, interpolation=_OPENCV[self.degradation])
+            return cv2.resize(image, (side, side), interpolation=_OPENCV[self.degradation])
         if self.degradation in _PILLOW:
-            return np.array(Image.fromarray(image).resize(small, _PILLOW[self.degradation]))
+            return np.array(Image.fromarray(image).resize((side, side), _PILLOW[self.degradation]))
         return bsrgan.degrade(image, self.factor, _BSRGAN[self.degradation], np.random.default_rng(seed))
+
+
+def _is_pair_of_numbers(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(one, Real) for one in value)
