@@ -1,38 +1,113 @@
-"""Models that add fields to samples. Importing this package does not import torch."""
+"""Models that add fields to samples. Importing this package does not import torch.
+
+A build loads the encoders that its options name. They also work alone:
+
+    [vae] = load_vae(VaeOptions(vae="stabilityai/sd-vae-ft-mse"))
+    latent = encode(vae, [pixels])[0]["latent"]
+"""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from shardwriter.encoders.outputs import encode_checked
-from shardwriter.encoders.protocol import Encoder
-from shardwriter.encoders.spatial import with_spatial_fields
+from shardwriter.encoders.protocol import Encoder, checked_fields, with_spatial_fields
+from shardwriter.errors import OptionError
 from shardwriter.imaging.geometry import Geometry
-from shardwriter.options import BuildOptions
+from shardwriter.options import BuildOptions, ClipOptions, TextEncoderOptions, VaeOptions
 
-__all__ = ["MODEL_OPTIONS", "Encoder", "empty_caption", "load_encoders"]
+__all__ = [
+    "ClipOptions",
+    "Encoder",
+    "TextEncoderOptions",
+    "VaeOptions",
+    "encode",
+    "load_clip",
+    "load_text_encoder",
+    "load_vae",
+]
 
-MODEL_OPTIONS = ("vae", "text_encoder", "clip")
+MODEL_OPTIONS = ("vae", "text_encoder", "clip")  # the options that name a model
+
+
+def load_vae(options: VaeOptions, geometry: Geometry | None = None) -> list[Encoder]:
+    """Load the encoder of `latent`, followed with `flip` by that of `latent_flip`.
+
+    Args:
+        options: The model and how to run it.
+        geometry: The sizes that a build gives its images, so that a size the model cannot take is refused at once.
+    """
+    from shardwriter.encoders.vae.encoder import load
+
+    return load(_named(options.vae, "vae"), options, geometry)
+
+
+def load_text_encoder(options: TextEncoderOptions) -> list[Encoder]:
+    """Load the one encoder of `text_hidden`, `text_mask` and, where the model has it, `text_pooled`.
+
+    Args:
+        options: The model and how to run it.
+    """
+    from shardwriter.encoders.text.encoder import load
+
+    return load(_named(options.text_encoder, "text_encoder"), options)
+
+
+def load_clip(options: ClipOptions) -> list[Encoder]:
+    """Load the encoders of `clip_image` and `clip_text`, in that order.
+
+    Args:
+        options: The model and how to run it.
+    """
+    from shardwriter.encoders.clip.encoder import load
+
+    return load(_named(options.clip, "clip"), options)
+
+
+def _named(model: str | None, option: str) -> str:
+    if not model:
+        raise OptionError(f"the options name no model: pass {option}=")
+    return model
 
 
 def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
-    """The encoders that the options ask for, slowest first."""
+    """All the encoders of a build, slowest first."""
     encoders: list[Encoder] = []
     if options.vae:
-        from shardwriter.encoders.vae.encoder import load_vae
-
-        encoders += load_vae(options.vae, options, geometry)
+        encoders += load_vae(options, geometry)
     if options.text_encoder:
-        from shardwriter.encoders.text.encoder import load_text_encoder
-
-        encoders += load_text_encoder(options.text_encoder, options)
+        encoders += load_text_encoder(options)
     if options.clip:
-        from shardwriter.encoders.clip.encoder import load_clip
-
-        encoders += load_clip(options.clip, options)
+        encoders += load_clip(options)
     encoders += map(with_spatial_fields, options.encoders)
     return [encoder for encoder in encoders if encoder.name not in (options.drop or ())]
+
+
+def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, np.ndarray]]:
+    """Run an encoder outside a build, and give the arrays that a build would store for each item.
+
+    Args:
+        encoder: A built-in encoder or your own.
+        items: For an encoder of pixels, uint8 arrays of height × width × 1 or 3. For one of captions, a list of
+            captions for each sample.
+    """
+    for item in items:
+        _check_item(encoder, item)
+    results = []
+    for first in range(0, len(items), encoder.chunk_size):
+        chunk = items[first : first + encoder.chunk_size]
+        encoded = encoder.encode([encoder.prepare(item, Counter()) for item in chunk])
+        results += checked_fields(encoder, encoded, [len(item) for item in chunk])
+    return results
+
+
+def _check_item(encoder: Encoder, item: object) -> None:
+    if encoder.reads == "captions":
+        if not isinstance(item, list | tuple) or not item or not all(isinstance(caption, str) for caption in item):
+            raise OptionError(f"the encoder {encoder.name} takes a list of captions for each sample, not {item!r:.60}")
+    elif not isinstance(item, np.ndarray) or item.dtype != np.uint8 or item.shape[2:] not in ((1,), (3,)):
+        given = f"{item.dtype} of {item.shape}" if isinstance(item, np.ndarray) else type(item).__name__
+        raise OptionError(f"the encoder {encoder.name} takes uint8 arrays of height × width × 1 or 3, not {given}")
 
 
 def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
@@ -40,5 +115,5 @@ def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
     fields: dict[str, np.ndarray] = {}
     for encoder in encoders:
         if encoder.reads == "captions":
-            fields |= encode_checked(encoder, [encoder.prepare([""], Counter())], [1])[0]
+            fields |= encode(encoder, [[""]])[0]
     return fields

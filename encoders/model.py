@@ -1,6 +1,7 @@
-"""Runs a network on batches, and copes with what can go wrong on the way."""
+"""Runs a network on batches, and copes with a batch that does not fit in memory and with an overflow in 16 bits."""
 
-import time
+import logging
+import threading
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -13,79 +14,84 @@ from shardwriter.errors import ShardwriterError
 Outputs = tuple[torch.Tensor, ...]
 Forward = Callable[[Any, torch.Tensor], Outputs]
 
-# Compiling takes a minute or two. A job that has run this long is likely to run as long again.
-COMPILE_AFTER_S = 300.0
+_log = logging.getLogger(__name__)
 
 
 class Model:
-    """`place(network, dtype)` readies a network from `read()`, which is called again only after an overflow."""
+    """A network on its device.
+
+    `place(network, dtype)` moves and casts a network. `read()` reads the network again in float32, and is called only
+    after an overflow, so that the weights need not be held twice.
+    """
 
     def __init__(
-        self,
-        network: Any,
-        read: Callable[[], Any],
-        place: Callable[[Any, torch.dtype], Any],
-        runtime: Runtime,
-        compiles: bool = False,
+        self, network: Any, read: Callable[[], Any], place: Callable[[Any, torch.dtype], Any], runtime: Runtime
     ) -> None:
-        self._read, self._place, self._runtime = read, place, runtime
-        self._network, self._exact = place(network, runtime.dtype), runtime.dtype == torch.float32
-        self._cuda = runtime.device.type == "cuda"
-        self._compile_in_s = COMPILE_AFTER_S if compiles and self._cuda else float("inf")
-        self._compiled: dict[Forward, Forward] = {}
-        self._most: int | None = None  # the largest batch that is known to fit, once one has not
+        self.runtime = runtime
+        self._read, self._place = read, place
+        self._network = place(network, runtime.dtype)
+        self._in_float32 = runtime.dtype == torch.float32
+        self._largest_batch: int | None = None  # set once a batch has run out of memory
 
-    def run(self, forward: Forward, batches: Iterable[torch.Tensor]) -> list[Outputs]:
-        """The outputs for each batch, on the CPU, with floats as float32.
+    def start(
+        self, forward: Forward, batches: Iterable[torch.Tensor], floats_as: torch.dtype = torch.float32
+    ) -> Callable[[], list[Outputs]]:
+        """Begin `forward(network, batch)` for each batch. The result is a function that waits for their outputs.
 
-        On CUDA every batch is queued before any result is awaited, so that gathering and copying the
-        next batch overlap with computing the present one.
+        On CUDA the work is only queued here, so the caller can gather the next batches while the GPU is busy. Any other
+        device has finished when this returns. The outputs are on the CPU.
         """
-        started, given, queued = time.monotonic(), [], []
-        with torch.inference_mode(), _float32_exactly() if self._exact else nullcontext():
+        runtime, in_float32 = self.runtime, self._in_float32
+        inputs, results, are_finite = [], [], []
+        with torch.inference_mode(), _without_tf32() if in_float32 else nullcontext():
             for batch in batches:
-                given.append(batch)
-                queued.append(self._forward(forward, batch))
-            results = [tuple(_on_cpu(one) for one in outputs) for outputs in queued]
-        self._compile_in_s -= time.monotonic() - started
-        if not self._exact and not all(one.isfinite().all() for outputs in results for one in outputs):
-            # A model that overflows once does so again and again, so it stays in float32.
-            self._network, self._exact = self._place(self._read(), torch.float32), True
-            return self.run(forward, given)
-        return results
+                inputs.append(batch)
+                outputs = self._forward(forward, batch)
+                are_finite += [runtime.to_cpu(output.isfinite().all()) for output in outputs]
+                cast = (output.to(floats_as) if output.is_floating_point() else output for output in outputs)
+                results.append(tuple(map(runtime.to_cpu, cast)))
+        wait_for_device = runtime.mark()
+
+        def finish() -> list[Outputs]:
+            wait_for_device()
+            if in_float32 or all(are_finite):
+                return results
+            self._change_to_float32()
+            return self.start(forward, inputs, floats_as)()
+
+        return finish
+
+    def _change_to_float32(self) -> None:
+        """A model that overflows once does so again and again, so it does not go back to 16 bits."""
+        if self._in_float32:
+            return
+        _log.info(f"A model overflowed in {self.runtime.precision}, and goes on in float32")
+        self._network = None  # or the device would have to hold both
+        self._network = self._place(self._read(), torch.float32)
+        self._in_float32 = True
 
     def _forward(self, forward: Forward, batch: torch.Tensor) -> Outputs:
-        if self._most is None or len(batch) <= self._most:
+        if self._largest_batch is None or len(batch) <= self._largest_batch:
             try:
-                return self._call(
-                    forward,
-                    (batch.pin_memory() if self._cuda else batch).to(self._runtime.device, non_blocking=self._cuda),
-                )
+                return forward(self._network, self.runtime.to_device(batch))
             except torch.OutOfMemoryError as error:
                 if len(batch) == 1:
-                    raise ShardwriterError(f"one input does not fit in the memory of {self._runtime.device}") from error
-                self._most = len(batch) // 2
-        parts = [self._forward(forward, part) for part in batch.split(self._most)]
+                    raise ShardwriterError(f"one input does not fit in the memory of {self.runtime.device}") from error
+                self._largest_batch = len(batch) // 2
+        parts = [self._forward(forward, part) for part in batch.split(self._largest_batch)]
         return tuple(torch.cat(outputs) for outputs in zip(*parts))
 
-    def _call(self, forward: Forward, batch: torch.Tensor) -> Outputs:
-        if self._compile_in_s <= 0:
-            try:
-                if forward not in self._compiled:
-                    self._compiled[forward] = torch.compile(forward)
-                return self._compiled[forward](self._network, batch)
-            except torch._dynamo.exc.TorchDynamoException:  # no compiler on this machine, or an old GPU
-                self._compile_in_s = float("inf")
-        return forward(self._network, batch)
 
-
-def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor.float() if tensor.is_floating_point() else tensor).cpu()
+# torch's switches belong to the process. Two builds at once must not put back what the other has set.
+_tf32_lock = threading.RLock()
 
 
 @contextmanager
-def _float32_exactly() -> Generator[None]:
-    """cuDNN rounds float32 convolutions to 10 bits by default, and the host program may have allowed more rounding."""
+def _without_tf32() -> Generator[None]:
+    """cuDNN rounds float32 convolutions to 10 bits by default, and the host program may have allowed more rounding.
+
+    torch has no such switch for a single call, so the host's settings are changed for the moment and then put back.
+    """
     backends: Any = torch.backends
     wanted: list[tuple[Any, str, Any]]
     if hasattr(backends, "fp32_precision"):  # from torch 2.9, where the older flags raise once these are set
@@ -95,9 +101,10 @@ def _float32_exactly() -> Generator[None]:
         wanted = [(level, "fp32_precision", "ieee") for level in (backends, backends.cudnn, *leaves)]
     else:
         wanted = [(backends.cudnn, "allow_tf32", False)]
-    with ExitStack() as restore:
+    with _tf32_lock, ExitStack() as restore:
         for level, name, value in wanted:
-            if (before := getattr(level, name)) != value:
+            before = getattr(level, name)
+            if before != value:
                 restore.callback(setattr, level, name, before)
                 setattr(level, name, value)
         yield

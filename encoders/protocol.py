@@ -1,23 +1,126 @@
-"""What the build asks of an encoder."""
+"""What an encoder is, and the checks that hold one to it."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from shardwriter.errors import BuildError, OptionError
+from shardwriter.messages import counted
+
+Fields = Mapping[str, np.ndarray]  # one sample's arrays, by the name of their field
+
 
 class Encoder(Protocol):
-    """It may also have `spatial`: a list of the fields that are laid out like the image, or True for all."""
+    """Computes arrays from each sample's pixels or captions, which a build stores as fields.
+
+    Subclass this, or give any object the same attributes and methods:
+
+        class MeanColour(Encoder):
+            name = "colour"
+            fields = ["colour"]
+            reads = "pixels"
+            identity = {"version": 1}
+
+            def encode(self, prepared):
+                return [{"colour": pixels.mean(axis=(0, 1))} for pixels in prepared]
+
+        shardwriter.build("photos/", "out/", size=256, encoders=[MeanColour()])
+
+    An encoder may also have `spatial`: a list of the fields that are laid out like the image, or True for all of them.
+    The loader then refuses to crop or flip the image away from them.
+
+    Attributes:
+        name: What the manifest and the summary call the encoder.
+        fields: The names of the arrays that it gives. Each is stored as the member `FIELD.npy`.
+        reads: `"pixels"` for the resized image, as uint8 of height × width × 1 or 3, or `"captions"` for the list of
+            the sample's captions.
+        identity: Anything that JSON can hold and that changes whenever the outputs would. An update encodes again when
+            it changes. The key `"model"` is only a name, and may change freely.
+        chunk_size: How many samples `encode` should get at a time. It may get fewer.
+    """
 
     name: str
-    fields: Sequence[str]  # each is stored as the member FIELD.npy
-    reads: str  # "pixels" (uint8, height × width × 1 or 3, as fitted) or "captions" (a list of strings)
-    identity: dict[str, Any]  # JSON that changes whenever the outputs would, apart from its "model" name
-    chunk_size: int  # how many inputs `encode` likes to get at a time
+    fields: Sequence[str]
+    reads: str
+    identity: dict[str, Any]
+    chunk_size: int = 32
 
     def prepare(self, item: Any, notes: Counter[str], /) -> Any:
-        """Work for one sample that can run on any thread. What it adds to `notes` shows in the summary."""
+        """Turn one sample's pixels or captions into what `encode` needs. By default they stay as they are.
 
-    def encode(self, prepared: Sequence[Any], /) -> Sequence[Mapping[str, np.ndarray]]:
-        """The fields of each sample, in order. An encoder of captions gives a row per caption."""
+        This runs on many threads at once. Whatever it counts in `notes` shows in the build's summary.
+        """
+        return item
+
+    @abstractmethod
+    def encode(self, prepared: Sequence[Any], /) -> Sequence[Fields]:
+        """Give a dict of numpy arrays for each sample, in order. Arrays from captions have a row for each caption."""
+
+
+class QueueingEncoder(Encoder, ABC):
+    """A built-in encoder, whose `encode` comes in two halves so that a GPU can work while the build goes on."""
+
+    queues: bool  # whether `start` returns before the work is done
+
+    @abstractmethod
+    def start(self, prepared: Sequence[Any], /) -> Callable[[], Sequence[Fields]]:
+        """Begin to encode, and give a function that waits for the results."""
+
+    def encode(self, prepared: Sequence[Any], /) -> Sequence[Fields]:
+        return self.start(prepared)()
+
+
+def checked_fields(encoder: Encoder, results: Any, caption_counts: Sequence[int]) -> list[dict[str, np.ndarray]]:
+    """The declared fields among what `encode` gave for samples with so many captions each."""
+    if not hasattr(results, "__len__") or isinstance(results, Mapping):
+        raise BuildError(f"the encoder {encoder.name} must give a list with a dict for each input")
+    if len(results) != len(caption_counts):
+        raise BuildError(
+            f"the encoder {encoder.name} gave {counted(len(results), 'result')} "
+            f"for {counted(len(caption_counts), 'input')}"
+        )
+    return [
+        {name: _checked_array(encoder, arrays, name, count) for name in encoder.fields}
+        for arrays, count in zip(results, caption_counts)
+    ]
+
+
+def _checked_array(encoder: Encoder, arrays: Any, name: str, caption_count: int) -> np.ndarray:
+    array = arrays.get(name) if isinstance(arrays, Mapping) else None
+    if not isinstance(array, np.ndarray):
+        raise BuildError(f"the encoder {encoder.name} must give a dict with a numpy array under {name!r}")
+    if array.dtype.kind not in "biufc":
+        raise BuildError(f"the encoder {encoder.name} must give numbers under {name!r}, not {array.dtype}")
+    if encoder.reads == "captions" and array.shape[:1] != (caption_count,):
+        raise BuildError(
+            f"the encoder {encoder.name} gave {name!r} the shape {array.shape} for "
+            f"{counted(caption_count, 'caption')}: its first axis must have a row for each caption"
+        )
+    return array
+
+
+def with_spatial_fields(encoder: Encoder) -> Encoder:
+    """The encoder, with its `spatial` fields named in its identity. That takes them to the manifest and the loader."""
+    spatial: Any = getattr(encoder, "spatial", None)
+    if not spatial:
+        return encoder
+    if spatial is True:
+        spatial = list(encoder.fields)
+    if not isinstance(spatial, list | tuple | set) or not set(spatial) <= set(encoder.fields):
+        raise OptionError(
+            f"the encoder {encoder.name} has spatial = {spatial!r}, which must be True or a list of some of its "
+            f"fields: {', '.join(encoder.fields)}"
+        )
+    return _WithIdentity(encoder, {**encoder.identity, "spatial": sorted(spatial)})
+
+
+class _WithIdentity:
+    """Stands for a user's encoder, which is not ours to change."""
+
+    def __init__(self, encoder: Encoder, identity: dict[str, Any]) -> None:
+        self.name, self.fields, self.reads = encoder.name, encoder.fields, encoder.reads
+        self.chunk_size, self.prepare, self.encode = encoder.chunk_size, encoder.prepare, encoder.encode
+        self.identity = identity

@@ -1,8 +1,6 @@
 """Where and how precisely a model runs, and what every loader of one needs."""
 
-import logging
-import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,7 +9,7 @@ import xxhash
 
 from shardwriter.devices import usable_device
 from shardwriter.errors import OptionError, ShardwriterError, one_line
-from shardwriter.options import BuildOptions
+from shardwriter.options import ModelOptions
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,7 +20,7 @@ class Runtime:
     precision: str
 
     @classmethod
-    def choose(cls, options: BuildOptions) -> "Runtime":
+    def choose(cls, options: ModelOptions) -> "Runtime":
         device = _device(options.device)
         return cls(device, _native_precision(device) if options.precision == "auto" else options.precision)
 
@@ -33,6 +31,29 @@ class Runtime:
     @property
     def on_cpu(self) -> bool:
         return self.device.type == "cpu"
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On CUDA the copy is queued behind the work so far, and nobody waits for it."""
+        if not self.on_cuda:
+            return tensor.to(self.device)
+        with torch.cuda.device(self.device):  # or pinning would start the first GPU too
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def to_cpu(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On CUDA the result may be read only after waiting for a later `mark`."""
+        return tensor.to("cpu", non_blocking=self.on_cuda)
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a function that waits for all that has been queued on the device until now, and not for later work."""
+        if not self.on_cuda:
+            return lambda: None
+        event = torch.cuda.Event(blocking=True)  # The thread sleeps, and leaves its core to the decoders.
+        event.record(torch.cuda.current_stream(self.device))
+        return event.synchronize
 
     def precision_of(self, network: torch.nn.Module) -> str:
         """What an identity records for a network that goes through `cast`."""
@@ -75,29 +96,37 @@ def weights_hash(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
 
 @contextmanager
 def loading(flag: str, model: str) -> Generator[None]:
-    """Hush the libraries, and turn whatever they raise into one line."""
-    hushed = logging.root.manager.disable
-    logging.disable(logging.ERROR)
+    """Turn whatever the libraries raise into one line."""
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]):  # A new network draws random weights, but not at the host's expense.
             yield
     except ShardwriterError:
         raise
     except Exception as error:
         raise OptionError(f"cannot load {flag} {model}: {one_line(error)}") from error
-    finally:
-        logging.disable(hushed)
 
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = _best_device()
     return usable_device(name, f"--device {name}")
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def _native_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     if device.type == "cpu":
-        return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+        return "bf16" if _cpu_has_bfloat16() else "fp32"
     return "fp16"
+
+
+def _cpu_has_bfloat16() -> bool:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()  # Older releases of torch have no public way to ask.

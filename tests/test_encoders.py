@@ -12,6 +12,8 @@ from diffusers import AutoencoderKL
 from helpers import REAL_PHOTOS, build, real_photo, rejects, stored, write
 from PIL import Image
 
+from shardwriter.encoders import ClipOptions, VaeOptions, encode, load_clip, load_vae
+from shardwriter.encoders.protocol import QueueingEncoder
 from shardwriter.errors import OptionError
 from shardwriter.loaders import Loader
 
@@ -161,3 +163,53 @@ def test_the_main_job_on_real_weights(tmp_path, out, precision):
             assert_float16_of(sample["clip_text"], text)
     batches = list(Loader(out, batch_size=8, fields=["latent", "clip_text", "caption"]))
     assert sum(len(batch["latent"]) for batch in batches) == len(REAL_PHOTOS)
+
+
+def test_encoders_alone_give_what_a_build_stores(full, tiny_vae, tiny_clip):
+    samples = list(stored(full).values())[:9]
+    encoders = load_vae(VaeOptions(vae=tiny_vae, flip=True, precision="fp32"))
+    encoders += load_clip(ClipOptions(clip=tiny_clip, precision="fp32", batch_size=4))
+    assert [encoder.name for encoder in encoders] == ["latent", "latent_flip", "clip_image", "clip_text"]
+    for encoder in encoders:
+        items = [sample["image" if encoder.reads == "pixels" else "captions"] for sample in samples]
+        for sample, fields in zip(samples, encode(encoder, items), strict=True):
+            assert error(fields[encoder.name], sample[encoder.name].astype("f4")) < 1e-3
+
+
+def test_an_encoder_alone_refuses_what_it_would_misread(tiny_vae, tiny_clip):
+    [vae] = load_vae(VaeOptions(vae=tiny_vae))
+    _, text = load_clip(ClipOptions(clip=tiny_clip))
+    for encoder, item, told in [
+        (vae, np.zeros((16, 16, 3), "f4"), "takes uint8 arrays"),
+        (vae, np.zeros((3, 16, 16), "u1"), "height × width"),
+        (vae, np.zeros((16, 20, 3), "u1"), "20x16 is not a multiple"),
+        (text, "one caption", "a list of captions"),
+    ]:
+        with pytest.raises(OptionError, match=told):
+            encode(encoder, [item])
+    with pytest.raises(OptionError, match="pass vae="):
+        load_vae(VaeOptions())
+
+
+class Queueing(QueueingEncoder):
+    """Notes the order in which chunks begin and end."""
+
+    name, fields, reads, identity, chunk_size, queues = "mean", ["mean"], "pixels", {}, 5, True
+
+    def __init__(self):
+        self.calls = []
+
+    def start(self, prepared):
+        self.calls.append(f"start {len(prepared)}")
+
+        def finish():
+            self.calls.append(f"finish {len(prepared)}")
+            return [{"mean": pixels.mean(axis=(0, 1))} for pixels in prepared]
+
+        return finish
+
+
+def test_a_device_gets_the_next_chunk_before_the_last_is_stored(photos, out):
+    build(photos, out, size=32, image_format="png", shard_samples=12, encoders=[encoder := Queueing()])
+    assert encoder.calls == ["start 5", "start 5", "finish 5", "start 2", "finish 5", "finish 2"]
+    assert all(np.array_equal(sample["mean"], sample["image"].mean(axis=(0, 1))) for sample in stored(out).values())

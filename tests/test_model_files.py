@@ -454,7 +454,7 @@ def forward(network, batch):
 
 def encode():
     before = settings()
-    Model(None, None, lambda *_: None, Runtime(torch.device("cpu"), "fp32")).run(forward, [torch.zeros(1)])
+    Model(None, None, lambda *_: None, Runtime(torch.device("cpu"), "fp32")).start(forward, [torch.zeros(1)])()
     assert settings() == before
 
 encode()

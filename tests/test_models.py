@@ -292,7 +292,7 @@ def test_a_batch_that_does_not_fit_is_halved():
         return (batch * 2,)
 
     model = Model(None, None, lambda network, dtype: network, Runtime(torch.device("cpu"), "fp32"))
-    results = model.run(forward, torch.arange(20.0).split(10))
+    results = model.start(forward, torch.arange(20.0).split(10))()
     assert torch.equal(torch.cat([one for (one,) in results]), torch.arange(20.0) * 2)
     assert [size for size in sizes if size > 3] == [10, 5]
 

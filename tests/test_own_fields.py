@@ -78,8 +78,7 @@ def test_an_output_that_cannot_be_delivered_stops_the_build(out, function, told)
 
 
 def test_a_stored_field_without_the_caption_axis_is_not_delivered(out, monkeypatch):
-    for module in ("shardwriter.building.pipeline.encode", "shardwriter.encoders"):
-        monkeypatch.setattr(f"{module}.encode_checked", lambda encoder, prepared, captions: encoder.encode(prepared))
+    monkeypatch.setattr("shardwriter.encoders.protocol._checked_array", lambda encoder, arrays, name, _: arrays[name])
     build(rows(4), out, encoders=[Own("captions", tokens=lambda captions: np.zeros((5, 8)))])
     with pytest.raises(OptionError, match=r"stored tokens has the shape \(5, 8\)"):
         list(Loader(out, 2))

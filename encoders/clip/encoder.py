@@ -2,27 +2,30 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.transforms import Compose
 
+from shardwriter.encoders.clip import towers
 from shardwriter.encoders.clip.files import read_clip
-from shardwriter.encoders.clip.towers import encode_image, encode_text, place
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
-from shardwriter.encoders.protocol import Encoder
+from shardwriter.encoders.protocol import Encoder, Fields, QueueingEncoder
 from shardwriter.encoders.runtime import Runtime, weights_hash
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.imaging.colour import as_image
-from shardwriter.options import BuildOptions
+from shardwriter.options import ClipOptions
 from shardwriter.tokenizer_lock import tokenizer_lock
 
+TEXT_BATCHES_PER_CHUNK = 4  # so that captions of like length can share a batch
 
-def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
+
+def load(model: str, options: ClipOptions) -> list[Encoder]:
     runtime = Runtime.choose(options)
     clip, preprocess, tokenizer = read_clip(model)
     activations = sorted({type(module).__name__ for module in clip.modules() if "GELU" in type(module).__name__})
@@ -32,18 +35,16 @@ def load_clip(model: str, options: BuildOptions) -> list[Encoder]:
         "activation": " ".join(activations),
         "precision": runtime.precision_of(clip),
     }
-    network = Model(clip, lambda: read_clip(model)[0], partial(place, runtime.device), runtime)
-    batch_size = options.batch_size or (32 if runtime.on_cpu else 256)
+    image_identity: dict[str, Any] = identity | {"preprocessing": fingerprint(clip.visual.preprocess_cfg)}
+    if options.clip_crops:
+        image_identity["crops"] = options.clip_crops
     side = getattr(clip.visual, "image_size", 224)
     crops = Crops(options.clip_crops, side if isinstance(side, int) else side[0])
-    of_images = (
-        identity
-        | {"preprocessing": fingerprint(clip.visual.preprocess_cfg)}
-        | ({"crops": crops.number} if crops.number else {})
-    )
+    network = Model(clip, lambda: read_clip(model)[0], partial(towers.place, runtime.device), runtime)
+    batch_size = options.batch_size or (32 if runtime.on_cpu else 256)
     return [
-        ImageEncoder(network, preprocess, crops, of_images, batch_size),
-        TextEncoder(network, tokenizer, identity, batch_size),
+        ImageEncoder(network, preprocess, crops, image_identity, batch_size),
+        TextEncoder(network, tokenizer, towers.ignores_padding(clip), identity, batch_size),
     ]
 
 
@@ -57,66 +58,103 @@ class Crops(NamedTuple):
         image = as_image(pixels)
         if not self.number:
             return [image]
-        chance = np.random.default_rng(checksum(pixels.tobytes()))  # so that every build draws the same
+        generator = np.random.default_rng(checksum(pixels.tobytes()))  # so that every build draws the same
         views = []
         for _ in range(self.number):
             if max(image.size) < self.side:
                 views.append(Image.new("RGB", (self.side, self.side), "white"))
-                left, top = chance.integers(0, self.side - np.array(image.size), endpoint=True).tolist()
+                left, top = generator.integers(0, self.side - np.array(image.size), endpoint=True).tolist()
                 views[-1].paste(image, (left, top))
             else:
-                side = max(1, round(min(image.size) * chance.uniform(0.98, 1)))
-                left, top = chance.integers(0, np.array(image.size) - side, endpoint=True).tolist()
+                side = max(1, round(min(image.size) * generator.uniform(0.98, 1)))
+                left, top = generator.integers(0, np.array(image.size) - side, endpoint=True).tolist()
                 views.append(image.crop((left, top, left + side, top + side)))
         return views
 
 
-class ImageEncoder:
+class ImageEncoder(QueueingEncoder):
+    """open_clip's preprocessing, in two parts: Pillow's steps for each image, and the arithmetic for a whole batch.
+
+    So an image waits and travels to the device as bytes, which take a quarter of the room of floats.
+    """
+
     name = "clip_image"
     fields: Sequence[str] = (name,)
     reads = "pixels"
 
     def __init__(self, model: Model, preprocess: Any, crops: Crops, identity: dict[str, Any], batch_size: int) -> None:
-        self._model, self._preprocess, self._crops, self._batch_size = model, preprocess, crops, batch_size
-        self.identity, self.chunk_size = identity, max(1, batch_size // max(1, crops.number))
+        self.identity = identity
+        self.queues = model.runtime.on_cuda
+        self.chunk_size = max(1, batch_size // max(1, crops.number))
+        self._model, self._crops, self._batch_size = model, crops, batch_size
+        *pillow_steps, _to_tensor, normalise = preprocess.transforms
+        self._fit = Compose(pillow_steps)
+        self._mean = torch.tensor(normalise.mean, dtype=torch.float32, device=model.runtime.device).reshape(-1, 1, 1)
+        self._std = torch.tensor(normalise.std, dtype=torch.float32, device=model.runtime.device).reshape(-1, 1, 1)
 
-    def prepare(self, pixels: np.ndarray, notes: Counter[str]) -> list[torch.Tensor]:
-        return list(map(self._preprocess, self._crops.of(pixels)))
+    def prepare(self, pixels: np.ndarray, notes: Counter[str]) -> list[np.ndarray]:
+        return [np.asarray(self._fit(view)) for view in self._crops.of(pixels)]
 
-    def encode(self, samples: Sequence[list[torch.Tensor]]) -> Sequence[Mapping[str, np.ndarray]]:
-        batches = torch.stack([view for views in samples for view in views]).split(self._batch_size)
-        features = torch.cat([one for (one,) in self._model.run(encode_image, batches)])
-        return [{self.name: row} for row in features.unflatten(0, (len(samples), -1)).mean(dim=1).half().numpy()]
+    def start(self, samples: Sequence[list[np.ndarray]]) -> Callable[[], Sequence[Fields]]:
+        images = torch.from_numpy(np.stack([view for views in samples for view in views]))
+        outputs = self._model.start(self._forward, images.split(self._batch_size))
+
+        def finish() -> Sequence[Fields]:
+            features = torch.cat([batch for (batch,) in outputs()])
+            means = features.unflatten(0, (len(samples), -1)).mean(dim=1)
+            return [{self.name: row} for row in means.half().numpy()]
+
+        return finish
+
+    def _forward(self, clip: Any, pixels: torch.Tensor) -> tuple[torch.Tensor]:
+        images = pixels.permute(0, 3, 1, 2).contiguous().float().div_(255)
+        return towers.encode_image(clip, images.sub_(self._mean).div_(self._std))
 
 
-class TextEncoder:
+class TextEncoder(QueueingEncoder):
     """A row per caption. A caption past the context length is the mean of its parts."""
 
     name = "clip_text"
     fields: Sequence[str] = (name,)
     reads = "captions"
 
-    def __init__(self, model: Model, tokenizer: Any, identity: dict[str, Any], batch_size: int) -> None:
+    def __init__(
+        self, model: Model, tokenizer: Any, ignores_padding: bool, identity: dict[str, Any], batch_size: int
+    ) -> None:
+        self.identity = identity
+        self.queues = model.runtime.on_cuda
+        self.chunk_size = TEXT_BATCHES_PER_CHUNK * batch_size
         self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
-        self.identity, self.chunk_size = identity, 4 * batch_size
+        self._ignores_padding = ignores_padding
         self._padding = int(tokenizer([""])[0, -1])
 
-    def prepare(self, captions: Sequence[str], notes: Counter[str]) -> list[torch.Tensor]:
+    def prepare(self, captions: Sequence[str], notes: Counter[str]) -> list[np.ndarray]:
+        """For each caption, the tokens of its parts."""
         with tokenizer_lock:
             parts = [[caption] if self._fits(caption) else self._split(caption) for caption in captions]
-            tokens = [self._tokenizer(some) for some in parts]
-        notes["long captions split and averaged"] += sum(some != [whole] for some, whole in zip(parts, captions))
+            tokens = [self._tokenizer(texts).numpy() for texts in parts]
+        notes["long captions split and averaged"] += sum(texts != [whole] for texts, whole in zip(parts, captions))
         return tokens
 
-    def encode(self, samples: Sequence[list[torch.Tensor]]) -> Sequence[Mapping[str, np.ndarray]]:
+    def start(self, samples: Sequence[list[np.ndarray]]) -> Callable[[], Sequence[Fields]]:
         captions = [parts for sample in samples for parts in sample]
-        tokens, copies = torch.cat(captions).unique(dim=0, return_inverse=True)
+        distinct, copies = torch.from_numpy(np.concatenate(captions)).unique(dim=0, return_inverse=True)
         # Captions of like length share a batch, so that little of it is padding.
-        order = tokens.count_nonzero(dim=1).argsort(stable=True)
-        features = torch.cat([one for (one,) in self._model.run(encode_text, tokens[order].split(self._batch_size))])
-        features = features[order.argsort()][copies]
-        means = torch.stack([parts.mean(dim=0) for parts in features.split([len(parts) for parts in captions])])
-        return [{self.name: rows.numpy()} for rows in means.half().split([len(sample) for sample in samples])]
+        by_length = distinct.count_nonzero(dim=1).argsort(stable=True)
+        batches = distinct[by_length].split(self._batch_size)
+        if self._ignores_padding:
+            batches = tuple(map(towers.without_padding, batches))
+        outputs = self._model.start(towers.encode_text, batches)
+
+        def finish() -> Sequence[Fields]:
+            features = torch.cat([batch for (batch,) in outputs()])[by_length.argsort()][copies]
+            if len(features) > len(captions):
+                parts_of_each = features.split([len(parts) for parts in captions])
+                features = torch.stack([parts.mean(dim=0) for parts in parts_of_each])
+            ends = np.cumsum([len(sample) for sample in samples])
+            return [{self.name: rows} for rows in np.split(features.half().numpy(), ends[:-1])]
+
+        return finish
 
     def _fits(self, text: str) -> bool:
         """Tokenizers cut silently, but what they cut shows as a change when they get more room."""
@@ -135,5 +173,6 @@ class TextEncoder:
         if len(text) < 2 or self._fits(text):
             return [text]
         middle = len(text) // 2
-        cut = space if (space := text.rfind(" ", middle // 2, middle + 1)) > 0 else middle
+        space = text.rfind(" ", middle // 2, middle + 1)
+        cut = space if space > 0 else middle
         return self._halve(text[:cut].strip()) + self._halve(text[cut:].strip())

@@ -34,23 +34,32 @@ def encode_image(clip: Any, images: torch.Tensor) -> tuple[torch.Tensor]:
     return (features,)
 
 
+def ignores_padding(clip: Any) -> bool:
+    """Whether no token sees a later one, and the feature is taken at the end of the text, as in OpenAI's CLIP."""
+    return getattr(clip, "attn_mask", None) is not None and getattr(clip, "text_pool_type", None) == "argmax"
+
+
+def without_padding(tokens: torch.Tensor) -> torch.Tensor:
+    """Cut after the longest caption. The token that ends a text has the highest id."""
+    return tokens[:, : int(tokens.argmax(dim=1).max()) + 1].contiguous()
+
+
 def encode_text(clip: Any, tokens: torch.Tensor) -> tuple[torch.Tensor]:
-    """In a causal tower no token sees a later one, so the padding after the longest caption can go."""
-    mask = getattr(clip, "attn_mask", None)
-    if mask is None or getattr(clip, "text_pool_type", None) != "argmax":
+    """Where the tower `ignores_padding`, the tokens may be fewer than its context length."""
+    if not ignores_padding(clip):
         return (clip.encode_text(tokens, normalize=False),)
-    length = int(tokens.argmax(dim=1).max()) + 1
+    length = tokens.shape[1]
     shortened = {
-        "positional_embedding": clip.positional_embedding[:length],
-        "attn_mask": mask[:length, :length],
+        "clip.positional_embedding": clip.positional_embedding[:length],
+        "clip.attn_mask": clip.attn_mask[:length, :length],
     }
-    features: torch.Tensor = torch.func.functional_call(
-        _TextTower(clip), {f"clip.{k}": v for k, v in shortened.items()}, tokens[:, :length]
-    )
+    features: torch.Tensor = torch.func.functional_call(_TextTower(clip), shortened, tokens)
     return (features,)
 
 
 class _TextTower(torch.nn.Module):
+    """`functional_call` can only call a module's `forward`."""
+
     def __init__(self, clip: Any) -> None:
         super().__init__()
         self.clip = clip

@@ -1,7 +1,7 @@
 """Per-token hidden states from transformers' CLIP and T5 encoders, alone or as a pipeline joins them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,40 +9,31 @@ import torch
 
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
+from shardwriter.encoders.protocol import Encoder, Fields, QueueingEncoder
 from shardwriter.encoders.runtime import Runtime, cast, loading, weights_hash
 from shardwriter.encoders.text.files import CLASSES, TextModel
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
-from shardwriter.options import BuildOptions
+from shardwriter.options import TextEncoderOptions
 from shardwriter.tokenizer_lock import tokenizer_lock
 
 _T5_LENGTH = 512
 
 
-def load_text_encoder(model: str, options: BuildOptions) -> list["HiddenStateEncoder"]:
+def load(model: str, options: TextEncoderOptions) -> list[Encoder]:
     runtime = Runtime.choose(options)
     with loading("--text-encoder", model):
         files = TextModel.find(model)
         networks = files.read_networks()
         preset, tokenizers = files.preset, files.read_tokenizers(networks)
         note = files.note()
-    lengths = [
-        options.text_length or _T5_LENGTH
-        if name == "T5EncoderModel"
-        else min(tokenizer.model_max_length, network.config.max_position_embeddings)
-        for name, tokenizer, network in zip(CLASSES[preset], tokenizers, networks)
-    ]
-    if options.text_length and preset not in ("t5", "flux"):
-        if options.text_length > min(lengths):
-            raise OptionError(f"--text-length {options.text_length} is more than this model's {min(lengths)}")
-        lengths = [options.text_length] * len(lengths)
     identity: dict[str, Any] = {
         "model": public_name(model),
         "weights": weights_hash(networks.state_dict().items()),
         "vocabularies": fingerprint([tokenizer.get_vocab() for tokenizer in tokenizers]),
         "activations": [getattr(network.config, "hidden_act", None) for network in networks],
         "preset": preset,
-        "lengths": lengths,
+        "lengths": _lengths(preset, tokenizers, networks, options.text_length),
         "precision": runtime.precision_of(networks),
     }
     if preset == "sd" and getattr(networks[0].config, "use_attention_mask", False):
@@ -52,7 +43,22 @@ def load_text_encoder(model: str, options: BuildOptions) -> list["HiddenStateEnc
     return [HiddenStateEncoder(network, tokenizers, identity, batch_size, note)]
 
 
-class HiddenStateEncoder:
+def _lengths(preset: str, tokenizers: Sequence[Any], networks: Any, wanted: int | None) -> list[int]:
+    """How many tokens each network gets. Where there is a T5, `wanted` is for that alone."""
+    lengths = []
+    for name, tokenizer, network in zip(CLASSES[preset], tokenizers, networks):
+        if name == "T5EncoderModel":
+            lengths.append(wanted or _T5_LENGTH)
+        else:
+            lengths.append(min(tokenizer.model_max_length, network.config.max_position_embeddings))
+    if not wanted or "T5EncoderModel" in CLASSES[preset]:
+        return lengths
+    if wanted > min(lengths):
+        raise OptionError(f"--text-length {wanted} is more than this model's {min(lengths)}")
+    return [wanted] * len(lengths)
+
+
+class HiddenStateEncoder(QueueingEncoder):
     name = "text_hidden"
     reads = "captions"
 
@@ -61,7 +67,9 @@ class HiddenStateEncoder:
     ) -> None:
         self._model, self._tokenizers, self._batch_size, self._note = model, tokenizers, batch_size, note
         self._preset, self._lengths = identity["preset"], identity["lengths"]
-        self.fields: Sequence[str] = (self.name, "text_mask", *["text_pooled"] * (self._preset != "t5"))
+        pooled = () if self._preset == "t5" else ("text_pooled",)
+        self.fields: Sequence[str] = (self.name, "text_mask", *pooled)
+        self.queues = model.runtime.on_cuda
         self.identity, self.chunk_size = identity, batch_size
 
     def prepare(self, captions: Sequence[str], notes: Counter[str]) -> torch.Tensor:
@@ -71,6 +79,7 @@ class HiddenStateEncoder:
                 tokenizer(list(captions), padding="max_length", max_length=length, truncation=True, return_tensors="pt")
                 for tokenizer, length in zip(self._tokenizers, self._lengths)
             ]
+            # A caption was cut if it takes one more token when it may.
             roomy = self._tokenizers[-1](list(captions), max_length=self._lengths[-1] + 1, truncation=True)
         notes["captions truncated by the text encoder"] += sum(
             len(ids) > self._lengths[-1] for ids in roomy["input_ids"]
@@ -79,11 +88,20 @@ class HiddenStateEncoder:
             notes[self._note] += 1
         return torch.cat([*(one["input_ids"] for one in tokens), tokens[-1]["attention_mask"]], dim=1)
 
-    def encode(self, samples: Sequence[torch.Tensor]) -> Sequence[Mapping[str, np.ndarray]]:
-        outputs = zip(*self._model.run(self._forward, torch.cat(list(samples)).split(self._batch_size)))
-        counts = [len(sample) for sample in samples]
-        columns = [(one.half() if one.is_floating_point() else one).split(counts) for one in map(torch.cat, outputs)]
-        return [{name: rows.numpy() for name, rows in zip(self.fields, own)} for own in zip(*columns)]
+    def start(self, samples: Sequence[torch.Tensor]) -> Callable[[], Sequence[Fields]]:
+        batches = torch.cat(list(samples)).split(self._batch_size)
+        outputs = self._model.start(self._forward, batches, floats_as=torch.float16)
+        caption_counts = [len(sample) for sample in samples]
+
+        def finish() -> Sequence[Fields]:
+            results: list[dict[str, np.ndarray]] = [{} for _ in samples]
+            for name, parts in zip(self.fields, zip(*outputs())):
+                whole = parts[0] if len(parts) == 1 else torch.cat(parts)  # Hidden states are too large to copy idly.
+                for fields, rows in zip(results, whole.split(caption_counts)):
+                    fields[name] = rows.numpy()
+            return results
+
+        return finish
 
     def _forward(self, networks: Any, packed: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The pipelines pass no attention mask unless a config asks for it, and their models were trained that way."""

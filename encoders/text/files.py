@@ -153,4 +153,7 @@ def _model_type(where: str, folder: str) -> str | None:
 
 
 def _subfolders(name: str, preset: str) -> list[str]:
-    return [""] if preset in ("clip", "t5") else [name, f"{name}_2"][: len(CLASSES[preset])]
+    """Where each of the preset's encoders, or tokenizers, lies in the model's folder."""
+    if preset in ("clip", "t5"):
+        return [""]
+    return [name] if len(CLASSES[preset]) == 1 else [name, f"{name}_2"]

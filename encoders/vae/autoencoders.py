@@ -41,7 +41,8 @@ def stride_of(vae: Any) -> int:
     if type(vae).__name__ in WITH_TIME_AXIS:
         return int(vae.spatial_compression_ratio)
     blocks = len(config.get("encoder_block_out_channels") or config.block_out_channels)
-    return 1 << (blocks if type(vae).__name__ == "AutoencoderKLFlux2" else blocks - 1)
+    stride: int = 2 ** (blocks - 1)  # Every block but the last halves the image.
+    return 2 * stride if type(vae).__name__ == "AutoencoderKLFlux2" else stride  # FLUX.2 then packs 2×2 patches.
 
 
 def input_channels(vae: Any) -> int:

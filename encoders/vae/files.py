@@ -41,11 +41,8 @@ def read_vae(model: str, family: str | None, decoder: bool = False) -> Any:
             variant = only_variant(Path(where, subfolder or ""))
             vae = kind.from_pretrained(where, subfolder=subfolder, variant=variant, torch_dtype=torch.float32)
     if not decoder:
-        vae.decoder = vae.post_quant_conv = None
-        if hasattr(vae, "_cached_conv_counts"):
-            vae._cached_conv_counts["decoder"] = 0
-        if type(vae).__name__ == "AutoencoderKLQwenImage":  # it counts its decoder's layers on every call
-            vae.decoder = torch.nn.Identity()
+        # An empty layer, since the Qwen-Image VAE looks through its decoder's layers even to encode.
+        vae.decoder, vae.post_quant_conv = torch.nn.Identity(), None
     if missing := [name for name, tensor in vae.state_dict().items() if tensor.is_meta]:
         raise OptionError(f"--vae {model} lacks some of its weights, such as {missing[0]}")
     return vae.eval()
@@ -96,14 +93,12 @@ def _from_file(path: str, family: str | None) -> Any:
             f"--vae {path} is a single file, which does not say how its latents are scaled: pass --vae-family with "
             f"{', '.join(_FAMILIES)}, or with a hub id or folder that has its config"
         )
-    weights: Any = (
-        load_file(path) if path.endswith((".safetensors", ".sft")) else torch.load(path, "cpu", weights_only=True)
-    )
+    is_safetensors = path.endswith((".safetensors", ".sft"))
+    weights: Any = load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
     weights = weights.get("state_dict", weights)
     for prefix in _CHECKPOINT_PREFIXES:
-        weights = {
-            name.removeprefix(prefix): one for name, one in weights.items() if name.startswith(prefix)
-        } or weights
+        if any(name.startswith(prefix) for name in weights):  # a whole pipeline's checkpoint
+            weights = {name.removeprefix(prefix): one for name, one in weights.items() if name.startswith(prefix)}
     if family in _FAMILIES:
         kind, config = diffusers.AutoencoderKL, _architecture(weights, family)
     else:

@@ -5,14 +5,14 @@ from typing import Any
 from shardwriter.encoders.pipelines import Convention, Pipeline
 from shardwriter.encoders.vae.autoencoders import PATCH_FIRST, WITH_TIME_AXIS
 from shardwriter.errors import OptionError
-from shardwriter.options import BuildOptions
+from shardwriter.options import VaeOptions
 
 _BY_BATCH_NORM = (Convention.FLUX2, Convention.ERNIE, Convention.IDEOGRAM)
 _UPSCALER_SCALE = 0.08333
 _ERNIE_EPSILON = 1e-5
 
 
-def normalisation_of(vae: Any, pipeline: Pipeline | None, options: BuildOptions) -> dict[str, Any]:
+def normalisation_of(vae: Any, pipeline: Pipeline | None, options: VaeOptions) -> dict[str, Any]:
     """Part of an identity: latent = (z − shift) · scale, where each is one number, or one per channel."""
     config, convention = vae.config, _convention(vae, pipeline, options)
     shift: float | list[float] = 0.0
@@ -34,7 +34,7 @@ def normalisation_of(vae: Any, pipeline: Pipeline | None, options: BuildOptions)
     return normalisation
 
 
-def _convention(vae: Any, pipeline: Pipeline | None, options: BuildOptions) -> Convention:
+def _convention(vae: Any, pipeline: Pipeline | None, options: VaeOptions) -> Convention:
     kind, config = type(vae).__name__, vae.config
     if kind in WITH_TIME_AXIS:  # all of their pipelines agree
         return Convention.STATISTICS
@@ -62,7 +62,7 @@ def _convention(vae: Any, pipeline: Pipeline | None, options: BuildOptions) -> C
     return _usual_convention(vae, options)
 
 
-def _usual_convention(vae: Any, options: BuildOptions) -> Convention:
+def _usual_convention(vae: Any, options: VaeOptions) -> Convention:
     """For an autoencoder on its own: that of the pipelines whose autoencoders are like it."""
     kind, config = type(vae).__name__, vae.config
     if kind == "AutoencoderKLFlux2":
@@ -87,7 +87,7 @@ def _has_statistics(config: Any) -> bool:
     return config.get("latents_mean") is not None and config.get("latents_std") is not None
 
 
-def _scaling_factor(vae: Any, convention: Convention, options: BuildOptions) -> float:
+def _scaling_factor(vae: Any, convention: Convention, options: VaeOptions) -> float:
     kind, config = type(vae).__name__, vae.config
     if convention is Convention.UPSCALER:
         return _UPSCALER_SCALE

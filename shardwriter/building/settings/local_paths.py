@@ -8,7 +8,7 @@ from typing import Any
 from shardwriter.building.inputs.filters import is_list_file
 from shardwriter.encoders import MODEL_OPTIONS
 from shardwriter.encoders.locate import is_local, public_name, split_architecture, weights_stamp
-from shardwriter.encoders.spatial import with_spatial_fields
+from shardwriter.encoders.protocol import with_spatial_fields
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.options import LABEL_WORDS, BuildOptions, flag_of
