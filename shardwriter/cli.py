@@ -9,8 +9,10 @@ from __future__ import annotations
 import argparse
 import gc
 import io
+import logging
 import os
 import sys
+import warnings
 from argparse import SUPPRESS
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -47,12 +49,24 @@ def run() -> NoReturn:
     """Runs the whole process. The settings here take a fifth off the time of a small job."""
     # Without this, numpy's idle threads spin on every core at first.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    _hush_model_libraries()
     gc.set_threshold(50_000)
     memory.allow_tuning()
     status = main()
     # Without this, leaving starts with a search for garbage among everything that was imported.
     gc.freeze()
     sys.exit(status)
+
+
+def _hush_model_libraries() -> None:
+    """Their remarks about a model's files are for programmers. What matters to a user becomes one of our errors."""
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.getLogger("open_clip").setLevel(logging.ERROR)
+    if not sys.warnoptions:
+        warnings.filterwarnings("ignore", module="diffusers|huggingface_hub|open_clip|timm|torch|transformers")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
