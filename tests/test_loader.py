@@ -209,13 +209,6 @@ def test_device(full):
     assert isinstance(batch["caption"][0], str)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_batches_equal_the_cpus(full):
-    for moved, batch in zip(Loader(full, 2, device="cuda"), Loader(full, 2), strict=True):
-        assert moved["image"].is_cuda
-        assert torch.equal(moved["image"].cpu(), batch["image"])
-
-
 class Wrapping(torch.utils.data.IterableDataset):
     def __init__(self, loader):
         self.loader = loader

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from harness import Bench
-from races import cloud, core, sources, training, wide
+from races import cloud, core, gpu, sources, training, wide
 
 RACES = {
     race.__name__.replace("_", "-"): race
@@ -16,6 +16,7 @@ RACES = {
         *(sources.sources, sources.small, sources.growth, cloud.s3, cloud.s3_commands, cloud.billion, cloud.shuffle),
         *(training.recipes, training.transforms, training.trainer),
         *(wide.wide_builds, wide.wide_models, wide.wide_loads, wide.commands),
+        *(gpu.gpu_vae, gpu.gpu_clip, gpu.gpu_text, gpu.gpu_loads),
     )
 }
 

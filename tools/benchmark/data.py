@@ -36,9 +36,12 @@ def photos(bench: Bench) -> Path:
 
 
 def some_photos(bench: Bench, count: int) -> Path:
+    """Links to the photos, which repeat where more are wanted than there are."""
+
     def make(folder: Path) -> None:
-        for path in sorted(photos(bench).iterdir())[: 2 * bench.scaled(count)]:
-            (folder / path.name).hardlink_to(path)
+        for number, path in zip(range(bench.scaled(count)), itertools.cycle(sorted(photos(bench).glob("*.jpg")))):
+            (folder / f"{number:06d}.jpg").hardlink_to(path)
+            (folder / f"{number:06d}.txt").write_text(caption(number))
 
     return bench.once(f"photos-{count}", make)
 

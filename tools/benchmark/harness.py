@@ -64,7 +64,11 @@ class Bench:
             rate, first = rates[name], [run["first"] for run in some if "first" in run]
             row = f"  {name:46}{rate:>11,.{0 if rate >= 100 else 2}f}{rates[contenders[0].name] / rate:>12.2f}×"
             row += f"{max(run['peak_mb'] for run in some):>9,.0f}"
-            print(row + (f"   first batch {statistics.median(first):.2f} s" if first else ""), flush=True)
+            if first:
+                row += f"   first batch {statistics.median(first):.2f} s"
+            if "busy" in some[0]:
+                row += f"   GPU {statistics.median(run['busy'] for run in some):.0%} busy"
+            print(row, flush=True)
         return rates
 
     def seconds(self, title: str, pairs: dict[str, tuple[Contender, Contender | None]]) -> None:
