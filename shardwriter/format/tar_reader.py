@@ -16,7 +16,8 @@ from shardwriter.errors import BuildError, DamagedError, StorageError
 
 MAX_HEADER_BYTES = 1 << 20  # of a long name or a PAX header
 MAX_PADDING_BYTES = 4 << 20
-_EXTENSIONS = (
+# The types of header that are followed by more header: a long name, or PAX records.
+_EXTENDED_HEADERS = (
     tarfile.XHDTYPE,
     tarfile.XGLTYPE,
     tarfile.SOLARIS_XHDTYPE,
@@ -32,6 +33,7 @@ READ_ERRORS: tuple[Any, ...] = (
     isal_zlib.IsalError,
     lzma.LZMAError,
 )
+_ODD_HEADER_ERRORS = (IndexError, OverflowError, RecursionError)  # tarfile lets these through
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b\x08": lambda file: igzip.IGzipFile(fileobj=file),
     b"BZh": bz2.BZ2File,
@@ -50,7 +52,11 @@ class TarMember(NamedTuple):
 def decompressed(file: IO[bytes]) -> IO[bytes]:
     """The file itself, unless its first bytes say gzip, bzip2 or xz."""
     head = file.peek(6)  # type: ignore[attr-defined]
-    return next((wrap(file) for magic, wrap in _DECOMPRESSORS.items() if head.startswith(magic)), file)
+    for signature, decompressor in _DECOMPRESSORS.items():
+        if head.startswith(signature):
+            unpacked: IO[bytes] = decompressor(file)
+            return unpacked
+    return file
 
 
 class _End(Exception):
@@ -62,12 +68,15 @@ class _Archive(tarfile.TarFile):
 
 
 class _StrictInfo(tarfile.TarInfo):
+    """Raises for a missing or damaged header, which tarfile would take for the end of the tar."""
+
     @classmethod
     def fromtarfile(cls, archive: Any) -> Any:
         try:
             info = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":  # a block of zeros, which tarfile is told to pass over
+            # This is a block of zeros, which tarfile is told to pass over. It exports no name for that error.
+            if type(error).__name__ == "EOFHeaderError":
                 archive.zeros += tarfile.BLOCKSIZE
                 if archive.zeros > MAX_PADDING_BYTES:
                     raise EOFError("it has megabytes of zeros, as a download that did not finish does") from error
@@ -82,8 +91,11 @@ class _StrictInfo(tarfile.TarInfo):
         return info
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        """tarfile's hook for subclasses. It would read a header's extension whole, whatever its size."""
-        if self.type in _EXTENSIONS and not 0 <= self.size <= MAX_HEADER_BYTES:
+        """Refuse a huge extended header, which tarfile would read whole.
+
+        The name is private, but tarfile's source offers it to subclasses, and nothing public will do: since its
+        security updates, tarfile no longer calls `frombuf`. test_limits.py fails if this hook ever goes."""
+        if self.type in _EXTENDED_HEADERS and not 0 <= self.size <= MAX_HEADER_BYTES:
             raise ValueError(f"a header has {self.size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}")
         return super()._proc_member(archive)  # type: ignore[misc]
 
@@ -111,7 +123,8 @@ class TarReader:
                 return
             if info is None:
                 return
-            self._tar.members.clear()  # type: ignore[attr-defined]  # or it keeps every header
+            # tarfile keeps every header, and has a setting against that only from Python 3.13.
+            self._tar.members.clear()  # type: ignore[attr-defined]
             if info.issparse():  # its bytes do not lie in one piece
                 raise BuildError(f"{info.name} in {self._name} is a sparse file: pack the tar without --sparse")
             link = info.linkname if info.islnk() else ""
@@ -121,7 +134,8 @@ class TarReader:
                 yield TarMember(info.name, info.size, info.offset_data, link, info)
 
     def open(self, member: TarMember) -> IO[bytes]:
-        file = self._tar and self._tar.extractfile(member.info)
+        assert self._tar
+        file = self._tar.extractfile(member.info)
         assert file
         return file
 
@@ -137,7 +151,8 @@ class TarReader:
     def _checked(self) -> Generator[None]:
         try:
             yield
-        except (*READ_ERRORS, IndexError, OverflowError, RecursionError) as error:  # tarfile's, for odd headers
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the disk's, not the data's
+        except (*READ_ERRORS, *_ODD_HEADER_ERRORS) as error:
+            # A decompressor's OSError has no number, and EINVAL comes from a seek to where a bad header points.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise StorageError(f"cannot read {self._name}: {error.strerror}") from error
             raise DamagedError(f"{self._name} is cut short, damaged or not a tar: {error}") from error

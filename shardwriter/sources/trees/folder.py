@@ -28,8 +28,10 @@ class FolderTree(Tree):
         return File(self.stored_name(number), self.sizes[number], stamp, self._versions[number], self._ctimes[number])
 
     def reader(self, file: int) -> Read:
-        name, broken_link = self.stored_name(file), not self.stamps[file]
-        return partial(read_file, self.store, name, self.sizes[file], broken_link, self._versions[file])
+        broken_link = self.stamps[file] == 0  # A store lists one without a stamp.
+        return partial(
+            read_file, self.store, self.stored_name(file), self.sizes[file], broken_link, self._versions[file]
+        )
 
 
 def read_file(store: Store, name: str, size: int, broken_link: bool = False, version: int = 0) -> bytes:

@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import IO
 
 from shardwriter.errors import BuildError, DamagedError, Rejected
@@ -27,9 +28,9 @@ from shardwriter.storage.hidden import is_hidden_path
 
 TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 MAX_NESTING = 3
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # how tarfile keeps a byte of a name that it cannot decode
 _TEXT_SUFFIXES = (".txt", ".caption", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
-# In place of an offset: a member behind compression, and one of those whose text is kept, from this number down.
-_COMPRESSED, _IN_TEXTS = -1, -2
+_COMPRESSED = -1  # in place of the offset of a member that lies behind compression
 
 
 class TarTree(Tree):
@@ -41,27 +42,34 @@ class TarTree(Tree):
     def __init__(self, store: Store, archives: Sequence[File], name_encoding: str | None = None) -> None:
         """Several archives are taken as folders of their names."""
         super().__init__()
-        self._store, self._archives, self.remote = store, archives, store.remote
-        self._stores = [store.pinned(archive) for archive in archives]  # apart, since each goes along with its records
+        self.remote = store.remote
+        self._store = store
+        self._archives = archives
+        # A record that is sent to a worker takes its store along, so each store pins only one archive.
+        self._stores = [store.pinned(archive) for archive in archives]
         self._name_encoding = name_encoding
         self._archive_of, self._offsets = array("I"), array("q")
-        self._texts = bytearray()
+        self._texts = bytearray()  # the captions and tables of compressed tars, end to end
+        self._is_in_texts = bytearray()  # for each file, whether its offset is one into `_texts`
         self._refused: dict[int, Read] = {}
-        links: dict[str, list[int]] = {}
+        self._links_to: dict[int, list[int]] = {}  # for a file, the links that lead to it
+        links: dict[str, list[int]] = {}  # by the path of their target
         for archive, path, member, reader in self._walk(self.notes):
-            # Tars that are made to be reproducible give every member the same time.
+            # The stamp is the archive's, because tars that are made to be reproducible give every member one time.
             self.add(path, member.size, string_code(archives[archive].stamp))
             self._archive_of.append(archive)
             self._offsets.append(member.offset)
-            if not path.isascii() and re.search("[\udc80-\udcff]", path):
+            self._is_in_texts.append(False)
+            if not path.isascii() and _UNDECODED_BYTE.search(path):
                 self.note_garbled()
             if member.link:
                 links.setdefault(clean_path(member.link), []).append(len(self) - 1)
-            elif member.offset < 0 and is_image_name(path):
+            elif member.offset == _COMPRESSED and is_image_name(path):
                 self.sequential = True
-            elif member.offset < 0 and path.lower().endswith(_TEXT_SUFFIXES):
+            elif member.offset == _COMPRESSED and path.lower().endswith(_TEXT_SUFFIXES):
                 self._keep_text(path, member, reader, archives[archive])
-        self._follow(links)
+        if links:
+            self._follow_links(links)
 
     def _keep_text(self, path: str, member: TarMember, reader: TarReader, archive: File) -> None:
         try:
@@ -76,32 +84,37 @@ class TarTree(Tree):
                 f"the captions and tables in {self._store.describe(archive.name)} pass {MAX_FILE_BYTES:,} bytes at "
                 f"{path}: decompress the archive first"
             )
-        self._offsets[-1] = _IN_TEXTS - len(self._texts)
+        self._offsets[-1] = len(self._texts)
+        self._is_in_texts[-1] = True
         self._texts += reader.read(member)
 
-    def _follow(self, links: dict[str, list[int]]) -> None:
-        """A link takes its target's content. Tar stores the second of two hard-linked files as one."""
-        self._linked: dict[int, list[int]] = {}
-        every_link = {link for some in links.values() for link in some}
-        for file in range(len(self) if links else 0):
-            names = [self.path(file)] if file not in every_link else []
-            while names:
-                for link in links.pop(names.pop(), ()):
-                    self.sizes[link], self._offsets[link] = self.sizes[file], self._offsets[file]
-                    if file in self._refused:
-                        self._refused[link] = self._refused[file]
-                    self._linked.setdefault(file, []).append(link)
-                    names.append(self.path(link))
-        for link in (link for some in links.values() for link in some):
+    def _follow_links(self, links: dict[str, list[int]]) -> None:
+        """Give each link its target's content. Tar also stores the second of two hard-linked files as a link."""
+        every_link = set(chain.from_iterable(links.values()))
+        for file in range(len(self)):
+            if file in every_link:
+                continue
+            paths = [self.path(file)]  # It grows by the links found, since other links may lead to those.
+            while paths:
+                for link in links.pop(paths.pop(), ()):
+                    self._point(link, file)
+                    paths.append(self.path(link))
+        for link in chain.from_iterable(links.values()):
             self._refused[link] = refusal("unreadable", f"{self.path(link)} is a link to something outside the archive")
+
+    def _point(self, link: int, target: int) -> None:
+        for column in (self.sizes, self._offsets, self._is_in_texts):
+            column[link] = column[target]
+        if target in self._refused:
+            self._refused[link] = self._refused[target]
+        self._links_to.setdefault(target, []).append(link)
 
     def reader(self, file: int) -> Read:
         offset, size = self._offsets[file], self.sizes[file]
         if file in self._refused:
             return self._refused[file]
-        if offset <= _IN_TEXTS:
-            start = _IN_TEXTS - offset
-            return partial(bytes, self._texts[start : start + size])
+        if self._is_in_texts[file]:
+            return partial(bytes, self._texts[offset : offset + size])
         if offset == _COMPRESSED:
             raise BuildError(f"{self.path(file)} is in a compressed tar, which is read only in order: decompress it")
         archive = self._archive_of[file]
@@ -109,24 +122,26 @@ class TarTree(Tree):
 
     def stream(self, wanted: Callable[[int], bool]) -> Iterator[tuple[int, Read]]:
         for file, (archive, _, member, reader) in enumerate(self._walk(Counter())):
-            takers = [one for one in (file, *self._linked.get(file, ())) if wanted(one)]
-            if takers and file in self._refused:
+            wanted_files = [one for one in (file, *self._links_to.get(file, ())) if wanted(one)]
+            if wanted_files and file in self._refused:
                 yield file, self._refused[file]
-            elif takers and not member.link:
+            elif wanted_files and not member.link:
                 read = read_now(reader, member, self._archives[archive].size)
-                yield from ((one, read) for one in takers)
+                yield from ((one, read) for one in wanted_files)
 
     def _walk(self, notes: Counter[str]) -> Iterator[tuple[int, str, TarMember, TarReader]]:
+        """For each file: its archive's number, its path, its member, and the reader that has just reached it."""
         for number, archive in enumerate(self._archives):
             prefix = TAR_SUFFIX.sub("", archive.name) + "/" if len(self._archives) > 1 else ""
             with self._stores[number].open(archive.name) as file:
-                for found in self._members(file, self._store.describe(archive.name), prefix, 0, 1, notes):
+                name = self._store.describe(archive.name)
+                for found in self._members(file, name, prefix, base=0, depth=1, notes=notes):
                     yield number, *found
 
     def _members(
         self, file: IO[bytes], name: str, prefix: str, base: int, depth: int, notes: Counter[str]
     ) -> Iterator[tuple[str, TarMember, TarReader]]:
-        """An offset is from the start of the outermost file."""
+        """`base` is where this tar starts in the outermost file, from whose start the members' offsets count."""
         if depth > MAX_NESTING:
             raise BuildError(f"{name} is a tar {depth} deep, and the limit is {MAX_NESTING}")
         if prefix:
@@ -141,11 +156,12 @@ class TarTree(Tree):
                 folder = prefix + TAR_SUFFIX.sub("", path) + "/"
                 yield from self._members(reader.open(member), f"{path} in {name}", folder, offset, depth + 1, notes)
             else:
-                yield prefix + path, member._replace(offset=offset, link=member.link and prefix + member.link), reader
+                link = prefix + member.link if member.link else ""
+                yield prefix + path, member._replace(offset=offset, link=link), reader
 
 
 def read_now(reader: TarReader, member: TarMember, archive_bytes: int) -> Read:
-    """For a member that cannot be come back to."""
+    """Read a member of a compressed tar before the reader moves past it, and give what hands the bytes over."""
     try:
         check_packed_size(member.name, member.size, archive_bytes)
     except Rejected as rejected:

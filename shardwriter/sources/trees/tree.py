@@ -1,4 +1,9 @@
-"""A listing of files, and a way to read each."""
+"""A tree is a listing of files, and a way to read each.
+
+The listing is made once, and a file then goes by its number in it. Reading is separate: `reader` gives a small function
+that a build calls later, on another thread or machine. A compressed tar cannot be read that way, so it is `sequential`,
+and `stream` hands its files over in the order in which they lie.
+"""
 
 import re
 import unicodedata
@@ -50,7 +55,7 @@ def check_packed_size(name: str, size: int, packed: int) -> None:
 
 
 def refusal(reason: str, detail: str) -> Read:
-    """What reads a file that is known to be bad."""
+    """The reader of a file that is known to be bad. Calling it raises Rejected."""
     return partial(_refuse, reason, detail)
 
 
@@ -59,21 +64,23 @@ def _refuse(reason: str, detail: str) -> bytes:
 
 
 def is_hidden_image(path: str) -> bool:
-    """Of a hidden path: whether it is a picture of the user's, and not what an operating system left."""
+    """Whether a hidden file is a picture of the user's, and not something that an operating system left."""
     return is_image_name(path) and not any(map(is_system_file, path.split("/")))
 
 
 class Tree(ABC):
-    """Files go by their numbers. The listing is columns, so a file costs little more than its name."""
+    """The listing is kept as columns, so a file costs little more memory than its name."""
 
     kind: str
     remote: bool
     sequential = False  # whether images can only be read in order, through `stream`
 
     def __init__(self) -> None:
-        self._names, self._ends = bytearray(), array("q", [0])
-        self.sizes, self.stamps = array("q"), array("Q")
-        self._all_clean = True
+        self._names = bytearray()  # end to end
+        self._name_bounds = array("q", [0])
+        self._all_clean = True  # whether `clean_path` leaves every name as it is
+        self.sizes = array("q")
+        self.stamps = array("Q")  # Each changes when its file's content does.
         self.notes: Counter[str] = Counter()  # files that the listing leaves out
         self.has_garbled_names = False  # names that are not UTF-8, where no option says what they are
         self.archive_folders: set[str] = set()  # the folders that are tars
@@ -84,7 +91,7 @@ class Tree(ABC):
     def add(self, name: str, size: int, stamp: int) -> None:
         self._names += name.encode(errors="surrogatepass")
         self._all_clean &= clean_path(name) == name
-        self._ends.append(len(self._names))
+        self._name_bounds.append(len(self._names))
         self.sizes.append(size)
         self.stamps.append(stamp)
 
@@ -93,7 +100,8 @@ class Tree(ABC):
         self.notes["names that are not UTF-8, which --name-encoding would spell rightly"] += 1
 
     def stored_name(self, file: int) -> str:
-        return self._names[self._ends[file] : self._ends[file + 1]].decode(errors="surrogatepass")
+        start, end = self._name_bounds[file], self._name_bounds[file + 1]
+        return self._names[start:end].decode(errors="surrogatepass")
 
     def path(self, file: int) -> str:
         return self.stored_name(file) if self._all_clean else clean_path(self.stored_name(file))
