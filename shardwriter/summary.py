@@ -1,73 +1,180 @@
-"""What a build prints when it ends, and `info` at any time after."""
+"""What a build prints when it ends, and `info` at any time after.
+
+All of it comes from the manifest, whose notes and reasons are stored as they were first worded. This module decides
+which are worth showing, and makes them agree with their counts.
+"""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from shardwriter.errors import NotFoundError
+from shardwriter.format.fields import Field, Kind, stored_fields
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import REJECTS
 from shardwriter.format.rejects import parse_rejects
 from shardwriter.messages import counted, human_bytes, printable
 from shardwriter.storage import Store
 
-_SHOWN = ("preset", "precision", "shift", "scale")
-_EXAMPLES_FROM_BYTES = 1 << 16
+_SHOWN_OF_AN_ENCODER = ("preset", "precision", "shift", "scale")
+_EXAMPLES_FROM_BYTES = 1 << 16  # Examples of rejects come from the start of their file, which may be huge.
+
+_WITHOUT_LABEL = "images without a label"
+_WITHOUT_CAPTION = ("images without a caption", "samples without a caption")
+# A note is a phrase in the plural, whose noun is among its first three words: "broken colour profiles ignored".
+_NOUN_OF_A_NOTE = re.compile(
+    r"(?:\S+ ){0,2}?(archives|captions|classes|entries|files|folders|images|inputs|masks|members|names|occurrences"
+    r"|profiles|rows|samples|shards|sidecars|tables|tars)\b"
+)
+_IRREGULAR_SINGULARS = {"classes": "class", "entries": "entry"}
+_SINGULAR_PHRASES = {
+    " that are ": " that is ",
+    " that lack their ": " that lacks its ",
+    " that match ": " that matches ",
+    " that name ": " that names ",
+    " has theirs": " has its key",
+    " taken for shards,": " taken for a shard,",
+    " would make classes": " would make a class",
+}
 
 
 def summarise(store: Store, manifest: Manifest, indexes: Store | None = None) -> str:
     """`indexes` is where the manifest is, if that is not beside the shards."""
-    return "\n".join(printable(line) for line in _lines(store, manifest, indexes or store))
+    indexes = indexes or store
+    lines = [
+        *_contents(store, manifest),
+        *_rejects(indexes, manifest),
+        *_notes(manifest),
+        *_buckets(manifest),
+        *_how_to_load(store, indexes, manifest),
+    ]
+    return "\n".join(map(printable, lines))
 
 
-def _lines(store: Store, manifest: Manifest, indexes: Store) -> Iterator[str]:
+def _contents(store: Store, manifest: Manifest) -> Iterator[str]:
     samples, shards = counted(manifest.samples, "sample"), counted(manifest.shards, "shard")
     yield f"{store}: {samples} in {shards}, {human_bytes(manifest.bytes)}"
-    if manifest.changes is not None:
-        yield "Changes:  {:,} added, {:,} changed, {:,} removed".format(*manifest.changes)
+    changes = manifest.changes
+    if changes is not None:
+        yield f"Changes:  {changes.added:,} added, {changes.changed:,} changed, {changes.removed:,} removed"
     yield "Sources:  " + ", ".join(f"{name} ({kind})" for name, kind in manifest.sources.items())
     yield "Shards:   " + store.describe(manifest.pattern)
     yield "Fields:   " + ", ".join(manifest.fields)
     if manifest.class_names:
         yield f"Classes:  {len(manifest.class_names):,}"
     for name, identity in manifest.encoders.items():
-        about = ", ".join(
-            f"{key} {value}" for key, value in identity.items() if key in _SHOWN and not isinstance(value, list)
-        )
-        yield f"Encoder:  {name} from {identity.get('model', 'a custom encoder')}" + (f" ({about})" if about else "")
-
-    yield f"Rejects:  {sum(manifest.rejects.values()):,}" + f", listed in {indexes.describe(REJECTS)}" * bool(
-        manifest.rejects
-    )
-    examples = _examples(indexes) if manifest.rejects else {}
-    yield from _counts({reason + examples.get(reason, ""): count for reason, count in manifest.rejects.items()})
-    if manifest.notes:
-        yield "Notes:"
-        yield from _counts(manifest.notes)
-    error = manifest.mean_aspect_error
-    yield "Buckets:" + ("" if error is None else f"  mean aspect error {error:.4f}")
-    yield from _counts({"any size" if name == "any" else name: count for name, count in manifest.buckets.items()})
-    yield "Load it:"
-    yield "  from shardwriter.loaders import Loader"
-    yield f"  loader = {_loader_call(store, manifest, indexes)}"
+        yield f"Encoder:  {name} from {_model_of(identity)}"
 
 
-def _counts(counts: Mapping[str, int]) -> Iterator[str]:
-    return (f"{count:>9,}  {name}" for name, count in counts.items())
+def _model_of(identity: Mapping[str, Any]) -> str:
+    model = str(identity.get("model", "a custom encoder"))
+    # Some VAEs have a shift and a scale for each channel, which are too many to show.
+    details = [
+        f"{key} {value}" for key, value in identity.items() if key in _SHOWN_OF_AN_ENCODER and type(value) is not list
+    ]
+    return f"{model} ({', '.join(details)})" if details else model
 
 
-def _examples(store: Store) -> dict[str, str]:
+def _rejects(indexes: Store, manifest: Manifest) -> Iterator[str]:
+    if not manifest.rejects:
+        yield "Rejects:  0"
+        return
+    yield f"Rejects:  {sum(manifest.rejects.values()):,}, listed in {indexes.describe(REJECTS)}"
+    examples = _first_reject_by_reason(indexes)
+    for reason, count in manifest.rejects.items():
+        yield _row(count, f"{reason}, such as {examples[reason]}" if reason in examples else reason)
+
+
+def _first_reject_by_reason(indexes: Store) -> dict[str, str]:
     try:
-        rejects = parse_rejects(store.read_range(REJECTS, 0, _EXAMPLES_FROM_BYTES))
+        rejects = parse_rejects(indexes.read_range(REJECTS, 0, _EXAMPLES_FROM_BYTES))
     except (NotFoundError, ValueError):
         return {}
-    return {reject.reason: f", such as {reject.path}: {reject.detail}" for reject in reversed(rejects)}
+    examples: dict[str, str] = {}
+    for reject in rejects:
+        examples.setdefault(reject.reason, f"{reject.path}: {reject.detail}")
+    return examples
 
 
-def _loader_call(store: Store, manifest: Manifest, indexes: Store) -> str:
-    has = manifest.fields
-    pixels = next((name for name in ("latent", "image", "clip_image") if name in has), has[0])
-    fields = [pixels, *(name for name in ("clip_text", "caption", "label") if name in has)]
-    more = ", size=256" if pixels == "image" and "any" in manifest.buckets else ""
-    if not indexes.root.startswith(store.root):
-        more += f", index={json.dumps(indexes.url, ensure_ascii=False)}"
-    return f"Loader({json.dumps(store.url, ensure_ascii=False)}, batch_size=8, fields={json.dumps(fields)}{more})"
+def _notes(manifest: Manifest) -> Iterator[str]:
+    notes = {note: count for note, count in manifest.notes.items() if _is_worth_showing(note, manifest)}
+    if notes:
+        yield "Notes:"
+    for note, count in notes.items():
+        yield _row(count, in_singular(note) if count == 1 else note)
+
+
+def _is_worth_showing(note: str, manifest: Manifest) -> bool:
+    """That some samples lack a label or a caption may be a slip. That all do is just the kind of dataset."""
+    if note == _WITHOUT_LABEL:
+        return "label" in manifest.fields
+    if note in _WITHOUT_CAPTION:
+        # With an encoder of captions, the user clearly expected some.
+        return _has_captions(manifest) or any(field.encodes_caption for field in stored_fields(manifest).values())
+    return True
+
+
+def _has_captions(manifest: Manifest) -> bool:
+    return all(manifest.notes.get(note, 0) < manifest.samples for note in _WITHOUT_CAPTION)
+
+
+def in_singular(note: str) -> str:
+    """Turns "images enlarged" into "image enlarged". A user's own note changes only if it has one of our nouns."""
+    found = _NOUN_OF_A_NOTE.match(note)
+    if not found:
+        return note
+    plural = found[1]
+    rest = note[found.end(1) :]
+    for phrase, singular in _SINGULAR_PHRASES.items():
+        rest = rest.replace(phrase, singular)
+    return note[: found.start(1)] + _IRREGULAR_SINGULARS.get(plural, plural.removesuffix("s")) + rest
+
+
+def _buckets(manifest: Manifest) -> Iterator[str]:
+    if manifest.mean_aspect_error is None:
+        yield "Buckets:"
+    else:
+        yield f"Buckets:  mean aspect error {manifest.mean_aspect_error:.4f}"
+    for name, count in manifest.buckets.items():
+        yield _row(count, "any size" if name == "any" else name)
+
+
+def _row(count: int, text: str) -> str:
+    return f"{count:>9,}  {text}"
+
+
+def _how_to_load(store: Store, indexes: Store, manifest: Manifest) -> Iterator[str]:
+    fields = _fields_to_train_on(manifest)
+    arguments = [_literal(store.url), "batch_size=8", f"fields={_literal([field.name for field in fields])}"]
+    if "any" in manifest.buckets and any(field.is_picture for field in fields):
+        arguments.append("size=256")  # A batch's images must have one size.
+    if not f"{indexes.root}/".startswith(f"{store.root.rstrip('/')}/"):
+        arguments.append(f"index={_literal(indexes.url)}")
+    yield "Load it:"
+    yield "  from shardwriter.loaders import Loader"
+    yield f"  loader = Loader({', '.join(arguments)})"
+
+
+def _fields_to_train_on(manifest: Manifest) -> list[Field]:
+    """The pictures, whatever the encoders have cached, and the captions and labels if there are any."""
+    stored = stored_fields(manifest)
+    cached = [field for field in stored.values() if field.kind is Kind.ARRAY and not field.on_request]
+    pictures = [field for field in stored.values() if field.is_picture]
+    if manifest.foreign and "image" in stored:  # Some of other people's samples may lack any other member.
+        pictures, cached = [stored["image"]], []
+    elif "latent" in stored:  # It was cached so that training need not decode the image.
+        pictures = [field for field in pictures if field.name != "image"]
+    if "any" in manifest.buckets and any(field.spatial for field in cached):  # It could not follow a crop to one size.
+        pictures = []
+    fields = pictures + cached
+    if _has_captions(manifest):
+        fields.append(stored["caption"])
+    if "label" in stored:
+        fields.append(stored["label"])
+    return fields or [stored[manifest.fields[0]]]
+
+
+def _literal(value: str | list[str]) -> str:
+    """As Python source, in double quotes."""
+    return json.dumps(value, ensure_ascii=False)

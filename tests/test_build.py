@@ -24,9 +24,9 @@ def test_summary_and_info_tell_the_same(cli, photos, out):
     write(photos, {"bad.jpg": b"junk", "001.txt": "one\n two \n", "uncaptioned.jpg": picture(99)})
     result = cli("build", photos, out, "--buckets", 64, "--bucket-step", 16, "--shard-samples", 5)
     assert result.status == 0
-    for line in ("13 samples in 3 shards", "1  not an image, such as bad.jpg", "1  images without a caption"):
+    for line in ("13 samples in 3 shards", "1  not an image, such as bad.jpg", "1  image without a caption"):
         assert line in result.out
-    assert "1  images with several captions" in result.out
+    assert "1  image with several captions" in result.out
     assert "14/14 images" in result.err
     assert "\r" not in result.err
     assert cli("info", out).out == result.out
