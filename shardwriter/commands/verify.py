@@ -1,87 +1,141 @@
-"""Checks every byte of a dataset against the checksums that were written with it."""
+"""Checks every byte of a dataset against the checksums that were written with it.
+
+The checksums form a chain: the manifest has its own and the shard table's, the table has each shard's and each
+index's, and an index has each member's. Opening the dataset has checked the first two. A shard is checked as a whole,
+and its members only if that fails, to name the damaged samples.
+"""
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format import names
 from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.index import Index, member_columns
+from shardwriter.format.index import Index
+from shardwriter.format.manifest import Manifest
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.sources.splits import EVERY_SPLIT, canonical, split_of_file
+from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_hidden
 
-_NAMED_SAMPLES = 5
+_NAMED_MEMBERS = 5
+_READING_THREADS = 8
+_REMOTE_READ_BYTES = 8 << 20
+_LOCAL_READ_BYTES = 1 << 19  # This much is still in the processor's cache when it is summed.
 
 
 def verify(dataset: StoredDataset) -> Iterator[str]:
-    """Each fault, in words. Opening the dataset has checked its manifest and its table."""
-    yield from filter(None, map_on_threads(partial(_file_fault, dataset), dataset.manifest.files, 8))
-    shards = range(len(dataset.table.shards))
-    for faults in map_on_threads(partial(_faults, dataset), shards, 8 if dataset.shards.remote else usable_cores()):
+    """Each fault, in words, as soon as it is found."""
+    for fault in map_on_threads(partial(_file_fault, dataset), dataset.manifest.files, _READING_THREADS):
+        if fault:
+            yield fault
+    workers = _READING_THREADS if dataset.shards.remote else usable_cores()
+    for faults in map_on_threads(partial(_shard_faults, dataset), range(dataset.manifest.shards), workers):
         yield from faults
-    ledgers = dataset.indexes.below(names.LEDGER_FOLDER.rstrip("/"))
-    present = sorted(file.name for file in ledgers.walk() if file.name.endswith((".ledger", "about.txt")))
-    for name, data in zip(present, map_on_threads(ledgers.read, present, 8)):
-        if data != names.MARKER_TEXT and unsealed(data) is None:
-            yield f"{names.LEDGER_FOLDER}{name} is damaged: the dataset loads, but may not update"
-    live = set(map(dataset.table.name, shards))
-    split = dataset.manifest.settings.get("split") if dataset.manifest.foreign else None
-    for file in sorted(dataset.shards.walk(is_hidden)):
-        if split not in (None, EVERY_SPLIT) and canonical(split_of_file(file.name) or "train") != canonical(str(split)):
-            continue
-        if file.name.endswith(".tar") and file.name not in live and (dataset.manifest.foreign or "/" not in file.name):
-            pending = (names.shard_number(file.name) or -1) >= dataset.manifest.next_shard
-            why = " (an unfinished update may have written it)" if pending and not dataset.manifest.foreign else ""
-            yield f"{file.name} is a stray shard: no part of the dataset, yet a reader of *.tar takes it{why}"
+    yield from _ledger_faults(dataset)
+    yield from _stray_shards(dataset)
 
 
 def _file_fault(dataset: StoredDataset, name: str) -> str | None:
+    """Checks one of the small files whose checksums the manifest has."""
     try:
-        sound = f"{checksum(dataset.indexes.read(name)):016x}" == dataset.manifest.files[name]
+        data = dataset.indexes.read(name)
     except NotFoundError:
         return f"{name} is missing"
-    return None if sound else f"{name} is damaged or was edited"
+    if checksum(data) != int(dataset.manifest.files[name], 16):
+        return f"{name} is damaged or was edited"
+    return None
 
 
-def _faults(dataset: StoredDataset, shard: int) -> list[str]:
-    name, entry, faults = dataset.table.name(shard), dataset.table.shards[shard], []
+def _shard_faults(dataset: StoredDataset, shard: int) -> list[str]:
+    name = dataset.table.name(shard)
+    faults = []
     index = None
     try:
         index = dataset.index(shard)
     except (DamagedError, NotFoundError) as error:
-        what = "is missing" if isinstance(error, NotFoundError) else "is damaged"
-        faults.append(f"{names.index_name(name)} {what}: `shardwriter index` rebuilds it")
-    running, size = RunningChecksum(), 0
-    buffer = memoryview(bytearray(8 << 20 if dataset.shards.remote else 1 << 19))  # a local one stays in the cache
+        state = "missing" if isinstance(error, NotFoundError) else "damaged"
+        faults.append(f"{names.index_name(name)} is {state}: `shardwriter index` rebuilds it")
+
     try:
-        with dataset.shards.open(name) as file:
-            while count := file.readinto(buffer):  # type: ignore[attr-defined]
-                running.update(buffer[:count])
-                size += count
+        size, found_checksum = _size_and_checksum(dataset.shards, name)
     except NotFoundError:
         return [*faults, f"{name} is missing"]
-    if running.intdigest() != entry["checksum"]:
-        how = f"has {size:,} bytes instead of {entry['size']:,}" if size != entry["size"] else "is damaged"
-        faults.append(f"{name} {how}" + (f": {_damaged_members(dataset, index)}" if index else ""))
+    if found_checksum != dataset.table.checksum(shard):
+        expected_size = dataset.table.shards["size"][shard]
+        fault = f"{name} is damaged"
+        if size != expected_size:
+            fault = f"{name} has {size:,} bytes instead of {expected_size:,}"
+        if index:
+            fault += f": {_where_damaged(dataset.shards, index)}"
+        faults.append(fault)
     return faults
 
 
-def _damaged_members(dataset: StoredDataset, index: Index) -> str:
-    spans: list[Any] = [
-        (*span, member, key)
-        for member in index.members
-        for key, span in zip(np.char.decode(index.rows["key"]), index.rows[list(member_columns(member))].tolist())
-    ]
+def _size_and_checksum(store: Store, name: str) -> tuple[int, int]:
+    size = 0
+    running = RunningChecksum()
+    buffer = memoryview(bytearray(_REMOTE_READ_BYTES if store.remote else _LOCAL_READ_BYTES))
+    with store.open(name) as file:
+        while count := file.readinto(buffer):  # type: ignore[attr-defined]
+            running.update(buffer[:count])
+            size += count
+    return size, running.intdigest()
+
+
+def _where_damaged(store: Store, index: Index) -> str:
+    """Names the first few damaged members of a shard."""
+    spans = []
+    for member in index.members:
+        columns = index.offsets(member).tolist(), index.sizes(member).tolist(), index.checksums(member).tolist()
+        for offset, size, expected, key in zip(*columns, index.keys()):
+            spans.append((offset, size, expected, f"{member} of sample {key}"))
     damaged = []
-    with dataset.shards.open(index.shard) as file:
-        for offset, size, expected, member, key in sorted(spans):
+    with store.open(index.shard) as file:
+        for offset, size, expected, what in sorted(spans):
             file.seek(offset)
             if checksum(file.read(size)) != expected:
-                damaged.append(f"{member} of sample {key}")
-    more = f" and {len(damaged) - _NAMED_SAMPLES:,} more" * (len(damaged) > _NAMED_SAMPLES)
-    return ", ".join(damaged[:_NAMED_SAMPLES]) + more if damaged else "in a tar header or padding, and in no sample"
+                damaged.append(what)
+
+    if not damaged:
+        return "in a tar header or padding, and in no sample"
+    named = ", ".join(damaged[:_NAMED_MEMBERS])
+    if len(damaged) > _NAMED_MEMBERS:
+        return f"{named} and {len(damaged) - _NAMED_MEMBERS:,} more"
+    return named
+
+
+def _ledger_faults(dataset: StoredDataset) -> Iterator[str]:
+    """A ledger carries its own checksum, and the marker beside the ledgers has a fixed text."""
+    folder = dataset.indexes.below(names.LEDGER_FOLDER.rstrip("/"))
+    marker = names.MARKER.removeprefix(names.LEDGER_FOLDER)
+    present = sorted(file.name for file in folder.walk() if file.name.endswith((".ledger", marker)))
+    for name, data in zip(present, map_on_threads(folder.read, present, _READING_THREADS)):
+        if data != names.MARKER_TEXT and unsealed(data) is None:
+            yield f"{names.LEDGER_FOLDER}{name} is damaged: the dataset loads, but may not update"
+
+
+def _stray_shards(dataset: StoredDataset) -> Iterator[str]:
+    manifest = dataset.manifest
+    live = {dataset.table.name(shard) for shard in range(manifest.shards)}
+    for name in sorted(file.name for file in dataset.shards.walk(is_hidden)):
+        if name in live or not _passes_for_a_shard(name, manifest):
+            continue
+        fault = f"{name} is a stray shard: no part of the dataset, yet a reader of *.tar takes it"
+        number = names.shard_number(name)
+        if not manifest.foreign and number is not None and number >= manifest.next_shard:
+            fault += " (an unfinished update may have written it)"
+        yield fault
+
+
+def _passes_for_a_shard(name: str, manifest: Manifest) -> bool:
+    """Our shards lie at the top of their folder. Other people's lie anywhere, beside those of other splits."""
+    if not name.endswith(".tar"):
+        return False
+    if not manifest.foreign:
+        return "/" not in name
+    split = manifest.settings.get("split")
+    if split in (None, EVERY_SPLIT):
+        return True
+    return canonical(split_of_file(name) or "train") == canonical(str(split))

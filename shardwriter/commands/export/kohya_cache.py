@@ -1,4 +1,4 @@
-"""Latents as sd-scripts caches them. Each model family has its own file name, keys and scaling."""
+"""Latents as kohya's sd-scripts caches them. Each model family has its own file name, keys and scaling."""
 
 import io
 import math
@@ -11,9 +11,10 @@ from shardwriter.commands.export.layout import Files
 from shardwriter.commands.samples import unnormalised
 from shardwriter.format.sample import Facts
 
-LATENT_KEYS = {"latent": "latents", "latent_flip": "latents_flipped"}
+LATENT_KEYS = {"latent": "latents", "latent_flip": "latents_flipped"}  # kohya's key for each of our fields
+STRIDE = 8  # pixels for each value of a latent, along each side
 
-_STRIDE = 8
+# A VAE is recognised by these numbers. Qwen's has a pair for each channel, of which the first is enough.
 _FLUX_SHIFT, _FLUX_SCALE = 0.1159, 0.3611
 _SD3_SCALE = 1.5305
 _QWEN_FIRST_SHIFT, _QWEN_FIRST_SCALE = -0.7571, 1 / 2.8184
@@ -23,7 +24,7 @@ class Family(NamedTuple):
     """The models that train on the latents of one VAE."""
 
     models: str
-    suffixes: tuple[str, ...]  # of the file for each model. Without any, it is STEM.npz.
+    suffixes: tuple[str, ...]  # Each model looks for a file with its own suffix. With none, the file is STEM.npz.
     normalised: bool  # whether kohya caches latents after the shift and the scale
 
 
@@ -34,13 +35,15 @@ _ANIMA = Family("Anima", ("anima",), normalised=True)
 
 
 def family_of(identity: Mapping[str, Any], shape: tuple[int, ...], facts: Facts) -> Family | None:
-    """Told by the shape and the normalisation. None where kohya would train on wrong values, or not look."""
-    if "scale" not in identity or shape[1:] != (facts.height / _STRIDE, facts.width / _STRIDE):
+    """Tells the family by a latent's shape and normalisation. None if kohya would ignore it, or train wrongly on it."""
+    channels, size = shape[0], shape[1:]
+    if "scale" not in identity or size != (facts.height / STRIDE, facts.width / STRIDE):
         return None
-    shift, scale = (float(np.ravel(identity.get(name, 0))[0]) for name in ("shift", "scale"))
-    if shape[0] == 4:
-        return None if scale == 1 else _SD  # TAESD's latents are scaled already, and kohya would scale them again
-    if shape[0] != 16:
+    shift = _first(identity.get("shift", 0))
+    scale = _first(identity["scale"])
+    if channels == 4:
+        return None if scale == 1 else _SD  # TAESD's latents are scaled already, and kohya would scale them again.
+    if channels != 16:
         return None
     if _near(scale, _SD3_SCALE):
         return _SD3
@@ -55,35 +58,47 @@ def cache_files(
     stem: str,
     family: Family,
     latents: Mapping[str, np.ndarray],
-    identity: dict[str, Any],
+    identity: Mapping[str, Any],
     mask: np.ndarray | None,
     facts: Facts,
 ) -> Files:
-    """`latents` are by field, as they are stored."""
-    arrays: dict[str, Any] = {
-        LATENT_KEYS[field]: latent if family.normalised else unnormalised(latent, identity)
-        for field, latent in latents.items()
-    }
+    """One sample's cache, once for each model of the family. `latents` are by field, as they are stored."""
+    arrays: dict[str, Any] = {}
+    for field, latent in latents.items():
+        arrays[LATENT_KEYS[field]] = latent if family.normalised else unnormalised(latent, identity)
     arrays["original_size"] = np.array([facts.original_width, facts.original_height])
     arrays["crop_ltrb"] = np.array(crop_ltrb(facts))
     if mask is not None:
         arrays["alpha_mask"] = mask.astype(np.float32) / 255
-    names = [f"{stem}.npz"]
-    if family.suffixes:  # their files may hold several resolutions
+
+    if family.suffixes:
         names = [f"{stem}_{facts.width:04d}x{facts.height:04d}_{suffix}.npz" for suffix in family.suffixes]
-        size = f"{facts.height // _STRIDE}x{facts.width // _STRIDE}"
-        arrays = {f"{key}_{size}": array for key, array in arrays.items()}
-    np.savez(file := io.BytesIO(), **arrays)
+        # These files may hold several resolutions, so each key ends in the latent's size.
+        latent_size = f"{facts.height // STRIDE}x{facts.width // STRIDE}"
+        arrays = {f"{key}_{latent_size}": array for key, array in arrays.items()}
+    else:
+        names = [f"{stem}.npz"]
+    file = io.BytesIO()
+    np.savez(file, **arrays)
     return dict.fromkeys(names, file.getvalue())
 
 
 def crop_ltrb(facts: Facts) -> tuple[float, float, float, float]:
-    """Not the true crop: kohya conditions on the whole image as it would fit inside the bucket."""
+    """This is not the true crop: kohya conditions on the whole image as it would fit inside the bucket."""
     aspect = facts.original_width / facts.original_height
-    wider = facts.width / facts.height > aspect
-    width, height = (facts.height * aspect, facts.height) if wider else (facts.width, facts.width / aspect)
-    left, top = (facts.width - width) // 2, (facts.height - height) // 2
+    width: float = facts.width
+    height: float = facts.height
+    if width / height > aspect:
+        width = height * aspect
+    else:
+        height = width / aspect
+    left = (facts.width - width) // 2
+    top = (facts.height - height) // 2
     return left, top, left + width, top + height
+
+
+def _first(numbers: float | list[float]) -> float:
+    return float(np.ravel(numbers)[0])
 
 
 def _near(value: float, wanted: float) -> bool:

@@ -1,37 +1,37 @@
-"""What `export` asks of each tool's layout."""
+"""What `export` asks of each tool's layout. No layout has a place for everything, so each says what it left out."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from shardwriter.commands.samples import Opened
+from shardwriter.commands.samples import StoredSample
 from shardwriter.format.sample import Facts
 
-Files = dict[str, bytes]
-CROP = "original_size and crop_top_left"
+Files = dict[str, bytes]  # by their names in the export
+CROP_FIELDS = "original_size and crop_top_left"
 
 
 class Converted(NamedTuple):
     files: Files
-    left_out: list[str]  # what the sample has in the members that were read, and the files do not
+    left_out: list[str]  # what the sample has in the fields that were read, and the files do not
 
 
 class Layout(Protocol):
-    members: tuple[str, ...]  # those that it reads. `export` counts all others as left out.
+    fields: Sequence[str]  # the pictures and arrays that it reads. `export` counts all others as left out.
 
-    def convert(self, number: int, sample: Opened) -> Converted:
+    def convert(self, number: int, sample: StoredSample) -> Converted:
         """Runs on any thread. Raises Rejected for a sample that does not decode."""
 
     def last_files(self) -> Iterator[tuple[str, Iterable[bytes]]]:
-        """The files that describe the others, each in parts. The last one marks a whole export."""
+        """The name and the parts of each file that describes the others. The last one marks a whole export."""
 
     def left_out(self) -> Counter[str]:
         """What had to be left out because other samples lack it, once all are converted."""
 
     def advice(self) -> list[str]:
-        """How to train on it, once all are converted."""
+        """How to train on the export, once all samples are converted."""
 
 
 def was_fitted(facts: Facts) -> bool:
-    """Whether the stored image alone does not tell its original size and its crop."""
+    """Whether the image was resized or cropped, so that the file alone does not tell its original size."""
     return (facts.original_width, facts.original_height) != (facts.width, facts.height)

@@ -1,8 +1,11 @@
-"""Writes a dataset in another tool's layout. Every name is made here, so no stored name can steer a write."""
+"""Reads every sample, has a layout convert it, and writes the files into a folder or a zip.
+
+Layouts make up every file name themselves, so no stored name can steer a write. A failed export leaves nothing behind.
+"""
 
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from typing import IO
@@ -10,12 +13,11 @@ from typing import IO
 from shardwriter.commands.export.kohya import Kohya
 from shardwriter.commands.export.layout import Converted, Files, Layout
 from shardwriter.commands.export.stylegan import StyleGan
-from shardwriter.commands.samples import Opened, every_row
+from shardwriter.commands.samples import Row, SampleReader, every_row
 from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import field_of
+from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
-from shardwriter.format.index import Index, member_columns
 from shardwriter.messages import printable
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
@@ -24,116 +26,134 @@ from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
 
-TASK_BYTES = 1 << 19
+# A thread takes small samples several at a time, since handing over a task costs as much as converting one.
+_TASK_BYTES = 1 << 19
+_MOST_TASK_SAMPLES = 32
+_REMOTE_THREADS = 64
 _NAMED_FAILURES = 5
 
-
-class _Tally:
-    def __init__(self) -> None:
-        self.written = 0
-        self.left_out: Counter[str] = Counter()
-        self.failures: list[str] = []
-
-    def add(self, converted: Converted) -> None:
-        if converted.files:
-            self.written += 1
-            self.left_out.update(converted.left_out)
-        else:
-            self.left_out["the whole sample, which is unusable"] += 1
-            if len(self.failures) < _NAMED_FAILURES:
-                self.failures += converted.left_out
+_Task = list[tuple[int, Row]]  # samples, each with its number in the export
 
 
 def export(dataset: StoredDataset, dest: Store, to: str) -> str:
     """Returns a summary, which counts whatever the layout has no place for."""
-    if "image" not in dataset.manifest.fields:
+    image = stored_fields(dataset.manifest).get("image")
+    if image is None or not image.is_picture:
         raise OptionError(f"{dataset.shards} holds no images, which {to} needs")
-    dataset, as_zip = dataset.for_scanning(), dest.root.lower().endswith(".zip")
+    as_zip = dest.root.lower().endswith(".zip")
     if as_zip and to != "stylegan":
         raise OptionError(f"{to} reads a folder, not a zip")
     if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_system_file)):
         raise BuildError(f"{dest} exists and is not empty: choose a new name, or delete it if a stopped export left it")
+
+    dataset = dataset.for_scanning()
     layout: Layout = StyleGan(dataset) if to == "stylegan" else Kohya(dataset, dest)
-    tally = _Tally()
+    exporter = _Exporter(dataset, layout, dest, as_zip)
+    exporter.run()
+    return exporter.summary(to)
 
-    def make(task: list[tuple[int, tuple[Index, int]]]) -> list[Converted]:
-        made = [_convert(dataset, layout, number, index, row) for number, (index, row) in task]
-        if not as_zip:
-            for converted in made:
-                for name, data in converted.files.items():
-                    dest.write_in_place(name, data)
-        return made
 
-    with closing(_all_made(dataset, make, dest.remote, tally)) as made:
-        if as_zip:
-            dest.parent.write_with(dest.name, lambda file: _write_zip(file, made, layout))
+class _Exporter:
+    """Threads convert the samples. They write a folder's files too, but only the calling thread writes to a zip."""
+
+    def __init__(self, dataset: StoredDataset, layout: Layout, dest: Store, as_zip: bool) -> None:
+        self._dataset = dataset
+        self._layout = layout
+        self._dest = dest
+        self._as_zip = as_zip
+        self._reader = SampleReader(dataset, layout.fields, described=True)
+        # A layout itself reports the captions, the label and the metadata that it leaves out.
+        self._accounted_for = {*self._reader.members, *DESCRIBING_MEMBERS, "cls"}
+        self._written = 0
+        self._left_out: Counter[str] = Counter()
+        self._failures: list[str] = []
+
+    def run(self) -> None:
+        if self._as_zip:
+            self._dest.parent.write_with(self._dest.name, self._write_zip)
         else:
-            _write_folder(dest, made, layout)
-    return _summary(dest, to, layout, tally)
+            self._write_folder()
 
+    def summary(self, to: str) -> str:
+        left_out = self._left_out + self._layout.left_out()
+        left_out["key and source, since the files are numbered"] = self._written
+        lines = [
+            f"Wrote {self._written:,} samples to {self._dest}",
+            f"Left out of the {to} layout, in this many samples:",
+            *(f"{count:>9,}  {what}" for what, count in sorted(left_out.items())),
+            *(f"Could not use {failure}" for failure in self._failures),
+            *self._layout.advice(),
+        ]
+        return "\n".join(printable(line) for line in lines)
 
-def _convert(dataset: StoredDataset, layout: Layout, number: int, index: Index, row: int) -> Converted:
-    try:
-        converted = layout.convert(number, Opened.read(dataset, index, row, layout.members))
-    except Rejected as rejected:  # only in other people's shards, whose images no build has decoded
-        return Converted({}, [f"{index.rows['key'][row].decode()}: {rejected}"])
-    for member in index.members:
-        unread = member not in layout.members and member not in DESCRIBING_MEMBERS and member != "cls"
-        if unread and index.rows[member_columns(member)[1]][row]:
-            converted.left_out.append(field_of(member))
-    return converted
+    def _write_zip(self, file: IO[bytes]) -> None:
+        # A bare ZipInfo has a fixed date and no compression, so an export is the same every time and fast to read.
+        with zipfile.ZipFile(file, "w") as archive, closing(self._convert_all()) as samples:
+            for files in samples:
+                for name, data in files.items():
+                    archive.writestr(zipfile.ZipInfo(name), data)
+            for name, parts in self._layout.last_files():
+                with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                    member.writelines(parts)
 
+    def _write_folder(self) -> None:
+        try:
+            with closing(self._convert_all()) as samples:
+                for _ in samples:
+                    pass  # The threads have written its files.
+            for name, parts in self._layout.last_files():
+                self._write_parts(name, parts)
+        except BaseException:
+            # The folder was empty, and must be so again for the next try. The threads have stopped by now.
+            for file in list(self._dest.walk(is_system_file)):
+                self._dest.delete(file.name)
+            raise
 
-def _all_made(
-    dataset: StoredDataset,
-    make: Callable[[list[tuple[int, tuple[Index, int]]]], list[Converted]],
-    remote: bool,
-    tally: _Tally,
-) -> Generator[Files]:
-    manifest, rows = dataset.manifest, enumerate(every_row(dataset))
-    workers = 64 if remote else usable_cores()
-    per_task = 1 if remote else max(1, min(32, TASK_BYTES * manifest.samples // manifest.bytes))
-    tasks = iter(lambda: list(islice(rows, per_task)), [])
-    with closing(Progress(manifest.samples, quiet=False)) as progress, threads(workers) as pool:
-        for converted in paced_map(make, tasks, pool, 2 * workers):
-            progress.advance()
-            tally.add(converted)
-            yield converted.files
-    if not tally.written:
-        raise BuildError(f"no sample of {dataset.shards} is usable, such as {tally.failures[0]}")
+    def _write_parts(self, name: str, parts: Iterable[bytes]) -> None:
+        self._dest.write_with(name, lambda file: file.writelines(parts))
 
+    def _convert_all(self) -> Generator[Files]:
+        """Each usable sample's files, in order. Closing the generator stops the threads."""
+        workers = _REMOTE_THREADS if self._dest.remote else usable_cores()
+        with closing(Progress(self._dataset.manifest.samples, quiet=False)) as progress, threads(workers) as pool:
+            for result in paced_map(self._run_task, self._tasks(), pool, 2 * workers):
+                progress.advance()
+                if isinstance(result, Converted):
+                    self._written += 1
+                    self._left_out.update(result.left_out)
+                    yield result.files
+                else:
+                    self._left_out["the whole sample, which is unusable"] += 1
+                    if len(self._failures) < _NAMED_FAILURES:
+                        self._failures.append(result)
+        if not self._written:
+            raise BuildError(f"no sample of {self._dataset.shards} is usable, such as {self._failures[0]}")
 
-def _write_folder(dest: Store, made: Generator[Files], layout: Layout) -> None:
-    try:
-        for _ in made:
-            pass
-        for name, parts in layout.last_files():
-            _write_parts(dest, name, parts)
-    except BaseException:  # it was empty, and must be so again for the next try
-        made.close()
-        for file in list(dest.walk(is_system_file)):
-            dest.delete(file.name)
-        raise
+    def _tasks(self) -> Iterator[_Task]:
+        manifest = self._dataset.manifest
+        if self._dest.remote:
+            size = 1  # Each file is a request to wait for, so more tasks finish sooner.
+        else:
+            fitting = _TASK_BYTES * manifest.samples // manifest.bytes
+            size = max(1, min(_MOST_TASK_SAMPLES, fitting))
+        rows = enumerate(every_row(self._dataset))
+        while task := list(islice(rows, size)):
+            yield task
 
-
-def _write_parts(dest: Store, name: str, parts: Iterable[bytes]) -> None:
-    dest.write_with(name, lambda file: file.writelines(parts))
-
-
-def _write_zip(file: IO[bytes], made: Iterable[Files], layout: Layout) -> None:
-    with zipfile.ZipFile(file, "w") as archive:
-        for files in made:
-            for name, data in files.items():
-                archive.writestr(zipfile.ZipInfo(name), data)
-        for name, parts in layout.last_files():
-            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as last:
-                last.writelines(parts)
-
-
-def _summary(dest: Store, to: str, layout: Layout, tally: _Tally) -> str:
-    left_out = tally.left_out + layout.left_out()
-    left_out["key and source, since the files are numbered"] = tally.written
-    lines = [f"Wrote {tally.written:,} samples to {dest}", f"Left out of the {to} layout, in this many samples:"]
-    lines += [f"{count:>9,}  {what}" for what, count in sorted(left_out.items())]
-    lines += [f"Could not use {failure}" for failure in tally.failures]
-    return "\n".join(printable(line) for line in [*lines, *layout.advice()])
+    def _run_task(self, task: _Task) -> list[Converted | str]:
+        """For each sample, its files or why it is unusable."""
+        results: list[Converted | str] = []
+        for number, row in task:
+            try:
+                converted = self._layout.convert(number, self._reader.read(row))
+            except Rejected as rejected:  # No build has decoded the images of other people's shards.
+                results.append(f"{row.key}: {rejected}")
+                continue
+            for member in row.shard_index.members:
+                if member not in self._accounted_for and row.has(member):
+                    converted.left_out.append(field_of(member))
+            if not self._as_zip:
+                for name, data in converted.files.items():
+                    self._dest.write_in_place(name, data)
+            results.append(converted)
+        return results

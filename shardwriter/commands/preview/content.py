@@ -1,58 +1,71 @@
-"""Gathers what a preview shows, from a bounded sample of a dataset of any size."""
+"""Gathers what a preview shows, as the JSON that page.js reads.
+
+The work is bounded, however large the dataset. A few indexes are drawn at random, and all their rows give the charts
+of sizes and crops. Some of those samples are read for their captions and CLIP features, and fewer still for a
+thumbnail. The draws are seeded, so one dataset always gives the same page.
+"""
 
 import base64
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.commands.samples import Opened, unnormalised
+from shardwriter.commands.samples import Row, SampleReader, StoredSample
 from shardwriter.errors import NotFoundError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.names import REJECTS
 from shardwriter.format.rejects import parse_rejects
-from shardwriter.format.sample import IMAGE_MEMBERS, Facts
+from shardwriter.format.sample import Facts
 from shardwriter.imaging import codec
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.messages import human_bytes
 from shardwriter.parallel import map_on_threads, usable_cores
 
-MOST_INDEXES = 16
-MOST_READ = {False: 4000, True: 400}  # samples whose captions and features are read: locally, and remotely
-LEAST_AGREEING = 12
-DECODED_LATENTS = 4
+_MOST_INDEXES = 16
+_MOST_READ_LOCALLY, _MOST_READ_REMOTELY = 4000, 400  # samples whose captions and features are read
+_LEAST_AGREEING = 12
+_DECODED_LATENTS = 4
+_REJECT_EXAMPLES = 10  # for each reason
+_REJECTS_BYTES = 1 << 20  # The examples come from this much of the list of rejects.
+_REMOTE_THREADS = 32
 _THUMBNAIL = Geometry((192, 192), "short-side", upscale=False)
-_SMALL = ("json", "txt", "clip_image.npy", "clip_text.npy")
+_JPEG_QUALITY = 82
 
-Place = tuple[Index, int]
+# The lower edge of each bar of a chart.
+_SHORT_SIDE_EDGES = (0, 128, 256, 384, 512, 768, 1024, 2048)
+_PERCENT_CROPPED_EDGES = (0, 1, 2, 5, 10, 20, 30, 50)
+_WORD_COUNT_EDGES = (0, 1, 5, 10, 15, 25, 50, 75)
+
+_Json = dict[str, Any]
 
 
-def survey(dataset: StoredDataset, shown: int, vae: str | None) -> dict[str, Any]:
-    manifest, chance = dataset.manifest, np.random.default_rng(0)
-    workers = 32 if dataset.shards.remote else usable_cores()
-    chosen = np.sort(chance.permutation(manifest.shards)[:MOST_INDEXES]).tolist()
-    indexes = [index for index in map_on_threads(dataset.index, chosen, workers) if len(index.rows)]
+class _Agreement(NamedTuple):
+    """How well an image fits the caption that fits it worst."""
+
+    cosine: float
+    caption: str
+
+
+def page_content(dataset: StoredDataset, shown: int, vae: str | None) -> _Json:
+    """`shown` samples get a thumbnail. Latents are decoded unless `vae` is None."""
+    manifest, remote = dataset.manifest, dataset.shards.remote
+    workers = _REMOTE_THREADS if remote else usable_cores()
+    rng = np.random.default_rng(0)
+
+    shards = sorted(rng.permutation(manifest.shards)[:_MOST_INDEXES].tolist())
+    indexes = [index for index in map_on_threads(dataset.index, shards, workers) if len(index.rows)]
     facts = {name: np.concatenate([index.rows[name] for index in indexes]) for name in Facts._fields}
-    starts = np.cumsum([0, *(len(index.rows) for index in indexes)])
-    numbers = chance.permutation(starts[-1])[: max(shown, MOST_READ[dataset.shards.remote])]
-    places = [
-        (indexes[at], int(n - starts[at])) for n, at in zip(numbers, np.searchsorted(starts, numbers, "right") - 1)
-    ]
-    read = list(
-        map_on_threads(
-            lambda place: Opened.read(dataset, *place, _SMALL), places, workers if dataset.shards.remote else 1
-        )
-    )
+    rows = _random_rows(indexes, max(shown, _MOST_READ_REMOTELY if remote else _MOST_READ_LOCALLY), rng)
+    reader = SampleReader(dataset, ["clip_image", "clip_text"], described=True)
+    # Small local reads hold the GIL most of the time, so more threads would not help.
+    samples = list(map_on_threads(reader.read, rows, workers if remote else 1))
 
-    scores = [_agreement(one) for one in read]
-    worst = sorted((at for at, score in enumerate(scores) if score), key=lambda at: scores[at] or ())[:LEAST_AGREEING]
-    wanted = list(dict.fromkeys([*range(min(shown, len(read))), *worst]))
-    cards = dict(zip(wanted, map_on_threads(lambda at: _card(dataset, places[at], read[at]), wanted, workers)))
-    kept = np.minimum(1, facts["width"] / facts["resized_width"].clip(1)) * np.minimum(
-        1, facts["height"] / facts["resized_height"].clip(1)
-    )
-    words = [len(" ".join(one.captions[:1]).split()) for one in read]
+    first = range(min(shown, len(samples)))
+    worst = _least_agreeing(samples)
+    cards = _cards(dataset, {at: (rows[at], samples[at]) for at in [*first, *worst]}, workers)
+    short_sides = np.minimum(facts["original_width"], facts["original_height"])
     return {
         "name": dataset.shards.name,
         "samples": manifest.samples,
@@ -63,99 +76,125 @@ def survey(dataset: StoredDataset, shown: int, vae: str | None) -> dict[str, Any
         "buckets": manifest.buckets,
         "notes": manifest.notes,
         "rejects": _rejects(dataset),
-        "measured": int(starts[-1]),
-        "read": len(read),
-        "sourceSize": _histogram(
-            np.minimum(facts["original_width"], facts["original_height"]), (0, 128, 256, 384, 512, 768, 1024, 2048)
-        ),
-        "cropLoss": _histogram(np.round(100 * (1 - kept), 6), (0, 1, 2, 5, 10, 20, 30, 50)),
-        "captionLength": _histogram(words, (0, 1, 5, 10, 15, 25, 50, 75)),
-        "cards": [cards[at] for at in range(min(shown, len(read)))],
-        "leastAgreeing": [cards[at] | dict(zip(("score", "captions"), scores[at] or ())) for at in worst],
-        "latents": [] if vae is None else _decoded(dataset, vae, places[:DECODED_LATENTS]),
+        "measured": len(short_sides),
+        "read": len(samples),
+        "sourceSize": _histogram(short_sides, _SHORT_SIDE_EDGES),
+        "cropLoss": _histogram(_percent_cropped(facts), _PERCENT_CROPPED_EDGES),
+        "captionLength": _histogram([_word_count(sample) for sample in samples], _WORD_COUNT_EDGES),
+        "cards": [cards[at] for at in first],
+        "leastAgreeing": [cards[at] | {"score": one.cosine, "captions": [one.caption]} for at, one in worst.items()],
+        "latents": [] if vae is None else _decoded_latents(dataset, vae, rows[:_DECODED_LATENTS]),
     }
 
 
-def _agreement(sample: Opened) -> tuple[float, list[str]] | None:
-    """The cosine of the image and the caption that fits it worst, and that caption."""
+def _random_rows(indexes: Sequence[Index], count: int, rng: np.random.Generator) -> list[Row]:
+    """Up to `count` different rows of these indexes, in a random order."""
+    starts = np.cumsum([0, *(len(index.rows) for index in indexes)])
+    numbers = rng.permutation(starts[-1])[:count]
+    owners = np.searchsorted(starts, numbers, side="right") - 1
+    return [Row(indexes[owner], int(number - starts[owner])) for number, owner in zip(numbers, owners)]
+
+
+def _least_agreeing(samples: Sequence[StoredSample]) -> dict[int, _Agreement]:
+    """The samples whose captions are most likely to be wrong, by their place in `samples`, the worst first."""
+    agreements = {}
+    for at, sample in enumerate(samples):
+        if agreement := _agreement(sample):
+            agreements[at] = agreement
+    worst = sorted(agreements, key=agreements.__getitem__)[:_LEAST_AGREEING]
+    return {at: agreements[at] for at in worst}
+
+
+def _agreement(sample: StoredSample) -> _Agreement | None:
     image, texts = sample.array("clip_image"), sample.array("clip_text")
     if image is None or texts is None or len(texts) != len(sample.captions):
         return None
-    cosines = texts @ image / np.maximum(np.linalg.norm(texts, axis=1) * np.linalg.norm(image), 1e-12)
-    return round(float(cosines.min()), 4), [sample.captions[int(cosines.argmin())]]
+    lengths = np.linalg.norm(texts, axis=1) * np.linalg.norm(image)
+    cosines = texts @ image / np.maximum(lengths, 1e-12)
+    return _Agreement(round(float(cosines.min()), 4), sample.captions[int(cosines.argmin())])
 
 
-def _card(dataset: StoredDataset, place: Place, sample: Opened) -> dict[str, Any]:
-    facts, names = sample.sample.facts, dataset.manifest.class_names
-    return {
-        "image": _thumbnail(Opened.read(dataset, *place, IMAGE_MEMBERS)),
-        "source": sample.source,
-        "captions": sample.captions,
-        "bucket": f"{facts.width}x{facts.height}",
-        "label": names[facts.label] if 0 <= facts.label < len(names) else str(facts.label) * (facts.label >= 0),
-    }
+def _cards(dataset: StoredDataset, samples: dict[int, tuple[Row, StoredSample]], workers: int) -> dict[int, _Json]:
+    """A thumbnail with a few facts for each of these samples, under the same keys."""
+    images = SampleReader(dataset, ["image"], described=False)
+
+    def card(at: int) -> _Json:
+        row, sample = samples[at]
+        return {
+            "image": _thumbnail(images.read(row)),
+            "source": sample.source,
+            "captions": sample.captions,
+            "bucket": f"{sample.facts.width}x{sample.facts.height}",
+            "label": _label_text(sample.facts.label, dataset.manifest.class_names),
+        }
+
+    return dict(zip(samples, map_on_threads(card, samples, workers)))
 
 
-def _thumbnail(sample: Opened) -> str | None:
+def _label_text(label: int, class_names: Sequence[str]) -> str:
+    if label < 0:
+        return ""
+    return class_names[label] if label < len(class_names) else str(label)
+
+
+def _thumbnail(sample: StoredSample) -> str | None:
+    if not sample.image:
+        return None
     try:
-        return _data_url(sample.pixels(_THUMBNAIL)) if sample.image else None
-    except Rejected:  # in other people's shards
+        return _data_url(sample.pixels(_THUMBNAIL))
+    except Rejected:  # No build has decoded the images of other people's shards.
         return None
 
 
 def _data_url(pixels: np.ndarray) -> str:
-    return "data:image/jpeg;base64," + base64.b64encode(codec.encode(pixels, "jpg", 82)).decode()
+    return "data:image/jpeg;base64," + base64.b64encode(codec.encode(pixels, "jpg", _JPEG_QUALITY)).decode()
+
+
+def _percent_cropped(facts: dict[str, np.ndarray]) -> np.ndarray:
+    # A padded image is smaller than its canvas, and a sample without an image has the size 0.
+    kept_width = np.minimum(1, facts["width"] / facts["resized_width"].clip(1))
+    kept_height = np.minimum(1, facts["height"] / facts["resized_height"].clip(1))
+    # Rounding keeps a share of exactly 10% out of the bar below.
+    return np.asarray(np.round(100 * (1 - kept_width * kept_height), 6))
+
+
+def _word_count(sample: StoredSample) -> int:
+    captions = sample.captions
+    return len(captions[0].split()) if captions else 0
 
 
 def _histogram(values: Sequence[int] | np.ndarray, edges: Sequence[int]) -> list[tuple[int, int]]:
-    """Each bin's lower edge and count. The last is open above."""
-    return list(zip(edges, np.histogram(values, [*edges, np.inf])[0].tolist()))
+    """Each bar's lower edge and count. The last bar has no upper edge."""
+    counts, _ = np.histogram(values, [*edges, np.inf])
+    return list(zip(edges, counts.tolist()))
 
 
-def _rejects(dataset: StoredDataset) -> list[dict[str, Any]]:
+def _rejects(dataset: StoredDataset) -> list[_Json]:
+    if not dataset.manifest.rejects:
+        return []
     try:
-        first = parse_rejects(dataset.indexes.read_range(REJECTS, 0, 1 << 20)) if dataset.manifest.rejects else []
+        listed = parse_rejects(dataset.indexes.read_range(REJECTS, 0, _REJECTS_BYTES))
     except NotFoundError:
-        first = []
-    return [
-        {
-            "reason": reason,
-            "count": count,
-            "examples": [(one.path, one.detail) for one in first if one.reason == reason][:10],
-        }
-        for reason, count in dataset.manifest.rejects.items()
-    ]
+        listed = []
+    reasons = []
+    for reason, count in dataset.manifest.rejects.items():
+        examples = [(reject.path, reject.detail) for reject in listed if reject.reason == reason]
+        reasons.append({"reason": reason, "count": count, "examples": examples[:_REJECT_EXAMPLES]})
+    return reasons
 
 
-def _decoded(dataset: StoredDataset, model: str, places: Sequence[Place]) -> list[dict[str, Any]]:
-    if not (identity := dataset.manifest.encoders.get("latent")):
+def _decoded_latents(dataset: StoredDataset, vae: str, rows: Sequence[Row]) -> list[_Json]:
+    """Each of these samples' stored image, beside the one that its latent decodes to."""
+    if "latent" not in dataset.manifest.encoders:
         raise OptionError(f"--latents: {dataset.shards} was built without --vae")
-    import torch
+    from shardwriter.commands.preview.latents import LatentDecoder
 
-    from shardwriter.encoders.runtime import weights_hash
-    from shardwriter.encoders.vae import autoencoders
-    from shardwriter.encoders.vae.files import read_vae
-
-    if not model and "/" not in identity["model"]:
-        raise OptionError(f"the dataset's VAE, {identity['model']}, was a local one: pass its path after --latents")
-    vae = read_vae(model or identity["model"], dataset.manifest.settings.get("vae_family"), decoder=True)
-    encoding = [pair for pair in vae.state_dict().items() if not pair[0].startswith(("decoder.", "post_quant_conv."))]
-    if weights_hash(encoding) != identity["weights"]:
-        raise OptionError(f"--latents {model}: this is not the VAE that the dataset was built with")
+    decoder = LatentDecoder(dataset.manifest, vae)
+    reader = SampleReader(dataset, ["image", "latent"], described=True)
     pairs = []
-    for place in places:
-        sample = Opened.read(dataset, *place, (*IMAGE_MEMBERS, "json", "latent.npy"))
+    for sample in map(reader.read, rows):
         latent = sample.array("latent")
-        assert latent is not None
-        with torch.inference_mode():
-            latents = torch.from_numpy(unnormalised(latent, identity))[None]
-            pixels = autoencoders.decode(vae, latents, identity.get("packing"))[0]
-        decoded = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).contiguous().numpy()
-        pairs.append(
-            {
-                "source": sample.source,
-                "image": sample.image and _data_url(sample.pixels()),
-                "decoded": _data_url(decoded),
-            }
-        )
+        assert latent is not None  # A build gives every sample all the fields of its encoders.
+        stored = _data_url(sample.pixels()) if sample.image else None
+        pairs.append({"source": sample.source, "image": stored, "decoded": _data_url(decoder.pixels(latent))})
     return pairs

@@ -1,0 +1,37 @@
+"""Decodes stored latents, so that a user sees what the trainer will learn from. Importing this imports torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwriter.commands.samples import unnormalised
+from shardwriter.encoders.runtime import weights_hash
+from shardwriter.encoders.vae import autoencoders
+from shardwriter.encoders.vae.files import read_vae
+from shardwriter.errors import OptionError
+from shardwriter.format.manifest import Manifest
+
+_DECODER_WEIGHTS = ("decoder.", "post_quant_conv.")  # A build does not load these, so its hash leaves them out.
+
+
+class LatentDecoder:
+    def __init__(self, manifest: Manifest, model: str) -> None:
+        """`model` is the VAE that the dataset was built with. If it is "", the manifest must name one on the hub."""
+        self._identity: dict[str, Any] = manifest.encoders["latent"]
+        stored_name = self._identity["model"]
+        if not model and "/" not in stored_name:
+            raise OptionError(f"the dataset's VAE, {stored_name}, was a local one: pass its path after --latents")
+        self._vae = read_vae(model or stored_name, manifest.settings.get("vae_family"), decoder=True)
+        weights = self._vae.state_dict().items()
+        encoder_weights = [(name, tensor) for name, tensor in weights if not name.startswith(_DECODER_WEIGHTS)]
+        if weights_hash(encoder_weights) != self._identity["weights"]:
+            raise OptionError(f"--latents {model}: this is not the VAE that the dataset was built with")
+
+    def pixels(self, latent: np.ndarray) -> np.ndarray:
+        """The image of one stored latent, as uint8 of height × width × channels."""
+        with torch.inference_mode():
+            batch = torch.from_numpy(unnormalised(latent, self._identity))[None]
+            decoded = autoencoders.decode(self._vae, batch, self._identity.get("packing"))[0]
+        levels = (decoded.clamp(-1, 1) + 1) * 127.5
+        return np.asarray(levels.round().byte().permute(1, 2, 0).contiguous().numpy())
