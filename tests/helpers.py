@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image
 
 import shardwriter
+from shardwriter.format.checksum import unsealed
 
 REAL_PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "camera.png")
 SIZES = ((96, 64), (64, 96), (80, 80), (128, 64), (90, 70))
@@ -90,6 +91,17 @@ def rejects(dataset):
 
 def tree(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def without_locations(contents):
+    """A `tree` less the ways from a dataset to its sources, which depend on where the dataset lies."""
+    plain = dict(contents)
+    for name in contents:
+        if name.startswith("ledger/inputs-"):
+            plain[name] = json.loads(unsealed(contents[name]))
+            for record in plain[name]["records"]:
+                del record["locations"]
+    return plain
 
 
 def distance(a, b):

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import ray
 from helpers import Counting, build, jpeg, photo_folder, stored, tarred, tree, write
+from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
 
-from shardwriter.building.engines import ray_workers as crew
+from shardwriter.building.engines import ray_workers
 from shardwriter.building.engines.ray import kept_on_this_machine
 from shardwriter.errors import BuildError, OptionError
 
@@ -66,6 +67,26 @@ def test_a_local_instance_stays_on_loopback_and_starts_no_dashboard(source, out)
         yield {"image": jpeg(0)}
 
     assert build(items(), out, ray=True).samples == 1
+
+
+def test_the_guard_leaves_ray_and_the_environment_as_they_were():
+    def state():
+        return dict(os.environ), node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
+
+    before = state()
+    with pytest.raises(KeyboardInterrupt), kept_on_this_machine():
+        assert (os.environ["RAY_USAGE_STATS_ENABLED"], ray_constants.ENABLE_RAY_CLUSTER) == ("0", False)
+        assert node.Node.start_api_server is not before[1]
+        os.environ["SET_WHILE_STARTING"] = "1"
+        raise KeyboardInterrupt
+    assert state() == before
+
+
+@pytest.mark.parametrize(("owner", "name"), [(node.Node, "start_api_server"), (ray_constants, "ENABLE_RAY_CLUSTER")])
+def test_the_guard_cannot_be_entered_once_ray_has_dropped_a_name_that_it_needs(monkeypatch, owner, name):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(AttributeError, match=name), kept_on_this_machine():
+        pytest.fail("Ray would have started unguarded")
 
 
 def test_two_nodes_of_which_one_is_killed(cluster, source, tmp_path, out):
@@ -162,7 +183,7 @@ def test_a_busy_node_gives_the_cores_that_are_free(two_cores, photos, tmp_path, 
     ray.get(others[0].started.remote())
     while ray.available_resources().get("CPU") != 1:
         time.sleep(0.05)
-    monkeypatch.setattr(crew, "SETTLING_S", 0)
+    monkeypatch.setattr(ray_workers, "SETTLING_S", 0)
     assert build(photos, out, ray=True).samples == 12
     others.append(Other.remote())
     ray.get(others[1].started.remote())

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-from helpers import build, column, free_port, jpeg, tree, wait_for, write, zipped
+from helpers import build, column, free_port, jpeg, tree, wait_for, without_locations, write, zipped
 from servers import S3_KEY, S3_SECRET, Server
 
 from shardwriter.errors import AccessError, CancelledError, ChangedError, ExistsError, OptionError, StorageError
@@ -373,7 +373,7 @@ def test_the_hub_is_no_destination(hub, web, photos):
 def test_a_back_end_with_real_folders_takes_a_new_destination(photos, tmp_path, out):
     build(photos, f"local://{tmp_path}/new/set", shard_samples=5)
     build(photos, out, shard_samples=5)
-    assert tree(tmp_path / "new/set") == tree(out)
+    assert without_locations(tree(tmp_path / "new/set")) == without_locations(tree(out))
 
 
 def test_an_upload_to_real_folders_that_breaks_off_is_never_seen(tmp_path, monkeypatch):

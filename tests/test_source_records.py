@@ -1,11 +1,14 @@
 """A dataset remembers which source is which, and reads each with its own options."""
 
 import json
+import os
 import shutil
 
 import pytest
 from helpers import build, column, jpeg, members, picture, tarred, write
 
+from shardwriter.building.settings.request import read_request
+from shardwriter.building.stored.source_records import place_at
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format.checksum import sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
@@ -349,7 +352,7 @@ def test_an_interrupted_append_goes_on_after_a_caption_was_mended(pets, tmp_path
 
     build("cats", out)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("shardwriter.building.build.write_dataset_files", interrupt)
+        patch.setattr("shardwriter.building.publish.write_dataset_files", interrupt)
         build("dogs", out, append=True)
     write(tmp_path / "dogs", {"1.txt": "mended"})
     assert build("dogs", out, append=True).changes == (2, 0, 0)
@@ -362,3 +365,21 @@ def test_a_stored_limit_is_named_where_it_would_remove_samples(pets, out):
     with pytest.raises(BuildError, match="--limit none"):
         build(["cats", "dogs"], out, update=True)
     assert build(["cats", "dogs"], out, update=True, limit="none").samples == 4
+
+
+def test_a_place_where_several_dropped_sources_lay_is_remembered_once(tmp_path, out):
+    source = write(tmp_path / "in", {f"{split}/{n}.jpg": jpeg(n) for n, split in enumerate(["train", "val"])})
+    build(write(source, {"train/bad.jpg": jpeg(9)}), out, split="train", exclude="bad.jpg")
+    build(source, out, append=True, split="val", source_name="val")
+    build(write(tmp_path / "other", {"x.jpg": jpeg(5)}), out, update=True, prune=True, split=None)
+    (record,) = read_request(out, {"update": True}).old_inputs.records
+    assert record.former_places == [place_at(str(source.resolve()))]
+
+
+def test_a_folder_of_a_known_name_in_a_new_place_is_listed_once(tmp_path, out, monkeypatch):
+    build(write(tmp_path / "2023/photos", {"a.jpg": jpeg(0)}), out)
+    second = write(tmp_path / "2024/photos", {"b.jpg": jpeg(1)})
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path).rstrip("/")) or scandir(path))
+    assert list(build(second, out, append=True).sources) == ["photos", "photos-2"]
+    assert listed.count(str(second)) == 1

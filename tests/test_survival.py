@@ -9,7 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import Counting, build, column, jpeg, photo_folder, tree, write
+from helpers import Counting, build, column, jpeg, photo_folder, tree, without_locations, write
 from kills import attempt, kill
 from servers import Server
 
@@ -47,7 +47,10 @@ def test_killed_at_20_moments_the_result_is_that_of_an_unbroken_build(source, tm
         assert build(source, dest, encoders=[encoder := Counting()], **OPTIONS) == reference
         assert encoder.seen <= 40 - 3 * committed
         store = open_store(dest)
-        assert {file.name: store.read(file.name) for file in store.walk()} == tree(tmp_path / "unbroken"), moment
+        resumed, unbroken = {file.name: store.read(file.name) for file in store.walk()}, tree(tmp_path / "unbroken")
+        if bucket:
+            resumed, unbroken = without_locations(resumed), without_locations(unbroken)
+        assert resumed == unbroken, moment
 
 
 def test_a_killed_update_leaves_the_old_dataset_whole_and_continues(source, tmp_path):

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from shardwriter import values
-from shardwriter.errors import OptionError
 
 if TYPE_CHECKING:
     from shardwriter.building.planning.dry_run import DryRun
@@ -57,8 +56,6 @@ def run_build(source: SourceLike, dest: Location | None, options: Mapping[str, A
     options = with_config(options)
     if dest is not None:
         return build(source, dest, options)
-    if not options.get("update"):
-        raise OptionError("build needs a source and a destination; only --update takes a dataset alone")
     return build(None, values.checked("source", source, values.path), options)
 
 

@@ -1,64 +1,209 @@
-"""Turns committed shards into a dataset."""
+"""Turns committed shards into a dataset: the last checks, and then the files that describe it.
+
+Until the manifest is written, readers see the earlier dataset or none. So whatever is refused here changes nothing for
+them, and the shards that were written serve the next run.
+"""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 
-from shardwriter.building.pipeline.prepare import REPEATS, WITH_METADATA, WITHOUT_LABEL
+import numpy as np
+
+from shardwriter.building.inputs.gather import Inputs
+from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE
+from shardwriter.building.pipeline.prepare import REPEATS, SKIPPED, WITH_METADATA, WITHOUT_LABEL
+from shardwriter.building.pipeline.write import Committed
+from shardwriter.building.planning.plan import Findings
+from shardwriter.building.planning.refusals import UPDATE_FIRST, check_result
+from shardwriter.building.settings import local_paths
 from shardwriter.building.settings.request import Request
+from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import Ledger
+from shardwriter.building.stored.samples import StoredSamples
+from shardwriter.building.stored.source_records import InputsLedger
 from shardwriter.encoders import Encoder, empty_caption
+from shardwriter.errors import BuildError
 from shardwriter.format import names
-from shardwriter.format.checksum import sealed
 from shardwriter.format.fields import fields_of
-from shardwriter.format.manifest import Manifest
-from shardwriter.format.publishing import dataset_files
-from shardwriter.format.rejects import Reject
+from shardwriter.format.manifest import Changes, Manifest
+from shardwriter.format.publishing import dataset_files, write_dataset_files
+from shardwriter.format.rejects import Reject, rejects_file
+from shardwriter.format.sample import string_code
 from shardwriter.format.table import Table
 
 _MOST_NAMED_SHARDS = 1000
+_NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
 
 
-def edition_of(
+def rejects_of_other_sources(request: Request, inputs: Inputs, destination: Destination) -> list[Reject]:
+    """Those that an append must carry over."""
+    others = {record.name for record in inputs.sources.not_given()}
+    if not request.options.append or not others:
+        return []
+    rejects = destination.rejects()
+    if rejects is None:
+        raise BuildError(
+            f"{request.store.describe(names.REJECTS)} is missing or was edited: {UPDATE_FIRST}, which writes it again"
+        )
+    return [reject for reject in rejects if reject.source in others]
+
+
+def publish(
     request: Request,
+    inputs: Inputs,
+    encoders: Sequence[Encoder],
+    stored: StoredSamples,
+    findings: Findings,
+    committed: Sequence[Committed],
+    earlier_rejects: Sequence[Reject],
+    destination: Destination,
+) -> Manifest:
+    """`committed` are this run's shards, and `destination` is as it was before them. The caller holds the lock."""
+    diff = findings.diff
+    written = [shard.ledger for shard in committed if shard.ledger.entry]
+    standing = [stored.ledgers[number] for number in diff.standing_shards]
+    ledgers = sorted(standing + written, key=lambda ledger: ledger.number)
+    rejects = [reject for shard in committed for reject in shard.rejects]
+    samples = sum(ledger.samples for ledger in ledgers)
+
+    for source in inputs.sources.sources:
+        source.check_unchanged()
+    _check_counts(stored, findings, committed, samples)
+    _check_share_of_rejects(request, rejects, samples - diff.left_alone)
+    check_result(request, inputs, stored, findings, written)
+
+    next_shard = destination.next_shard_after(written)
+    inputs_ledger = _inputs_ledger(request, inputs, findings)
+    manifest, files = _describe(
+        inputs, findings, encoders, ledgers, [*rejects, *earlier_rejects], inputs_ledger, next_shard
+    )
+    write_dataset_files(request.store, {names.inputs_name(manifest.checksum): inputs_ledger.to_bytes(), **files})
+    Destination(request.store).clear_away(unpublished=True)
+    if not request.old:
+        return manifest
+    reread = inputs.sources.names if request.rereads else []
+    return manifest.with_changes(_changes(stored, ledgers, reread))
+
+
+def _check_counts(stored: StoredSamples, findings: Findings, committed: Sequence[Committed], samples: int) -> None:
+    """Every record of every source is a sample, a reject, or left out for a reason that the summary gives."""
+    diff = findings.diff
+    made: Counter[int] = Counter()  # by the code of the source's name
+    for shard in committed:
+        made.update(shard.sources)
+    made.subtract(stored.rows["source"][diff.rows_to_copy].tolist())
+    rejects = Counter(reject.source for shard in committed for reject in shard.rejects)
+
+    expected = diff.kept
+    for name, counts in findings.report.sources.items():
+        expected += made[string_code(name)]
+        own = diff.kept_inputs.get(name, 0) + made[string_code(name)]
+        if counts.records != own + rejects[name] + counts.left_out:
+            raise _miscount(
+                f"{name} listed {counts.records:,} inputs, but gave {own:,} samples and {rejects[name]:,} rejects, "
+                f"with {counts.left_out:,} left out"
+            )
+    if samples != expected:
+        raise _miscount(f"the shards hold {samples:,} samples instead of {expected:,}")
+
+
+def _miscount(what: str) -> BuildError:
+    return BuildError(f"{what}, so nothing was published; this is a fault in shardwriter or in a custom source")
+
+
+def _check_share_of_rejects(request: Request, rejects: Sequence[Reject], samples: int) -> None:
+    """`samples` are those of the given sources."""
+    most = request.options.max_rejects
+    faults = [reject for reject in rejects if reject.reason != SKIPPED]
+    if samples and len(faults) <= most * (samples + len(faults)):
+        return
+    if not request.old:
+        request.store.write(names.REJECTS, rejects_file(rejects))
+    if not rejects:
+        raise BuildError("the source gave no samples")
+
+    told = faults or rejects
+    reasons = Counter(reject.reason for reject in told).most_common()
+    commonest, _ = reasons[0]
+    example = min(reject for reject in told if reject.reason == commonest)
+    counts = ", ".join(f"{count:,} {reason}" for reason, count in reasons)
+    limit = f", more than --max-rejects {most:g} allows" if samples else ""
+    where = "" if request.old else f"; all are in {request.store.describe(names.REJECTS)}"
+    raise BuildError(
+        f"{len(told):,} of {len(told) + samples:,} inputs were rejected{limit} ({counts}), "
+        f"such as {example.path!r}: {example.detail}{where}"
+    )
+
+
+def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings) -> InputsLedger:
+    sources = dict(request.old_inputs.sources) if request.options.append else {}
+    for source in inputs.sources.sources:
+        counts = findings.report.sources[source.name]
+        notes = Counter(source.notes)
+        notes.update(counts.notes)
+        notes[NEW_KEY_NOTE] += findings.diff.new_keys.get(source.name, 0)
+        fingerprint = _NO_FINGERPRINT if source.name in findings.diff.partial_sources else counts.fingerprint
+        sources[source.name] = {"fingerprint": fingerprint, "notes": _without_zeros(notes)}
+    return InputsLedger(sources, local_paths.model_stamps(request.options), request.paths, inputs.sources.records())
+
+
+def _describe(
+    inputs: Inputs,
+    findings: Findings,
+    encoders: Sequence[Encoder],
     ledgers: Sequence[Ledger],
     rejects: Sequence[Reject],
-    encoders: Sequence[Encoder],
+    inputs_ledger: InputsLedger,
     next_shard: int,
-    outlived: Sequence[str],
 ) -> tuple[Manifest, dict[str, bytes]]:
-    """The manifest, and the files to write."""
-    bucketed, layout, classes = request.geometry.bucketed, ledgers[0].layout, request.listing.classes.names
+    """The manifest, and the files that readers need."""
+    bucketed, layout, report = inputs.geometry.bucketed, ledgers[0].layout, findings.report
     table = Table.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
-    samples, notes = sum(ledger.samples for ledger in ledgers), request.source_notes()
+    samples = sum(ledger.samples for ledger in ledgers)
+    notes: Counter[str] = Counter()
+    for source in inputs_ledger.sources.values():
+        notes.update(source["notes"])
     for ledger in ledgers:
         notes.update({note: int(counts.sum()) for note, counts in ledger.notes.items()})
     metadata = layout.metadata if notes.pop(WITH_METADATA, 0) else None
-    manifest, files = dataset_files(
+    return dataset_files(
         table,
         rejects,
         {names.HUGGING_FACE: _for_hugging_face(table)},
         pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
         mean_aspect_error=round(sum(ledger.aspect_error for ledger in ledgers) / samples, 6) if bucketed else None,
-        fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(classes), metadata),
+        fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(report.class_ids), metadata),
         members=layout.members,
         metadata=layout.metadata,
-        class_ids=list(classes),
-        class_names=list(classes.values()),
-        sources=request.source_kinds(),
-        notes=dict(sorted((+notes).items())),
-        settings=request.settings,
+        class_ids=list(report.class_ids),
+        class_names=list(report.class_names),
+        sources=inputs.source_kinds,
+        notes=_without_zeros(notes),
+        settings=inputs.settings,
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
         next_shard=next_shard,
         repeats=notes[REPEATS] > 0,
     )
-    return manifest, {
-        names.inputs_name(manifest.checksum): sealed(json.dumps(request.inputs(outlived), sort_keys=True).encode()),
-        **files,
-    }
+
+
+def _without_zeros(notes: Counter[str]) -> dict[str, int]:
+    return {note: count for note, count in sorted(notes.items()) if count > 0}
 
 
 def _for_hugging_face(table: Table) -> bytes:
     """Left to guess, `datasets` takes a folder with more JSON files than shards for a JSON dataset."""
     count = len(table.shards)
     files = list(map(table.name, range(count))) if count <= _MOST_NAMED_SHARDS else "shard-*.tar"
-    return json.dumps({"configs": [{"config_name": "default", "data_files": files}]}).encode()  # JSON is YAML
+    return json.dumps({"configs": [{"config_name": "default", "data_files": files}]}).encode()  # JSON is YAML.
+
+
+def _changes(stored: StoredSamples, ledgers: Sequence[Ledger], reread: Sequence[str]) -> Changes:
+    """How a dataset of these shards differs from the published one. All samples of the `reread` sources are new."""
+    before = stored.published_rows
+    after = np.concatenate([ledger.rows for ledger in ledgers])
+    _, in_before, in_after = np.intersect1d(before["key"], after["key"], assume_unique=True, return_indices=True)
+    is_outdated = ~stored.published_is_current | stored.is_from(reread)[stored.has_published_key]
+    is_changed = (before["stamp"][in_before] != after["stamp"][in_after]) | is_outdated[in_before]
+    common = len(in_before)
+    return Changes(added=len(after) - common, changed=int(is_changed.sum()), removed=len(before) - common)

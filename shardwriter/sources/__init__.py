@@ -31,6 +31,7 @@ class Found(NamedTuple):
     names: tuple[str, ...]  # those that it is likely to have
     open: Callable[[SourceOptions], Source]
     holds: Callable[[str], bool]  # whether it can be read as a --source-type
+    locations: tuple[str, ...] = ()  # the paths, patterns or URLs that it was given as
 
 
 def find_sources(
@@ -41,10 +42,11 @@ def find_sources(
     return list(_find(given if several else [given], options, destination, stored_types))
 
 
-def found_files(store: Store, files: Sequence[File], kind: str) -> Found:
+def found_files(store: Store, files: Sequence[File], kind: str, locations: Iterable[str] = ()) -> Found:
     is_alone = len(files) == 1 and kind != "image"
     names = (recognise.archive_stem(files[0].name), store.name) if is_alone else (store.name,)
-    return Found(store, names, partial(recognise.from_files, store, files, kind=kind), partial(recognise.fits, kind))
+    open_files = partial(recognise.from_files, store, files, kind=kind)
+    return Found(store, names, open_files, partial(recognise.fits, kind), tuple(dict.fromkeys(locations)))
 
 
 def _find(
@@ -52,6 +54,7 @@ def _find(
 ) -> Iterator[Found]:
     # A shell expands shards/*.tar itself, so files of one kind in one folder are one source.
     gathered: dict[tuple[str, str, str], tuple[Store, list[File]]] = {}
+    locations: dict[tuple[str, str, str], list[str]] = {}  # of each group in `gathered`
     for one in given:
         if not isinstance(one, str | os.PathLike):
             names = (one.name,) if isinstance(one, Source) else ("samples",)
@@ -60,14 +63,16 @@ def _find(
         store, files = _locate(os.fspath(one), options)
         if files is None:
             open_folder = partial(recognise.from_folder, store, destination=destination)
-            yield Found(store, (store.name,), open_folder, partial(recognise.folder_holds, store))
+            yield Found(store, (store.name,), open_folder, partial(recognise.folder_holds, store), (os.fspath(one),))
         kinds: dict[str, str] = {}  # one look at the content does for all files of an extension
         for file in files or ():
             extension = os.path.splitext(file.name)[1]
             kind = kinds[extension] = kinds.get(extension) or recognise.kind_of_file(store, file, options, stored_types)
             alone = file.name if kind in ("zip", "lmdb") else ""
             gathered.setdefault((store.root, kind, alone), (store, []))[1].append(file)
-    images = [gathered.pop(key) for key in list(gathered) if key[1] == "image" and not gathered[key][0].remote]
+            locations.setdefault((store.root, kind, alone), []).append(os.fspath(one))
+    image_groups = [key for key in gathered if key[1] == "image" and not gathered[key][0].remote]
+    images = [gathered.pop(key) for key in image_groups]
     if images:  # from photos/*/*.jpg, whose folders may be classes
         above = images[0][0].above(os.path.commonpath([store.root for store, _ in images]))
         files = [
@@ -76,8 +81,9 @@ def _find(
             for file in some
         ]
         gathered[above.root, "image", ""] = above, files
-    for (_, kind, _), (store, files) in gathered.items():
-        yield found_files(store, sorted(set(files)), kind)
+        locations[above.root, "image", ""] = [one for key in image_groups for one in locations[key]]
+    for (root, kind, alone), (store, files) in gathered.items():
+        yield found_files(store, sorted(set(files)), kind, locations[root, kind, alone])
 
 
 def _from_object(given: Any, options: SourceOptions) -> Source:

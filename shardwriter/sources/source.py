@@ -15,6 +15,9 @@ from shardwriter.errors import Rejected
 from shardwriter.format.sample import Facts
 from shardwriter.storage import File, Store
 
+MapFiles = Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]]
+"""Like `map`, for a function that lists what is in a file. A cluster runs it on several files at once."""
+
 
 class Finished(NamedTuple):
     """Marks content that one of our builds has already fitted, so that it need not be decoded."""
@@ -101,9 +104,6 @@ class Source(ABC):
 
     archives: tuple[Store, Sequence[File]] | None = None  # the files that hold its records, as they were listed
 
-    # A cluster sets this. A stream of several files may call it in place of `map`, to list them side by side.
-    map_files: Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]] | None = None
-
     def __init__(self, name: str) -> None:
         self.name = name  # part of every key
         self.total: int | None = None  # how many records a stream will give, if that is known
@@ -120,6 +120,11 @@ class Source(ABC):
     def records(self) -> Sequence[Record] | Iterator[Record]:
         """Called once. A sequence, sorted by path, is shuffled as a whole. A stream is read in its
         own order and shuffled within each shard."""
+
+    def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
+        """What a cluster reads in place of the unread `stream` that `records` gave. A stream of several files may
+        return the same records, listed with `map_files`."""
+        return stream
 
     def other_paths(self) -> Iterable[str]:
         """Those of files that the source has seen and made no records of."""

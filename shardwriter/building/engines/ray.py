@@ -1,4 +1,8 @@
-"""Runs the pipeline on Ray. The driver lists and deals; workers read, encode and write, a shard per task."""
+"""Runs the pipeline on Ray. The driver lists and plans; workers read, encode and write, one shard per task.
+
+The driver cuts the work into shards exactly as one process would, so the result is the same. If a worker dies, what
+it wrote of its shards is deleted and they are given out again.
+"""
 
 import logging
 import os
@@ -7,12 +11,10 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple, TypeVar
 
-from shardwriter.building.engines.local import Engine
-from shardwriter.building.engines.ray_workers import Crew, Member, WorkerLost
-from shardwriter.building.pipeline.items import Job
+from shardwriter.building.engines.ray_workers import Worker, WorkerLost, WorkerPool
+from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.stages import SIZING_SAMPLES, Pipeline, Work
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.stored.destination import delete_shard
@@ -21,13 +23,15 @@ from shardwriter.errors import BuildError, import_extra, one_line
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.messages import counted
 from shardwriter.options import BuildOptions
-from shardwriter.sources import Record, Source
 from shardwriter.storage import File
 
-_log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 TASKS_PER_WORKER = 2
-SUSPICIOUS_DEATHS = 2  # of workers on one task. Then its inputs are searched for one that kills them.
+SUSPICIOUS_DEATHS = 2  # When so many workers have died on one task, its inputs are searched for one that kills them.
 MOST_DEATHS = 4
+
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -36,107 +40,154 @@ def kept_on_this_machine() -> Generator[None]:
 
     Ray has no settings for that. It swaps a loopback address for the machine's own, and its dashboard
     process asks three clouds' metadata services where it runs, even with the dashboard and usage
-    statistics off. If these hooks ever go, starting fails.
+    statistics off. If the two private names that prevent this ever go, entering fails and nothing starts.
     """
-    environment = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    # Ray's own 15 leaves a worker a few percent of a core that something else is using.
-    environment["RAY_worker_niceness"] = os.environ.get("RAY_worker_niceness", "0")  # noqa: SIM112
-    with (
-        patch.dict(os.environ, environment),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    with _environment_restored():
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Ray's own 15 leaves a worker a few percent of a core that something else is using.
+        os.environ.setdefault("RAY_worker_niceness", "0")
+        from ray._private import node, ray_constants
+
+        with (
+            _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            _replaced(node.Node, "start_api_server", _start_no_dashboard),
+        ):
+            yield
+
+
+def _start_no_dashboard(*arguments: object, **keywords: object) -> None:
+    """Takes the place of the method that starts the dashboard's process."""
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Generator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
         yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def _environment_restored() -> Generator[None]:
+    """This also takes back the variables that Ray sets while it starts."""
+    original = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - original.keys():
+            del os.environ[name]
+        os.environ.update(original)
 
 
 @dataclass(eq=False)
-class Task:
+class _Task:
     work: list[Work]
     deaths: int = 0
 
 
-class Cluster(Engine):
+class _Shard(NamedTuple):
+    number: int
+    task: _Task
+
+
+class RayEngine:
     def __init__(self) -> None:
         self._ray: Any = import_extra("ray", "ray", "--ray")
-        self._ours = not self._ray.is_initialized()
-        self._leaving = ExitStack()
+        self._on_close = ExitStack()
 
-    def start(self, options: BuildOptions, geometry: Geometry, sources: Sequence[Source]) -> list[Encoder]:
-        self._crew = Crew(self._ray, options, geometry)
-        if self._ours:
-            self._leaving.callback(self._ray.shutdown)
+    def start(self, options: BuildOptions, geometry: Geometry) -> list[Encoder]:
+        if not self._ray.is_initialized():
+            self._on_close.callback(self._ray.shutdown)
             try:
                 with kept_on_this_machine() if options.ray == "local" else nullcontext():
                     self._ray.init(options.ray, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise BuildError(f"cannot start or reach Ray at {options.ray}: {one_line(error)}") from error
-        self._leaving.callback(self._crew.close)
-        self._crew.start()
-        count = len(self._crew.members)
-        _log.info(f"Running on {counted(count, 'Ray worker')}")
-        for source in sources:
-            source.map_files = self._list_shards
-        return self._crew.encoders
+        self._pool = WorkerPool(self._ray, options, geometry)
+        self._on_close.callback(self._pool.close)
+        self._pool.start()
+        _log.info(f"Running on {counted(len(self._pool.workers), 'Ray worker')}")
+        return self._pool.encoders
 
-    def run(self, pipeline: Pipeline, work: Iterable[Work], numbers: Iterator[int]) -> list[Committed]:
-        layout, advance, work = pipeline.preparer.layout, pipeline.advance, iter(work)
-        sent = Pipeline(pipeline.store, pipeline.preparer, pipeline.remote)
-        if not layout.inputs_per_shard:
+    def run(
+        self, pipeline: Pipeline, work: Iterable[Work], numbers: Iterator[int], advance: Callable[[], None]
+    ) -> list[Committed]:
+        work = iter(work)
+        if not pipeline.layout.inputs_per_shard:
             first = list(islice(work, SIZING_SAMPLES))
-            layout.inputs_per_shard = pipeline.inputs_per_shard(self._measure(sent, Task(first)))
+            pipeline = pipeline.sized_for(self._measure(pipeline, _Task(first)))
             work = chain(first, work)
 
-        batches = iter(lambda: list(islice(work, layout.inputs_per_shard)), [])
-        shards = ((Task(some), next(numbers)) for some in batches)
-        again: deque[tuple[Task, int]] = deque()
-        running: dict[Any, tuple[Member, Task, int]] = {}  # by call, oldest first
+        fresh = _cut_into_shards(work, pipeline.layout.inputs_per_shard, numbers)
+        again: deque[_Shard] = deque()
+        running: dict[Any, tuple[Worker, _Shard]] = {}  # by Ray's reference to the result, oldest first
         committed: list[Committed] = []
         while True:
-            busy = Counter(member for member, _, _ in running.values())
-            member = min(self._living(), key=busy.__getitem__)
-            if busy[member] < TASKS_PER_WORKER and (shard := again.popleft() if again else next(shards, None)):
-                task, number = shard
-                running[member.actor.write.remote(sent, task.work, number)] = member, task, number
-                continue
+            while worker := self._worker_with_room(worker for worker, _ in running.values()):
+                shard = again.popleft() if again else next(fresh, None)
+                if shard is None:
+                    break
+                running[worker.actor.write.remote(pipeline, shard.task.work, shard.number)] = worker, shard
             if not running:
                 return committed
+
             (finished,), _ = self._ray.wait(list(running))
-            member, task, _ = running[finished]
+            worker, shard = running[finished]
             try:
-                committed.append(self._crew.get(finished))
+                committed.append(self._pool.get(finished))
             except WorkerLost as loss:
-                lost = [running.pop(call)[1:] for call in list(running) if running[call][0] is member]
-                self._recover(sent, member, lost[0][0], loss)  # a worker takes its tasks in order
-                for _, number in lost:
-                    delete_shard(pipeline.store, number)  # no file of a shard is overwritten
+                its_calls = [call for call, (owner, _) in running.items() if owner is worker]
+                lost = [running.pop(call)[1] for call in its_calls]
+                self._recover(pipeline, worker, lost[0].task, loss)  # A worker takes its tasks in order.
+                for shard in lost:
+                    delete_shard(pipeline.store, shard.number)  # No file of a shard is ever overwritten.
                 again.extend(lost)
                 continue
             del running[finished]
-            for _ in task.work:
+            for _ in shard.task.work:
                 advance()
 
+    def map_files(self, scan: Callable[[File], Iterable[T]], files: Sequence[File]) -> Iterator[list[T]]:
+        """Only the records of the files in flight are ever in the driver's memory."""
+        task = self._ray.remote(num_cpus=0)(lambda file: list(scan(file)))
+        ahead: deque[Any] = deque()
+        for file in files:
+            ahead.append(task.remote(file))
+            if len(ahead) > len(self._pool.workers):
+                yield self._pool.get(ahead.popleft())
+        yield from map(self._pool.get, ahead)
+
     def close(self) -> None:
-        self._leaving.close()
+        self._on_close.close()
 
-    def _living(self) -> list[Member]:
-        if not self._crew.members:
+    def _living(self) -> list[Worker]:
+        if not self._pool.workers:
             raise BuildError("every Ray worker has died; run the same command to continue")
-        return self._crew.members
+        return self._pool.workers
 
-    def _measure(self, pipeline: Pipeline, task: Task) -> float | None:
+    def _worker_with_room(self, busy: Iterable[Worker]) -> Worker | None:
+        """`busy` has a worker once for each of its tasks."""
+        tasks = Counter(busy)
+        worker = min(self._living(), key=tasks.__getitem__)
+        return worker if tasks[worker] < TASKS_PER_WORKER else None
+
+    def _measure(self, pipeline: Pipeline, task: _Task) -> float | None:
         while True:
-            member = self._living()[0]
+            worker = self._living()[0]
             try:
-                size: float | None = self._crew.get(member.actor.measure.remote(pipeline, task.work))
+                size: float | None = self._pool.get(worker.actor.measure.remote(pipeline, task.work))
                 return size
             except WorkerLost as loss:
-                self._recover(pipeline, member, task, loss)
+                self._recover(pipeline, worker, task, loss)
 
-    def _recover(self, pipeline: Pipeline, member: Member, task: Task, loss: WorkerLost) -> None:
+    def _recover(self, pipeline: Pipeline, worker: Worker, task: _Task, loss: WorkerLost) -> None:
         """Replace a worker that died on a task, or raise if that task should not be given to another."""
         _log.warning("A Ray worker died; its shards are made again")
         task.deaths += 1
-        successor = self._crew.replace(member)
+        successor = self._pool.replace(worker)
         if successor and task.deaths == SUSPICIOUS_DEATHS:
             self._search_for_a_killer(pipeline, successor, task.work)
         if task.deaths == MOST_DEATHS:
@@ -145,29 +196,30 @@ class Cluster(Engine):
                 "ran out, pass a smaller --workers or --batch-size. The build continues where it was"
             )
 
-    def _search_for_a_killer(self, pipeline: Pipeline, member: Member, work: list[Work]) -> None:
+    def _search_for_a_killer(self, pipeline: Pipeline, worker: Worker, work: list[Work]) -> None:
         """Halve the inputs for as long as one half kills the worker. Only this worker's place is put at risk."""
-        suspects = [work[: len(work) // 2], work[len(work) // 2 :]]
+        suspects = _halves(work)
         while suspects:
             some = suspects.pop(0)
             try:
-                self._crew.get(member.actor.measure.remote(pipeline, some))
+                self._pool.get(worker.actor.measure.remote(pipeline, some))
             except WorkerLost as loss:
-                if len(some) == 1 and isinstance(job := some[0], Job):
+                if len(some) == 1 and isinstance(some[0], Job):
                     raise BuildError(
-                        f"{job.record.path!r} of {job.source} kills each Ray worker that it is given to, or takes all "
-                        "its memory: leave it out with --exclude. The build continues where it was"
+                        f"{some[0].record.path!r} of {some[0].source} kills each Ray worker that it is given to, or "
+                        "takes all its memory: leave it out with --exclude. The build continues where it was"
                     ) from loss
-                if (successor := self._crew.replace(member)) is None or len(some) <= 1:
+                successor = self._pool.replace(worker)
+                if successor is None or len(some) <= 1:
                     return
-                member, suspects = successor, [some[: len(some) // 2], some[len(some) // 2 :]]
+                worker, suspects = successor, _halves(some)
 
-    def _list_shards(self, scan: Callable[[File], Iterable[Record]], shards: Sequence[File]) -> Iterator[list[Record]]:
-        """Only the records of the shards in flight are ever in the driver's memory."""
-        task = self._ray.remote(num_cpus=0)(lambda shard: list(scan(shard)))
-        ahead: deque[Any] = deque()
-        for shard in shards:
-            ahead.append(task.remote(shard))
-            if len(ahead) > len(self._crew.members):
-                yield self._crew.get(ahead.popleft())
-        yield from map(self._crew.get, ahead)
+
+def _cut_into_shards(work: Iterator[Work], inputs_per_shard: int | None, numbers: Iterator[int]) -> Iterator[_Shard]:
+    while some := list(islice(work, inputs_per_shard)):
+        yield _Shard(next(numbers), _Task(some))
+
+
+def _halves(work: list[Work]) -> list[list[Work]]:
+    middle = len(work) // 2
+    return [work[:middle], work[middle:]]

@@ -1,11 +1,12 @@
 """The Ray actors of a build: where they run, and starting one again when it dies."""
 
+import math
 import os
 import time
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from shardwriter.building.inputs.inherited_fields import Inherited
+from shardwriter.building.inputs.inherited_fields import EncoderStandIn
 from shardwriter.building.pipeline.stages import Pipeline, Work
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.encoders import MODEL_OPTIONS, Encoder, empty_caption, load_encoders
@@ -14,82 +15,96 @@ from shardwriter.imaging.geometry import Geometry
 from shardwriter.memory import allow_tuning
 from shardwriter.options import BuildOptions
 
-CORES_PER_WORKER = 8  # more threads than this in one process wait for its GIL
+CORES_PER_WORKER = 8  # More threads than this in one process wait for its GIL.
 SETTLING_S = 5.0  # Ray reports the cores of a job that has just ended as free only after a moment.
 STARTING_S = 120.0  # for a worker's process, without its models. Another job may have taken its cores.
 
+Resources = dict[str, float]  # such as {"CPU": 8.0, "GPU": 1.0}
 
-class Worker:
+
+class PipelineActor:
+    """What runs in a worker's process. The driver's pipeline comes with every call, and gets the real models here."""
+
     def started(self) -> None:
-        pass
+        """Returns as soon as the process is there."""
 
-    def load(self, options: BuildOptions, geometry: Geometry, folder: str) -> list[Inherited]:
+    def load(self, options: BuildOptions, geometry: Geometry, folder: str) -> list[EncoderStandIn]:
         """Load the models, and describe them to the driver, which needs no GPU and no weights."""
         allow_tuning()
         if os.path.isdir(folder):
             os.chdir(folder)  # so that relative paths mean what they meant to the user
-        self._options = options
+        self._threads = options.workers
         self._encoders = {encoder.name: encoder for encoder in load_encoders(options, geometry)}
-        return [Inherited(e.name, e.fields, e.reads, e.identity, empty_caption([e])) for e in self._encoders.values()]
+        return [
+            EncoderStandIn(one.name, one.fields, one.reads, one.identity, empty_caption([one]))
+            for one in self._encoders.values()
+        ]
 
     def measure(self, pipeline: Pipeline, work: list[Work]) -> float | None:
-        return self._own(pipeline).measure(work)
+        return self._with_own_models(pipeline).measure(work)
 
     def write(self, pipeline: Pipeline, work: list[Work], number: int) -> Committed:
-        return self._own(pipeline).run(work, iter([number]))[0]
+        (committed,) = self._with_own_models(pipeline).run(work, iter([number]))
+        return committed
 
-    def _own(self, pipeline: Pipeline) -> Pipeline:
+    def _with_own_models(self, pipeline: Pipeline) -> Pipeline:
         encoders = [self._encoders.get(encoder.name, encoder) for encoder in pipeline.preparer.encoders]
-        return replace(pipeline, preparer=replace(pipeline.preparer, encoders=encoders, options=self._options))
+        return replace(pipeline, preparer=replace(pipeline.preparer, encoders=encoders), workers=self._threads)
 
 
 class WorkerLost(BuildError):
     """A call has no result, because its process or node died or ran out of memory."""
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
+    """The share of a node that one worker takes."""
+
     node: str
     gpus: int
     cores: int
 
 
-@dataclass(eq=False)
-class Member:
-    place: Place
-    actor: Any
+@dataclass(frozen=True, eq=False)
+class Worker:
+    slot: Slot
+    actor: Any  # Ray's handle of a PipelineActor
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, ray: Any, options: BuildOptions, geometry: Geometry) -> None:
-        self._ray, self._options, self._geometry = ray, options, geometry
-        self.members: list[Member] = []
+        self._ray = ray
+        self._options = options
+        self._geometry = geometry
+        self.workers: list[Worker] = []
         self.encoders: list[Encoder] = []  # stand-ins for those that the workers have loaded
 
     def start(self) -> None:
-        self._hire(self._free_places())
-        if not self.members:
+        self._start_in(self._free_slots())
+        if not self.workers:
             raise BuildError(
                 f"the Ray cluster at {self._options.ray} has no free CPU, or no free GPU for the models: "
                 "run the command again once other jobs have left room"
             )
 
-    def replace(self, member: Member) -> Member | None:
-        """Start another worker in the place of this one. None if that place is gone."""
-        self._dismiss(member)
-        if not any(node["Alive"] and node["NodeID"] == member.place.node for node in self._ray.nodes()):
+    def replace(self, worker: Worker) -> Worker | None:
+        """Start another worker in the slot of this one. None if that slot is gone."""
+        self._stop(worker)
+        if worker.slot.node not in self._living_nodes():
             return None
-        return next(iter(self._hire([member.place])), None)
+        started = self._start_in([worker.slot])
+        return started[0] if started else None
 
     def close(self) -> None:
-        for member in list(self.members):
-            self._dismiss(member)
+        for worker in list(self.workers):
+            self._stop(worker)
 
     def get(self, reference: Any) -> Any:
+        """Like `ray.get`, but it raises our own errors as they were raised, and WorkerLost for a death."""
         errors = self._ray.exceptions
         try:
             return self._ray.get(reference)
         except errors.RayTaskError as error:
-            raise error.cause if isinstance(error.cause, ShardwriterError) else error from None
+            raise (error.cause if isinstance(error.cause, ShardwriterError) else error) from None
         except (
             errors.RayActorError,
             errors.ActorUnschedulableError,
@@ -100,64 +115,80 @@ class Crew:
         ) as error:
             raise WorkerLost(f"a Ray worker was lost ({one_line(error)}); run the same command to continue") from error
 
-    def _hire(self, places: list[Place]) -> list[Member]:
-        """Those that started. A worker whose cores are taken would wait for them without end."""
-        ray, starting = self._ray, {}
-        for place in places:
-            on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(place.node, soft=False)
-            kind = ray.remote(Worker).options(num_gpus=place.gpus, num_cpus=place.cores, scheduling_strategy=on_node)
-            self.members.append(member := Member(place, kind.remote()))
-            starting[member.actor.started.remote()] = member
-        if not starting:
-            return []
-        started, waiting = ray.wait(list(starting), num_returns=len(starting), timeout=STARTING_S)
-        for reference in waiting:
-            self._dismiss(starting[reference])
-
+    def _start_in(self, slots: list[Slot]) -> list[Worker]:
+        """The workers that came up and loaded the models."""
         loading = {}
-        for member in map(starting.__getitem__, started):
-            options = replace(self._options, workers=self._options.workers or member.place.cores)
-            loading[member] = member.actor.load.remote(options, self._geometry, os.getcwd())
-        hired, loss = [], None
-        for member, reference in loading.items():
+        for worker in self._start_processes(slots):
+            options = replace(self._options, workers=self._options.workers or worker.slot.cores)
+            loading[worker] = worker.actor.load.remote(options, self._geometry, os.getcwd())
+        ready, loss = [], None
+        for worker, reference in loading.items():
             try:
                 self._agree_on(self.get(reference))
-                hired.append(member)
+                ready.append(worker)
             except WorkerLost as error:
-                self._dismiss(member)
+                self._stop(worker)
                 loss = error
-        if loss and not self.members:
+        if loss and not self.workers:
             raise loss
-        return hired
+        return ready
+
+    def _start_processes(self, slots: list[Slot]) -> list[Worker]:
+        """Those that started in time. A worker whose cores are taken would wait for them without end."""
+        if not slots:
+            return []
+        ray = self._ray
+        starting = {}
+        for slot in slots:
+            on_node = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(slot.node, soft=False)
+            actor_class = ray.remote(PipelineActor)
+            actor = actor_class.options(num_gpus=slot.gpus, num_cpus=slot.cores, scheduling_strategy=on_node).remote()
+            worker = Worker(slot, actor)
+            self.workers.append(worker)
+            starting[actor.started.remote()] = worker
+        started, waiting = ray.wait(list(starting), num_returns=len(starting), timeout=STARTING_S)
+        for reference in waiting:
+            self._stop(starting[reference])
+        return [starting[reference] for reference in started]
 
     def _agree_on(self, encoders: list[Encoder]) -> None:
         self.encoders = self.encoders or encoders
         if [encoder.identity for encoder in encoders] != [encoder.identity for encoder in self.encoders]:
             raise BuildError("the workers differ in their models or precision: pass --precision, and sync the models")
 
-    def _dismiss(self, member: Member) -> None:
-        self._ray.kill(member.actor)
-        self.members.remove(member)
+    def _stop(self, worker: Worker) -> None:
+        self._ray.kill(worker.actor)
+        self.workers.remove(worker)
 
-    def _free_places(self) -> list[Place]:
+    def _living_nodes(self) -> dict[str, Resources]:
+        return {node["NodeID"]: node["Resources"] for node in self._ray.nodes() if node["Alive"]}
+
+    def _free_slots(self) -> list[Slot]:
         """One for each free GPU if there are models to run on them, and otherwise by the free cores."""
-        options = self._options
-        totals = {node["NodeID"]: node["Resources"] for node in self._ray.nodes() if node["Alive"]}
-        encodes = options.encoders or any(getattr(options, name) for name in MODEL_OPTIONS)
-        on_gpus = encodes and options.device != "cpu" and any(total.get("GPU") for total in totals.values())
-        places = []
-        for node, free in self._free_resources(totals).items():
+        options, nodes = self._options, self._living_nodes()
+        has_models = options.encoders or any(getattr(options, name) for name in MODEL_OPTIONS)
+        on_gpus = has_models and options.device != "cpu" and any(node.get("GPU") for node in nodes.values())
+        slots = []
+        for node, free in self._free_resources(nodes).items():
             cores = int(free.get("CPU", 0))
-            count = min(cores, int(free.get("GPU", 0))) if on_gpus else -(-cores // CORES_PER_WORKER)
-            places += [Place(node, 1 if on_gpus else 0, cores // count) for _ in range(count)]
-        return places
+            if on_gpus:
+                count = min(cores, int(free.get("GPU", 0)))
+                slots += [Slot(node, 1, cores // count) for _ in range(count)]
+            else:
+                count = math.ceil(cores / CORES_PER_WORKER)
+                slots += [Slot(node, 0, cores // count) for _ in range(count)]
+        return slots
 
-    def _free_resources(self, totals: dict[str, dict[str, float]]) -> dict[str, dict[str, float]]:
-        until = time.monotonic() + SETTLING_S
-        while True:
-            reported = self._ray._private.state.available_resources_per_node()
-            free = {node: reported.get(node, {}) for node in totals}
-            idle = all(free[node].get(kind) == totals[node].get(kind) for node in totals for kind in ("CPU", "GPU"))
-            if idle or time.monotonic() > until:
-                return free
+    def _free_resources(self, nodes: dict[str, Resources]) -> dict[str, Resources]:
+        deadline = time.monotonic() + SETTLING_S
+        while not self._is_idle(nodes):
+            if time.monotonic() > deadline:
+                # Ray's public calls give only the sum over all nodes, or need the dashboard.
+                free = self._ray._private.state.available_resources_per_node()
+                return {node: free.get(node, {}) for node in nodes}
             time.sleep(0.1)
+        return nodes
+
+    def _is_idle(self, nodes: dict[str, Resources]) -> bool:
+        free = self._ray.available_resources()
+        return all(free.get(kind, 0) == sum(node.get(kind, 0) for node in nodes.values()) for kind in ("CPU", "GPU"))

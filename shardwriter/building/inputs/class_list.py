@@ -1,4 +1,8 @@
-"""Reads --class-names: a list of classes, in the forms that datasets publish."""
+"""Reads --class-names: a list of classes, in the forms that datasets publish.
+
+It may be one of our datasets, JSON, a table with a header, or plain lines. Each `_from_` function reads one form, and
+gives either a list of names alone or pairs of ids and names.
+"""
 
 import csv
 import io
@@ -13,14 +17,16 @@ from shardwriter.format.captions import lines_of
 from shardwriter.format.json_values import parse_json
 from shardwriter.format.manifest import find_manifest
 from shardwriter.format.names import MANIFEST
-from shardwriter.options import BuildOptions
+from shardwriter.options import SourceOptions
 from shardwriter.sources.source import classes_named
 from shardwriter.sources.tables.read import read_bytes, text_of
 from shardwriter.storage import open_store
 
+_START_OF_JSON = re.compile(r'\s*(\{|\[\s*["[{])')
+# The id is a synset, a number with something after it, or whatever stands before a tab.
 _ID_AND_NAME = re.compile(r"(n\d{8}|\d+(?=\s*[:,;|\t ]\s*\S)|[^\t]+(?=\t))\s*[:,;|\t ]?\s*(.*)")
 _NAME_AND_NUMBER = re.compile(r"(.*[^\s:,;|])\s*[:,;|\s]\s*(\d{1,9})")
-_TOP_LINES = 5  # a header is looked for in these
+_TOP_LINES = 5  # A header is looked for in these.
 _HEADER_WORDS = (
     "name",
     "names",
@@ -47,7 +53,7 @@ class ClassList(NamedTuple):
         return {name.strip("/"): class_id for class_id, name in self.names.items() if times[name.strip("/")] == 1}
 
 
-def read_class_list(location: str, options: BuildOptions, present: Collection[str]) -> ClassList:
+def read_class_list(location: str, options: SourceOptions, present: Collection[str]) -> ClassList:
     """`present` are the ids of the sources' classes."""
     store = open_store(location, options.source_access)
     if not store.stat("") and store.stat(MANIFEST):
@@ -57,7 +63,7 @@ def read_class_list(location: str, options: BuildOptions, present: Collection[st
         return ClassList(dict(zip(manifest.class_ids, manifest.class_names)), "dataset")
 
     text = text_of(read_bytes(store), str(store), options)
-    if re.match(r'\s*(\{|\[\s*["[{])', text):
+    if _START_OF_JSON.match(text):
         names, pairs = _from_json(text, str(store))
     else:
         names, pairs = _from_columns(text, str(store)) or _from_lines(text, str(store), present)
@@ -75,6 +81,7 @@ def read_class_list(location: str, options: BuildOptions, present: Collection[st
 
 
 def _by_id(pairs: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Sorted, with ids that are numbers in the order of their values."""
     return sorted(pairs, key=lambda pair: (len(pair[0]) if pair[0].isdecimal() else 0, pair[0]))
 
 
@@ -98,8 +105,13 @@ def _from_columns(text: str, file: str) -> tuple[list[str], Pairs] | None:
                         f"--class-names {file} has {len(header)} columns, and {delimiter.join(row)!r:.100} has "
                         f"{len(row)}: mend that line, with quotes around a name that holds a {delimiter!r}"
                     )
-            return [], [(re.sub(r"^(\d+)\.0+$", r"\1", row[id_at]), row[name_at]) for row in rows[at + 1 :]]
+            return [], [(_without_decimals(row[id_at]), row[name_at]) for row in rows[at + 1 :]]
     return None
+
+
+def _without_decimals(class_id: str) -> str:
+    """pandas may write the id 3 as 3.0."""
+    return re.sub(r"^(\d+)\.0+$", r"\1", class_id)
 
 
 def _from_lines(text: str, file: str, present: Collection[str]) -> tuple[list[str], Pairs]:
@@ -108,6 +120,7 @@ def _from_lines(text: str, file: str, present: Collection[str]) -> tuple[list[st
     # A line that is a class as it stands, such as "3 wheeler", is a name. A bare synset is an id.
     if not lines or any(line in present and not re.fullmatch(r"n\d{8}", line) for line in lines):
         return lines, []
+    # Quotes around a cell of one word are dropped, so that "3","cat" reads as 3,cat.
     unquoted = [re.sub(r'(?<![^,;\t])"(\w+)"(?![^,;\t])', r"\1", line) for line in lines]
     if pairs := _name_and_number(unquoted) or _id_and_name(unquoted, file):
         return [], pairs
@@ -123,9 +136,11 @@ def _name_and_number(lines: list[str]) -> Pairs:
     """Names may end in a number themselves, so these must count the classes, with a few gaps at most."""
     pairs = [(match[2], match[1]) for line in lines if (match := _NAME_AND_NUMBER.fullmatch(line))]
     numbers = sorted(int(number) for number, _ in pairs)
-    counts = len(set(numbers)) == len(lines) and numbers[0] <= 1 and numbers[-1] <= 2 * len(lines)
     names = {name for _, name in pairs if not name.isdecimal()}
-    return [(str(int(number)), name) for number, name in pairs] if counts and len(names) == len(lines) else []
+    all_differ = len(set(numbers)) == len(names) == len(lines)
+    if not all_differ or numbers[0] > 1 or numbers[-1] > 2 * len(lines):
+        return []
+    return [(str(int(number)), name) for number, name in pairs]
 
 
 def _id_and_name(lines: list[str], file: str) -> Pairs:
@@ -133,7 +148,7 @@ def _id_and_name(lines: list[str], file: str) -> Pairs:
     pairs = [(match[1], match[2] or match[1]) for match in matches if match]
     if len(pairs) == len(lines):
         return pairs
-    if 2 * len(pairs) > len(lines):  # as names alone, these would all be wrong
+    if 2 * len(pairs) > len(lines):  # As names alone, these would all be wrong.
         odd = lines[matches.index(None)]
         raise OptionError(
             f"--class-names {file} has lines of 'id name', and {odd!r:.100} is not one: mend or remove it"

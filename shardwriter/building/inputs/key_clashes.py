@@ -6,80 +6,84 @@ else are refused: a loader splits training from validation by key, so under two 
 """
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import combinations
 
 import numpy as np
 
-from shardwriter.building.pipeline.items import Job
+from shardwriter.building.inputs.given_sources import GivenSource
+from shardwriter.building.inputs.job import Job
 from shardwriter.building.stored.ledger import ROW, Ledger
-from shardwriter.building.stored.reuse import Twin
+from shardwriter.building.stored.samples import StoredSample
 from shardwriter.errors import BuildError
 from shardwriter.format.index import Index, member_columns
 from shardwriter.format.names import KEY_LENGTH, ledger_name, shard_number
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.format.where import compile_where
-from shardwriter.options import BuildOptions
-from shardwriter.sources import Source
 from shardwriter.sources.kinds.own import OwnSource
 
-_NEW_KEY = "samples given a new key, since another source has theirs"
+NEW_KEY_NOTE = "samples given a new key, since another source has theirs"
 
 _SIZES = ("width", "height", "original_width", "original_height")
-# With the checksum of the stored picture, and one for all members together.
+# What samples are compared by: their sizes, the checksum of the stored picture, and the sum of all their checksums.
 _TRAITS = np.dtype([("key", f"S{KEY_LENGTH}"), *((name, "<i4") for name in _SIZES), ("picture", "<u8"), ("all", "<u8")])
 
 
-def refuse_copies(sources: Sequence[Source], options_of: Mapping[str, BuildOptions]) -> None:
-    own = [one for one in sources if isinstance(one, OwnSource) and not options_of[one.name].source_name]
+def refuse_differing_copies(sources: Sequence[GivenSource]) -> None:
+    """Before any work, for each two of our datasets that are to be merged with their own keys."""
+    own = [given for given in sources if isinstance(given.source, OwnSource) and not given.options.source_name]
     if len(own) < 2:
         return
-    traits = {source.name: _traits_in(source, options_of[source.name].where) for source in own}
+    traits = {}
+    for given in own:
+        assert isinstance(given.source, OwnSource)
+        traits[given.name] = _traits_in(given.source, given.options.where)
     for (first, ours), (second, theirs) in combinations(traits.items(), 2):
         _, here, there = np.intersect1d(ours["key"], theirs["key"], assume_unique=True, return_indices=True)
-        _refuse_differing_copies(ours[here], theirs[there], first, second)
+        _refuse_if_they_differ(ours[here], theirs[there], first, second)
 
 
-class Namesakes:
-    """Settles whose a key is. What it needs of one of our datasets is read at the first such question."""
+class KeyClashes:
+    """Tells whether two samples of one key are the same. A source's indexes or ledgers are read when first needed."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self._sources = {source.name: source for source in sources}
+    def __init__(self, sources: Sequence[GivenSource]) -> None:
+        self._sources = {given.name: given.source for given in sources}
         self._traits = cache(lambda source: np.sort(_traits_in(source, None), order="key"))
         self._origins = cache(lambda source: np.sort(_origins_in(source), order="key"))
 
-    def is_held_already(self, job: Job, held: Twin) -> bool:
-        """For a job of an append whose key a sample of another source has. A different image gets a new key."""
-        if isinstance(source := self._sources[job.source], OwnSource):
-            ours, theirs = _row_of(self._traits(source), job), _traits(held.index)
-            if ours == theirs and job.label == held.index.rows["label"][0]:
-                return True
-            _refuse_differing_copies(ours, theirs, str(held.store), job.source)
-        self.set_apart(job)
+    def is_stored_as(self, job: Job, stored: StoredSample) -> bool:
+        """For a job of an append, and the sample of another source that has its key."""
+        source = self._sources[job.source]
+        if not isinstance(source, OwnSource):
+            return False
+        ours, theirs = _row_of(self._traits(source), job), _traits(stored.index)
+        if ours == theirs and job.label == stored.index.rows["label"][0]:
+            return True
+        _refuse_if_they_differ(ours, theirs, str(stored.store), job.source)
         return False
 
     def was_made_from(self, job: Job, listed: Job) -> bool:
-        """For a job whose key a file of another source has. A different image gets a new key."""
+        """For a job that brings its key, and the file of another source that gives the same key."""
         source = self._sources[job.source]
-        if isinstance(source, OwnSource) and len(origin := _row_of(self._origins(source), job)):
-            if origin["stamp"][0] == listed.stamp:
-                return True
-            if origin["digest"][0] == listed.identify()[1]:
-                raise _refusal(listed.source, job.source, "as files that have been changed or copied since")
-        self.set_apart(job)
+        if not isinstance(source, OwnSource):
+            return False
+        origin = _row_of(self._origins(source), job)
+        if not len(origin):
+            return False
+        if origin["stamp"][0] == listed.stamp:
+            return True
+        if origin["digest"][0] == listed.image_digest():
+            raise _refusal(listed.source, job.source, "as files that have been changed or copied since")
         return False
-
-    def set_apart(self, job: Job) -> None:
-        job.set_apart()
-        self._sources[job.source].notes[_NEW_KEY] += 1
 
 
 def _row_of(rows: np.ndarray, job: Job) -> np.ndarray:
-    """As an array, which is empty if there is none."""
+    """The one of these sorted rows that has the key which the job brought. As an array, empty if there is none."""
     key = str(job.record.key).encode()
     at = bisect_left(rows["key"], key)
-    return np.asarray(rows[at : at + 1][rows["key"][at : at + 1] == key])
+    candidate = rows[at : at + 1]
+    return np.asarray(candidate[candidate["key"] == key])
 
 
 def _origins_in(source: OwnSource) -> np.ndarray:
@@ -104,14 +108,20 @@ def _traits(index: Index) -> np.ndarray:
     for name in ("key", *_SIZES):
         traits[name] = index.rows[name]
     for member in index.members:
-        traits["all"] += index.rows[member_columns(member)[2]]
+        traits["all"] += _checksums(index, member)
     # Without an image, its latent or its features stand for it.
-    if picture := next((one for one in (*IMAGE_MEMBERS, "latent.npy", "clip_image.npy") if one in index.members), None):
-        traits["picture"] = index.rows[member_columns(picture)[2]]
+    pictures = [member for member in (*IMAGE_MEMBERS, "latent.npy", "clip_image.npy") if member in index.members]
+    if pictures:
+        traits["picture"] = _checksums(index, pictures[0])
     return traits
 
 
-def _refuse_differing_copies(ours: np.ndarray, theirs: np.ndarray, first: str, second: str) -> None:
+def _checksums(index: Index, member: str) -> np.ndarray:
+    _, _, column = member_columns(member)
+    return index.rows[column]
+
+
+def _refuse_if_they_differ(ours: np.ndarray, theirs: np.ndarray, first: str, second: str) -> None:
     def equal(*names: str) -> np.ndarray:
         return np.asarray(np.logical_and.reduce([ours[name] == theirs[name] for name in names]))
 

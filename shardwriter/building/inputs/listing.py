@@ -1,205 +1,196 @@
-"""The inputs of a build, as jobs in the order in which they fill shards."""
+"""The inputs of a build, in the order in which they fill shards.
 
-import logging
+A source gives its records either as a sequence or as a stream:
+
+- The sequences of all such *listed* sources are read through at once, and shuffled together. A listed input is then
+  known by its number in that order. The listing keeps a few bytes for each, and makes its job again when asked.
+- A *stream* can be read only once and may be larger than memory, so the listing leaves it unread. Streams follow the
+  listed inputs, each in its own order, when a `StreamReader` goes through them.
+"""
+
 import math
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardwriter.building.inputs.classes import Classes
-from shardwriter.building.inputs.filters import Sieve
+from shardwriter.building.frozen import FrozenArrays
 from shardwriter.building.inputs.given_sources import GivenSource
-from shardwriter.building.inputs.key_clashes import Namesakes
-from shardwriter.building.pipeline.items import Job
-from shardwriter.building.stored.revision import reading_of
-from shardwriter.errors import BuildError, OptionError, Rejected
-from shardwriter.format.names import sample_key
-from shardwriter.format.sample import NO_LABEL, string_code
+from shardwriter.building.inputs.job import Job
+from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE, KeyClashes
+from shardwriter.building.inputs.selection import ListingReport, Selector
 from shardwriter.format.shard_writer import shuffle_rank
-from shardwriter.options import BuildOptions
 from shardwriter.sources import Record, Source
+from shardwriter.sources.kinds.own import OwnSource
+from shardwriter.sources.source import MapFiles
 
-_log = logging.getLogger(__name__)
+_TAKEN_ONCE_NOTE = "samples that another source has too, taken once"
+
+Records = Sequence[Record] | Iterator[Record]
 
 
-class Listing:
-    """Listed sources are shuffled together and come first. Streams follow, each in its own order."""
+@dataclass(frozen=True, eq=False)
+class Listing(FrozenArrays):
+    sources: Sequence[GivenSource]
+    listed: Sequence[tuple[Source, Sequence[Record]]]
+    streams: Sequence[tuple[Source, Iterator[Record]]]
+    seed: int
+    selector: Selector  # It has seen the listed sources, and only copies of it see anything else.
 
-    def __init__(
-        self,
-        given_sources: Sequence[GivenSource],
-        options: BuildOptions,
-        stored_classes: Mapping[str, str],
-        revision: int,
-        doubts_classes: bool,
-        must_match: Collection[str],
-    ) -> None:
-        """`doubts_classes` says that an earlier revision found the stored classes, and may have misread them.
-        `must_match` are the values of --include and --exclude that are a slip if they match nothing."""
-        sources = self.sources = [one.source for one in given_sources]
-        self._options, self._must_match = options, must_match
-        self._options_of = {one.source.name: one.options for one in given_sources}
-        self._limit_groups = {one.source.name: one.record.limit_group for one in given_sources}
-        self._taken_by_group: Counter[str] = Counter()
-        self.fingerprints: dict[str, int] = {}  # of each source's records, once all have been seen
-        self.listed: Counter[str] = Counter()  # the records of each source
-        self.left_out: Counter[str] = Counter()  # those of them that are no jobs, which the source's notes count too
-        self.namesakes = Namesakes(sources)
-        self._sieve = Sieve(self._options_of, {one.source.root: one.record.former_places for one in given_sources})
-        self._reading = {name: reading_of(own, revision) for name, own in self._options_of.items()}
-        given = [(source, source.records()) for source in sources]
-        for source, records in given:
-            if isinstance(records, Sequence) and not records:
-                raise _empty(source)
-            if (split := self._options_of[source.name].split) and source.split is None:
-                raise OptionError(f"{source.name} has no split {split!r}: it has no splits")
-        self._listed = [(source, records) for source, records in given if isinstance(records, Sequence)]
-        self._streams = [(source, records) for source, records in given if not isinstance(records, Sequence)]
-        labelled = [source for source in sources if self._options_of[source.name].labels != "none"]
-        self.classes = Classes(labelled, options, stored_classes)
-        if doubts_classes:
-            fresh = Classes(labelled, options, {})
-            known_ahead = fresh.names or not self._streams
-            if known_ahead and (gone := stored_classes.keys() - fresh.names.keys()):
-                _log.warning(f"The sources have no class {min(gone)!r}, so the classes are numbered afresh")
-                self.classes = fresh
+    # For each listed input, by its number:
+    source_numbers: np.ndarray  # into `listed`
+    positions: np.ndarray  # among that source's records
+    ranks: np.ndarray  # what its key is shuffled by; empty without streams, since only they look keys up
+    duplicates: frozenset[int]  # the numbers of those whose key an earlier one has
 
-        ranks, positions, which = array("Q"), array("I"), array("H")
-        for number, (source, records) in enumerate(self._listed):
-            for position, job in self._taken(source, records):
-                ranks.append(shuffle_rank(job.key, options.seed))
-                positions.append(position)
-                which.append(number)
-        order = np.argsort(np.frombuffer(ranks, np.uint64), kind="stable")
-        self._ranks, self._positions, self._which = (np.asarray(column)[order] for column in (ranks, positions, which))
+    def __len__(self) -> int:
+        return len(self.positions)
 
-    @property
-    def repeatable(self) -> bool:
-        """Whether `jobs` can be called more than once."""
-        return not self._streams
+    def report(self) -> ListingReport:
+        """Of the listed sources."""
+        return self.selector.report()
 
-    @property
-    def total(self) -> int | None:
-        total = len(self._ranks)
-        for source, _ in self._streams:
-            own = self._options_of[source.name]
+    def jobs(self, numbers: Iterable[int]) -> Iterator[Job]:
+        # A memoryview gives plain ints, several times faster than an array gives its own.
+        source_numbers, positions = self.source_numbers.data, self.positions.data
+        for number in numbers:
+            source, records = self.listed[source_numbers[number]]
+            job = self.selector.job(source, records[positions[number]])
+            assert job
+            yield job.as_duplicate() if number in self.duplicates else job
+
+    def job_with_key(self, key: str) -> Job | None:
+        rank = np.uint64(shuffle_rank(key, self.seed))
+        number = int(self.ranks.searchsorted(rank))
+        if number == len(self.ranks) or self.ranks[number] != rank:
+            return None
+        return next(self.jobs([number]))
+
+    def spread_jobs(self, name: str, count: int) -> list[Job]:
+        """At most so many, from all over a listed source, whether or not a filter takes them. A stream gives none."""
+        for source, records in self.listed:
+            if source.name == name:
+                selector = self.selector.copy()
+                jobs = [selector.job(source, record) for record in records[:: math.ceil(len(records) / count)]]
+                return [job for job in jobs if job]
+        return []
+
+    def expected_jobs(self) -> int | None:
+        """With those of the streams, as far as that can be told ahead."""
+        options_of = {one.name: one.options for one in self.sources}
+        total = len(self)
+        for source, _ in self.streams:
+            own = options_of[source.name]
             if source.total is None or own.include or own.exclude or own.positions or own.classes:
                 return own.limit
             total += source.total
-        limits = {own.limit for own in self._options_of.values()}
-        limit = limits.pop() if len(limits) == len(set(self._limit_groups.values())) == 1 else None
-        return min(total, limit or total)
+        limits = {(one.options.limit, one.record.limit_group) for one in self.sources}
+        shared_limit = limits.pop()[0] if len(limits) == 1 else None
+        return min(total, shared_limit or total)
+
+
+def list_inputs(sources: Sequence[GivenSource], records: Sequence[Records], selector: Selector, seed: int) -> Listing:
+    """`records` are those of each source. The listing takes `selector` over."""
+    listed = [(one.source, some) for one, some in zip(sources, records) if isinstance(some, Sequence)]
+    streams = [(one.source, some) for one, some in zip(sources, records) if not isinstance(some, Sequence)]
+
+    ranks, source_numbers, positions = array("Q"), array("H"), array("I")
+    for source_number, (source, some) in enumerate(listed):
+        for position, job in selector.select(source, some):
+            ranks.append(shuffle_rank(job.key, seed))
+            source_numbers.append(source_number)
+            positions.append(position)
+    order = np.argsort(np.asarray(ranks), kind="stable")
+    listing = Listing(
+        sources=sources,
+        listed=listed,
+        streams=streams,
+        seed=seed,
+        selector=selector,
+        source_numbers=np.asarray(source_numbers)[order],
+        positions=np.asarray(positions)[order],
+        ranks=np.asarray(ranks)[order],
+        duplicates=frozenset(),
+    )
+    needed_ranks = listing.ranks if streams else np.empty(0, np.uint64)
+    return replace(listing, duplicates=_duplicates_in(listing), ranks=needed_ranks)
+
+
+def _duplicates_in(listing: Listing) -> frozenset[int]:
+    """Equal keys have equal ranks, and so stand side by side."""
+    duplicates = set()
+    for number in np.flatnonzero(listing.ranks[:-1] == listing.ranks[1:]).tolist():
+        first, second = listing.jobs([number, number + 1])
+        if first.key == second.key:
+            duplicates.add(number + 1)
+    return frozenset(duplicates)
+
+
+def open_streams(
+    listing: Listing, members_to_read: Mapping[str, Sequence[str]], map_files: MapFiles | None
+) -> Iterator[tuple[Source, Iterator[Record]]]:
+    """The streams, to be read in a way that depends on the models and the engine, which the listing came before."""
+    for source, records in listing.streams:
+        if isinstance(source, OwnSource):
+            yield source, source.records(members_to_read[source.name])
+        elif map_files:
+            yield source, source.spread(records, map_files)
+        else:
+            yield source, records
+
+
+class StreamReader:
+    """The one pass over a listing's streams."""
+
+    def __init__(self, listing: Listing, streams: Iterable[tuple[Source, Iterator[Record]]]) -> None:
+        """`streams` come from `open_streams`."""
+        self._listing = listing
+        self._streams = streams
+        self._selector = listing.selector.copy()
+        self._clashes = KeyClashes(listing.sources)
+        self._stamps: dict[int, int] = {}  # by each key so far, as a number; 0 unless the record brought its key
+        self._taken_once: Counter[str] = Counter()  # by source
+        self._new_keys: Counter[str] = Counter()
 
     def jobs(self) -> Iterator[Job]:
-        previous = None
-        for which, position in zip(self._which.data, self._positions.data):
-            source, listed = self._listed[which]
-            job = self._job(source, listed[position])
-            assert job
-            repeated, previous = job.key == previous, job.key  # equal keys sort side by side
-            yield _duplicate(job) if repeated else job
-
-        seen: dict[int, int] = {}
-        merging = len(self.sources) > 1
-        for source, stream in self._streams:
-            for _, job in self._taken(source, stream):
-                if merging and job.record.key and self._is_taken_already(job, seen):
-                    self._leave_out(source, "samples that another source has too, taken once")
-                    continue
+        merging = len(self._listing.sources) > 1
+        for source, records in self._streams:
+            for _, job in self._selector.select(source, records):
+                if merging and job.record.key:
+                    merged = self._merged(job)
+                    if merged is None:
+                        self._taken_once[source.name] += 1
+                        continue
+                    job = merged
                 if merging or source.paths_may_repeat:
-                    if (number := int(job.key, 16)) in seen:
-                        _duplicate(job)
-                    seen[number] = job.stamp if job.record.key else 0
+                    key = int(job.key, 16)
+                    if key in self._stamps:
+                        job = job.as_duplicate()
+                    self._stamps[key] = job.stamp if job.record.key else 0
                 yield job
 
-    def some_jobs(self, name: str, count: int) -> list[Job]:
-        """At most so many, from all over a listed source. A stream gives none."""
-        for source, records in self._listed:
-            if source.name == name:
-                step = math.ceil(len(records) / count)
-                return list(filter(None, (self._job(source, record) for record in records[::step])))
-        return []
-
-    def _taken(self, source: Source, records: Iterable[Record]) -> Iterator[tuple[int, Job]]:
-        """The one pass over a source that counts what is left out, and takes its fingerprint."""
-        limit, group = self._options_of[source.name].limit, self._limit_groups[source.name]
-        room = limit and max(0, limit - self._taken_by_group[group])
-        total, taken, read = 0, 0, 0
-        for read, record in enumerate(() if room == 0 else records, 1):
-            if not self._sieve.takes(source, record.path, read - 1):
-                self._leave_out(source, "images left out by a list")
-            elif job := self._job(source, record):
-                total += job.stamp
-                taken += 1
-                yield read - 1, job
-                if taken == room:
-                    break
-            else:
-                self._leave_out(source, "images outside --classes")
-        if not taken and room != 0:
-            raise _empty(source)
-
-        self._taken_by_group[group] += taken
-        listed = len(records) if isinstance(records, Sequence) else read
-        if taken == room:
-            listed = max(listed, source.total or 0)
-            self._leave_out(source, "inputs left out by --limit", listed - read)
-        self.listed[source.name] = listed
-        self.fingerprints[source.name] = total % 2**64
-        if len(self.fingerprints) == len(self.sources) and taken != room:
-            # A list may name what a source has left out already, such as another split or a folder of masks.
-            for one in self.sources if self._sieve.unmatched() else ():
-                for path in one.other_paths():
-                    self._sieve.takes(one, path, -1)
-            self._sieve.refuse_idle_lists(self._must_match)
-            source.notes["entries of --include or --exclude that match no input"] = self._sieve.unmatched()
-
-    def _leave_out(self, source: Source, note: str, count: int = 1) -> None:
-        source.notes[note] += count
-        self.left_out[source.name] += count
-
-    def _job(self, source: Source, record: Record) -> Job | None:
-        key, options = record.key, self._options_of[source.name]
-        if key is None or options.source_name:
-            key = sample_key(source.name, key or record.path)
-        try:
-            resolved = self.classes.resolve(None if options.labels == "none" else record.label)
-        except Rejected as rejected:
-            return Job(key, source.name, record, NO_LABEL, "", string_code(f"{key} {rejected}"), rejected)
-        if resolved is None:
+    def _merged(self, job: Job) -> Job | None:
+        """For a sample that brings its key. None if it is taken already, and a new key if another image has its own."""
+        stamp = self._stamps.get(int(job.key, 16))
+        if stamp == job.stamp:
             return None
-        label, name = resolved
-        # A synset without a name is no caption.
-        as_caption = options.class_captions or (source.captions_are_classes and name != record.label)
-        caption = name if as_caption else ""
-        stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp} {self._reading[source.name]}")
-        return Job(key, source.name, record, label, caption, stamp)
+        if stamp is None:
+            listed = self._listing.job_with_key(job.key)
+            if listed is None:
+                return job
+            if self._clashes.was_made_from(job, listed):
+                return None
+        self._new_keys[job.source] += 1
+        return job.with_new_key()
 
-    def _is_taken_already(self, job: Job, seen: Mapping[int, int]) -> bool:
-        """For a sample that has a key. It gets a new one if a different sample has taken that."""
-        if (stamp := seen.get(int(job.key, 16))) == job.stamp:
-            return True
-        if stamp is not None:
-            self.namesakes.set_apart(job)
-            return False
-        rank = np.uint64(shuffle_rank(job.key, self._options.seed))
-        at = self._ranks.searchsorted(rank)
-        if at == len(self._ranks) or self._ranks[at] != rank:
-            return False
-        source, records = self._listed[self._which[at]]
-        listed = self._job(source, records[int(self._positions[at])])
-        assert listed
-        return self.namesakes.was_made_from(job, listed)
-
-
-def _duplicate(job: Job) -> Job:
-    job.loaded = Rejected("duplicate id", f"an earlier input is also called {job.record.path!r}")
-    job.key = ""
-    return job
-
-
-def _empty(source: Source) -> BuildError:
-    skipped = "".join(f"; {note}: {count:,}" for note, count in source.notes.items() if count)
-    return BuildError(f"found no images in {source.name!r}, taken for a {source.description}{skipped}")
+    def report(self) -> ListingReport:
+        """Of the listed sources, and of the streams that `jobs` has come to the end of."""
+        report = self._selector.report()
+        sources = {}
+        for name, counts in report.sources.items():
+            more: Mapping[str, int] = {_TAKEN_ONCE_NOTE: self._taken_once[name], NEW_KEY_NOTE: self._new_keys[name]}
+            left_out = counts.left_out + self._taken_once[name]
+            sources[name] = replace(counts, left_out=left_out, notes={**counts.notes, **more})
+        return replace(report, sources=sources)

@@ -1,6 +1,7 @@
-"""Conditioning images and masks, which are resized and cropped with their image."""
+"""The members that come with an input. Conditioning images and masks are resized and cropped with their image."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,27 +13,38 @@ from shardwriter.imaging import codec
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture, fit_companion
-from shardwriter.options import BuildOptions
+from shardwriter.options import SampleOptions, SourceOptions
 from shardwriter.sources.kinds.iterable import picture_of
 
 
-def stored_members(members: Iterable[str], options: BuildOptions) -> dict[str, str]:
-    """The name under which each of a source's own members is stored, unless it is dropped."""
-    dropped = options.drop or ()
-    return {one: _stored_name(one, options) for one in members if one not in dropped and field_of(one) not in dropped}
+@dataclass(frozen=True)
+class OwnMembers:
+    """Which of the members that come with one source's inputs are stored, and under which names."""
 
+    dropped: Sequence[str]
+    companions: Mapping[str, str | None]  # the values of --conditioning and --mask
 
-def _stored_name(member: str, options: BuildOptions) -> str:
-    """A source's member becomes conditioning.png or mask.png if an option names it, or it has that name."""
-    field = field_of(member)
-    for name in COMPANIONS:
-        given = getattr(options, name)
-        if given in (member, field) or (field == name and (given or is_image_name(member))):
-            return f"{name}.png"
-    return member
+    @classmethod
+    def of(cls, sample: SampleOptions, source: SourceOptions) -> "OwnMembers":
+        return cls(sample.drop or (), {name: getattr(source, name) for name in COMPANIONS})
+
+    def stored_names(self, members: Iterable[str]) -> dict[str, str]:
+        kept = [one for one in members if one not in self.dropped and field_of(one) not in self.dropped]
+        return {member: self._stored_name(member) for member in kept}
+
+    def _stored_name(self, member: str) -> str:
+        """A member becomes conditioning.png or mask.png if an option names it, or if it has that name."""
+        field = field_of(member)
+        for name, given in self.companions.items():
+            if given in (member, field):
+                return f"{name}.png"
+            if field == name and (given or is_image_name(member)):
+                return f"{name}.png"
+        return member
 
 
 def fitted(name: str, member: str, data: bytes, picture: Picture, placement: Placement, geometry: Geometry) -> bytes:
+    """The companion `name`, which the source has as `member`, placed like the sample's `picture`."""
     try:
         own = Picture(picture_of(from_npy(data)) if member.endswith(".npy") else data)
         return _as_png(fit_companion(name, own, picture.size, placement, geometry))

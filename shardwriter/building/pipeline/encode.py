@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from shardwriter.building.pipeline.items import Draft, Outcome
+from shardwriter.building.pipeline.prepare import Draft
 from shardwriter.encoders.protocol import Encoder, QueueingEncoder, checked_fields
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
 
-MOST_HELD = 256  # outcomes held back while a chunk fills, where most need no encoding
+# To keep the order, drafts that need no encoding are held back too while a chunk fills. This bounds how many.
+MOST_HELD = 256
 
 
-def encode_stage(outcomes: Iterable[Outcome], encoder: Encoder) -> Iterator[Outcome]:
+def encode_stage(drafts: Iterable[Draft | Reject], encoder: Encoder) -> Iterator[Draft | Reject]:
     """A GPU is given the next chunk before the last one's results are stored, so that it does not wait for that."""
     queues = isinstance(encoder, QueueingEncoder) and encoder.queues
-    unfinished: list[Callable[[], list[Outcome]]] = []
-    for chunk in _chunks(outcomes, encoder):
+    unfinished: list[Callable[[], list[Draft | Reject]]] = []
+    for chunk in _chunks(drafts, encoder):
         unfinished.append(_start(chunk, encoder))
         if not queues or len(unfinished) > 1:
             yield from unfinished.pop(0)()
@@ -24,16 +25,16 @@ def encode_stage(outcomes: Iterable[Outcome], encoder: Encoder) -> Iterator[Outc
         yield from finish()
 
 
-def _waits(outcome: Outcome, encoder: Encoder) -> bool:
-    return isinstance(outcome, Draft) and encoder.name in outcome.unencoded
+def _waits(draft: Draft | Reject, encoder: Encoder) -> bool:
+    return isinstance(draft, Draft) and encoder.name in draft.unencoded
 
 
-def _chunks(outcomes: Iterable[Outcome], encoder: Encoder) -> Iterator[list[Outcome]]:
-    chunk: list[Outcome] = []
+def _chunks(drafts: Iterable[Draft | Reject], encoder: Encoder) -> Iterator[list[Draft | Reject]]:
+    chunk: list[Draft | Reject] = []
     waiting = 0
-    for outcome in outcomes:
-        chunk.append(outcome)
-        waiting += _waits(outcome, encoder)
+    for draft in drafts:
+        chunk.append(draft)
+        waiting += _waits(draft, encoder)
         if not waiting or waiting >= encoder.chunk_size or len(chunk) >= max(MOST_HELD, encoder.chunk_size):
             yield chunk
             chunk, waiting = [], 0
@@ -41,7 +42,7 @@ def _chunks(outcomes: Iterable[Outcome], encoder: Encoder) -> Iterator[list[Outc
         yield chunk
 
 
-def _start(chunk: list[Outcome], encoder: Encoder) -> Callable[[], list[Outcome]]:
+def _start(chunk: list[Draft | Reject], encoder: Encoder) -> Callable[[], list[Draft | Reject]]:
     """Begin to encode, and give a function that waits for the chunk with its new members."""
     drafts = {at: one for at, one in enumerate(chunk) if isinstance(one, Draft) and _waits(one, encoder)}
     if not drafts:
@@ -50,7 +51,7 @@ def _start(chunk: list[Outcome], encoder: Encoder) -> Callable[[], list[Outcome]
     caption_counts = [draft.sample.facts.caption_count for draft in drafts.values()]
     results = encoder.start(prepared) if isinstance(encoder, QueueingEncoder) else lambda: encoder.encode(prepared)
 
-    def finish() -> list[Outcome]:
+    def finish() -> list[Draft | Reject]:
         for (at, draft), arrays in zip(drafts.items(), checked_fields(encoder, results(), caption_counts)):
             for name, array in arrays.items():
                 draft.sample.members[f"{name}.npy"] = to_npy(array)

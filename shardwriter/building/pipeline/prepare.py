@@ -1,25 +1,34 @@
-"""The first stage, which runs on threads: read, decode and fit one input."""
+"""The first stage, which runs on threads: read, decode and fit one input.
+
+Decoding is the dear part, so it is done only if something needs the pixels. An image that already has the right size
+and format is stored as it is, and an update takes from a stored sample of the same image whatever still holds.
+"""
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline import companions
-from shardwriter.building.pipeline.items import Draft, Job, Origin, Outcome
-from shardwriter.building.stored.recipe import Layout, Recipe, kept_metadata, revision_of
-from shardwriter.building.stored.reuse import Copy, Twin
+from shardwriter.building.pipeline.companions import OwnMembers
+from shardwriter.building.stored.ledger import Layout, Origin
+from shardwriter.building.stored.recipe import Recipe, revision_of
 from shardwriter.building.stored.revision import PRESENT, may_decode_differently
+from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
 from shardwriter.errors import DamagedError, Rejected
+from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.buckets import nearest
 from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
-from shardwriter.options import BuildOptions
+from shardwriter.options import SampleOptions
 from shardwriter.sources import Content
 
 WITHOUT_LABEL = "images without a label"
@@ -28,84 +37,93 @@ REPEATS = "more occurrences in an epoch, through repeats"
 SKIPPED = "no caption"  # the one reason for a reject that the user asked for
 
 
+@dataclass(slots=True)
+class Draft:
+    """A sample on its way to a shard. The encoders add their members to it."""
+
+    sample: Sample
+    origin: Origin
+    notes: Mapping[str, int]  # counts for the summary
+    source: str = ""  # This and `path` name it if an encoder's output makes it a reject.
+    path: str = ""
+    unencoded: dict[str, Any] = field(default_factory=dict)  # by encoder, what that has still to run on
+
+
 @dataclass(frozen=True)
 class Preparer:
-    options: BuildOptions
     geometry: Geometry
     layout: Layout
     recipe: Recipe
+    options: Mapping[str, SampleOptions]  # by source
+    own_members: Mapping[str, OwnMembers]  # by source
+    masks_from_alpha: bool
     encoders: Sequence[Encoder]
-    options_of: Mapping[str, BuildOptions]  # by source
+    users_encoders: Collection[str]  # the names of those that are not ours
 
-    def __call__(self, work: Sequence[Job | Copy]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
-        for job in work:
-            if isinstance(job, Copy):
-                outcomes.append(job.draft())
+    def __call__(self, work: Sequence[Job | StoredSample]) -> list[Draft | Reject]:
+        drafts: list[Draft | Reject] = []
+        for item in work:
+            if isinstance(item, StoredSample):
+                drafts.append(_copy_of(item))
                 continue
             try:
-                outcomes.append(self._draft(job))
+                drafts.append(self._draft(item))
             except Rejected as rejected:
-                outcomes.append(job.reject(rejected))
-        return outcomes
+                drafts.append(Reject(item.source, item.record.path, rejected.reason, rejected.detail, item.key))
+        return drafts
 
     def _draft(self, job: Job) -> Draft:
-        content = job.take_content()
+        options = self.options[job.source]
+        content = job.content()
         finished = content.finished
-        picture = Picture(content.image, finished.facts[:2] if finished else None)
-        captions = self._captions(job, content, picture)
+        picture = Picture(content.image, (finished.facts.width, finished.facts.height) if finished else None)
+        captions = _captions(job, content, picture, options)
         placement = self.geometry.place(picture.size)
         facts = _facts(content, picture, placement, job, len(captions) or 1)
+
         members: dict[str, bytes] = {}
         pixels = None
-        if job.twin:
-            same_picture = revision_of(job.twin.recipe) == PRESENT
+        if job.reusable:
+            same_picture = revision_of(job.reusable.recipe) == PRESENT
             if not same_picture:  # The same file may give other pixels than it gave then.
-                pixels = self._add_image(members, content, picture, placement, for_encoder=False)
-                same_picture = self._shows_the_same(job.twin, members, content)
-            members |= self._reusable(job.twin, captions or [""], same_picture)
-        path, metadata = finished.path if finished else job.record.path, kept_metadata(content, self.options)
+                pixels = self._add_image(members, content, picture, placement, options.quality, for_encoder=False)
+                same_picture = self._shows_the_same(job.reusable, members, content)
+            members |= self._reused_members(job.reusable, captions or [""], same_picture)
+        path = finished.path if finished else job.record.path
+        metadata = kept_metadata(content, options.drop)
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys)
-        members |= self._own_members(content, picture, placement, self.options_of[job.source])
+        members |= self._own_members(content, picture, placement, job.source)
 
         waiting = [encoder for encoder in self.encoders if f"{encoder.fields[0]}.npy" not in members]
         if pixels is None:
-            for_encoder = any(one.reads == "pixels" for one in waiting)
-            pixels = self._add_image(members, content, picture, placement, for_encoder)
+            for_encoder = any(encoder.reads == "pixels" for encoder in waiting)
+            pixels = self._add_image(members, content, picture, placement, options.quality, for_encoder)
+
         notes = _notes(picture, facts, bool(captions), bool(metadata))
         sample = Sample(job.key, facts, members, metadata_columns(metadata, self.layout.metadata))
-        draft = Draft(
-            sample, Origin(string_code(job.source), job.stamp, content.image_digest()), notes, job.source, path
-        )
+        origin = Origin(string_code(job.source), job.stamp, content.image_digest())
+        draft = Draft(sample, origin, notes, job.source, path)
         for encoder in self.encoders:
-            # Captions are prepared even where their features are reused, because that counts the long ones.
-            if encoder.reads == "captions" or encoder in waiting:
-                item = (captions or [""]) if encoder.reads == "captions" else pixels
-                if any(own.name == encoder.name for own in self.options.encoders):
-                    item = item.copy()  # A user's encoder may change it, while the others still wait to read it.
-                prepared = encoder.prepare(item, notes)
-                if encoder in waiting:
-                    draft.unencoded[encoder.name] = prepared
+            if encoder in waiting:
+                draft.unencoded[encoder.name] = self._prepared_for(encoder, pixels, captions, notes)
+            elif encoder.reads == "captions":  # Its fields are there, but preparing is what counts the long captions.
+                self._prepared_for(encoder, pixels, captions, notes)
         return draft
 
-    def _captions(self, job: Job, content: Content, picture: Picture) -> list[str]:
-        captions, options = list(content.captions), self.options_of[job.source]
-        if not captions and not content.finished:
-            captions = list(filter(None, [picture.text(options.png_key) or job.class_caption]))
-        if not captions and options.skip_uncaptioned:
-            raise Rejected(SKIPPED, "--skip-uncaptioned leaves it out")
-        return captions
+    def _prepared_for(self, encoder: Encoder, pixels: Any, captions: list[str], notes: Counter[str]) -> Any:
+        item = (captions or [""]) if encoder.reads == "captions" else pixels
+        if encoder.name in self.users_encoders:
+            item = item.copy()  # A user's encoder may change it, while the others still wait to read it.
+        return encoder.prepare(item, notes)
 
-    def _own_members(
-        self, content: Content, picture: Picture, placement: Placement, options: BuildOptions
-    ) -> dict[str, bytes]:
+    def _own_members(self, content: Content, picture: Picture, placement: Placement, source: str) -> dict[str, bytes]:
         if not content.members and not self.layout.own_members:
             return {}
         members = {}
-        unchanged = content.finished and placement == Placement.whole(picture.size)
-        for member, name in companions.stored_members(content.members, options).items():
+        is_fitted = content.finished and placement == Placement.whole(picture.size)
+        for member, name in self.own_members[source].stored_names(content.members).items():
             data = content.members[member]
-            if name in ("conditioning.png", "mask.png") and not unchanged:
+            if name in ("conditioning.png", "mask.png") and not is_fitted:
                 data = companions.fitted(name.removesuffix(".png"), member, data, picture, placement, self.geometry)
             else:
                 data = without_metadata(data, member)
@@ -114,55 +132,96 @@ class Preparer:
                     "extra member", f"its own {member} would take the place of an encoder's; --drop leaves it out"
                 )
             members[name] = data
-        if self.options.mask == "alpha":
+        if self.masks_from_alpha:
             members["mask.png"] = companions.alpha_mask(picture, placement, self.geometry)
+
         own = members.keys() - self.layout.encoded_members
-        if missing := sorted(set(self.layout.own_members) - own):
-            raise Rejected(f"no {missing[0].rpartition('.')[0] or missing[0]}", f"every sample must have {missing[0]}")
-        if extra := sorted(own - set(self.layout.own_members)):
-            raise Rejected("extra member", f"it has {extra[0]}, which the first inputs lack; --drop leaves that out")
+        if missing := set(self.layout.own_members) - own:
+            name = min(missing)
+            stem = name.rpartition(".")[0] or name
+            raise Rejected(f"no {stem}", f"every sample must have {name}")
+        if extra := own - set(self.layout.own_members):
+            raise Rejected("extra member", f"it has {min(extra)}, which the first inputs lack; --drop leaves that out")
         return members
 
     def _add_image(
-        self, members: dict[str, bytes], content: Content, picture: Picture, placement: Placement, for_encoder: bool
-    ) -> Any:
-        """Store the image, and give its pixels if they had to be decoded."""
-        image, source = self.layout.image_member, content.image
-        lowered = image != "png" and self.options.quality < BuildOptions.quality  # the user wants smaller files
-        if image and image not in members and placement == Placement.whole(picture.size) and not lowered:
-            if content.finished and isinstance(source, bytes) and formats.member_suffix(source) == image:
-                members[image] = source
-            elif untouched := picture.untouched(image):
-                members[image] = untouched
+        self,
+        members: dict[str, bytes],
+        content: Content,
+        picture: Picture,
+        placement: Placement,
+        quality: int,
+        for_encoder: bool,
+    ) -> np.ndarray | None:
+        """Puts the image into `members`, unless it is there. Returns its pixels if they had to be decoded."""
+        member = self.layout.image_member
+        wants_smaller_files = member != "png" and quality < SampleOptions.quality
+        if member and member not in members and not wants_smaller_files and placement == Placement.whole(picture.size):
+            if content.finished and isinstance(content.image, bytes) and formats.member_suffix(content.image) == member:
+                members[member] = content.image
+            elif untouched := picture.untouched(member):
+                members[member] = untouched
+
+        must_encode = member and member not in members
         # With no image stored and no encoder it is still decoded, so that a damaged file is rejected.
-        unchecked = not image and not self.encoders and not content.finished
-        if not for_encoder and not unchecked and (not image or image in members):
+        must_check = not member and not self.encoders and not content.finished
+        if not (for_encoder or must_encode or must_check):
             return None
         pixels = picture.render(placement, self.geometry)
-        if image and image not in members:
-            members[image] = codec.encode(pixels, image, self.options.quality)
+        if member and must_encode:
+            members[member] = codec.encode(pixels, member, quality)
         return pixels
 
-    def _shows_the_same(self, twin: Twin, members: dict[str, bytes], content: Content) -> bool:
-        """Whether a twin of an earlier revision has the picture that is in `members`."""
+    def _shows_the_same(self, stored: StoredSample, members: dict[str, bytes], content: Content) -> bool:
+        """Whether a sample of an earlier revision has the picture that is in `members`."""
         image = self.layout.image_member
-        if image and image in twin.index.members and twin.recipe["image"] == self.recipe["image"]:
-            return twin.holds(image, members[image])
+        if image and image in stored.index.members and stored.recipe["image"] == self.recipe["image"]:
+            return stored.has(image, members[image])
         return not may_decode_differently(content.image)
 
-    def _reusable(self, twin: Twin, captions: list[str], same_picture: bool) -> dict[str, bytes]:
-        """Members that the destination already holds for this image, made the way they would be now."""
-        same = {step for step, _ in twin.recipe.items() & self.recipe.items()}
+    def _reused_members(self, stored: StoredSample, captions: list[str], same_picture: bool) -> dict[str, bytes]:
+        """Those that a stored sample of this image has, made the way they would be now."""
+        same_steps = {step for step, _ in stored.recipe.items() & self.recipe.items()}
         image = self.layout.image_member
-        members = [image] if image and same_picture and "image" in same and image in twin.index.members else []
+        members = []
+        if image and same_picture and "image" in same_steps and image in stored.index.members:
+            members.append(image)
         try:
-            same_captions = json.loads(twin.read(["json"]).members["json"])["captions"] == captions
+            same_captions = json.loads(stored.read(["json"]).members["json"])["captions"] == captions
             for encoder in self.encoders:
-                if encoder.name in same and (same_picture if encoder.reads == "pixels" else same_captions):
+                same_input = same_picture if encoder.reads == "pixels" else same_captions
+                if same_input and encoder.name in same_steps:
                     members += [f"{name}.npy" for name in encoder.fields]
-            return twin.read(members).members
+            return stored.read(members).members
         except DamagedError:
-            return {}
+            return {}  # They are made again.
+
+
+def kept_metadata(content: Content, dropped: Sequence[str] | None) -> Mapping[str, Any]:
+    if not dropped:
+        return content.metadata
+    if "metadata" in dropped:
+        return {}
+    return {key: value for key, value in content.metadata.items() if key not in dropped}
+
+
+def _copy_of(stored: StoredSample) -> Draft:
+    try:
+        return Draft(stored.read(), stored.origin, stored.notes)
+    except DamagedError as error:
+        remedy = "delete that shard, and --update with all of the dataset's sources makes it again"
+        raise DamagedError(f"{error}; {remedy}") from None
+
+
+def _captions(job: Job, content: Content, picture: Picture, options: SampleOptions) -> list[str]:
+    captions = list(content.captions)
+    if not captions and not content.finished:
+        fallback = picture.text(options.png_key) or job.class_caption
+        if fallback:
+            captions = [fallback]
+    if not captions and options.skip_uncaptioned:
+        raise Rejected(SKIPPED, "--skip-uncaptioned leaves it out")
+    return captions
 
 
 def _facts(content: Content, picture: Picture, placement: Placement, job: Job, captions: int) -> Facts:

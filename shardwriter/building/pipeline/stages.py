@@ -1,111 +1,160 @@
 """Three stages that overlap: prepare on threads, encode in batches, write and commit shards.
 
-A build in one process runs this once. On Ray, each worker runs it on the shards that it is given.
+Work goes in as jobs, and as stored samples that are copied. Each comes out of the first stage as a draft or a reject,
+and in the same order, so the shards do not depend on the number of threads. A reject takes its place in a shard like
+any other input, which is why a shard's inputs can be told ahead.
+
+A build in one process runs the pipeline over all of its work. On Ray, each worker runs it on one shard at a time.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 
+from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.encode import encode_stage
-from shardwriter.building.pipeline.items import Draft, Job, Outcome
-from shardwriter.building.pipeline.prepare import Preparer
+from shardwriter.building.pipeline.prepare import Draft, Preparer
 from shardwriter.building.pipeline.write import Committed, OpenShard
-from shardwriter.building.stored.reuse import Copy
+from shardwriter.building.stored.ledger import Layout
+from shardwriter.building.stored.samples import StoredSample
 from shardwriter.format import tar
+from shardwriter.format.rejects import Reject
 from shardwriter.memory import reusing_memory
+from shardwriter.options import ShardOptions
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import drained, ordered_map, threads, usable_cores
 from shardwriter.storage import Store
 
 REMOTE_READS = 64
 SPARE_THREADS = 2  # They keep the cores busy while others wait for a disk.
+TASKS_AHEAD_PER_THREAD = 4
 # A thread takes several small inputs at a time, since handing one over costs as much as a small image.
 TASK_BYTES = 1 << 20
 TASK_INPUTS = 64
-SIZING_SAMPLES = 32
+TASK_GROWTH = 1.1
+COPY_BYTES = TASK_BYTES // 8  # what a stored sample is taken to weigh
+SIZING_SAMPLES = 32  # Their mean size settles how many inputs go to a shard.
+ORDINARY_SAMPLE_BYTES = 100_000
 
-Work = Job | Copy
+Work = Job | StoredSample
+
+
+def reader_count(remote: bool, workers: int | None) -> int:
+    """How many threads read inputs outside the pipeline."""
+    return REMOTE_READS if remote else workers or usable_cores()
+
+
+def _no_progress() -> None:
+    pass
 
 
 @dataclass(frozen=True)
 class Pipeline:
     store: Store
     preparer: Preparer
+    options: ShardOptions
+    workers: int | None  # None for as many as suit the machine
     remote: bool  # whether inputs wait on a network
-    advance: Callable[[], None] = lambda: None
+    returns_rows: bool  # whether the ledgers that come back have a row per sample, which only updates need
 
-    def run(self, work: Iterable[Work], numbers: Iterator[int]) -> list[Committed]:
-        """Fill shards of these numbers. If the layout has no number of inputs per shard yet, it gets one."""
-        layout = self.preparer.layout
-        # Shards commit in order, one while the next fills.
-        commits: list[Future[Committed]] = []
-        # On the way out, a full shard is committed even if its turn had not come, and only then are any closed.
-        with (
-            self._prepared(work) as outcomes,
-            ExitStack() as filling,
-            ThreadPoolExecutor(1, "shardwriter") as committer,
-        ):
-            first: list[Outcome] = []
-            if not layout.inputs_per_shard:
-                first = list(self._encode(islice(outcomes, SIZING_SAMPLES)))
-                layout.inputs_per_shard = self.inputs_per_shard(mean_size(first))
-            counted, outcomes = len(first), drained(first, outcomes)
-            for head in outcomes:
-                shard = OpenShard(self.store, next(numbers), self.preparer)
-                filling.callback(shard.close)
-                for outcome in self._encode(chain([head], islice(outcomes, layout.inputs_per_shard - 1)), counted):
-                    shard.add(outcome)
-                counted = max(0, counted - layout.inputs_per_shard)
-                if commits:
-                    commits[-1].result()
-                commits.append(committer.submit(shard.commit))
-                filling.pop_all()  # a commit closes its shard
-            return [commit.result() for commit in commits]
+    @property
+    def layout(self) -> Layout:
+        return self.preparer.layout
+
+    def sized_for(self, sample_bytes: float | None) -> "Pipeline":
+        """With a number of inputs per shard, unless it has one. `sample_bytes` is None if there were only rejects."""
+        if self.layout.inputs_per_shard:
+            return self
+        inputs = max(1, round(self.options.shard_size / (sample_bytes or ORDINARY_SAMPLE_BYTES)))
+        return replace(self, preparer=replace(self.preparer, layout=replace(self.layout, inputs_per_shard=inputs)))
 
     def measure(self, work: Iterable[Work]) -> float | None:
         """The mean stored size of these samples. Nothing is written."""
-        with self._prepared(work) as outcomes:
-            return mean_size(list(self._encode(outcomes)))
+        with self._prepared(work) as drafts:
+            return _mean_size(self._encoded(drafts, _no_progress))
 
-    def inputs_per_shard(self, sample_bytes: float | None) -> int:
-        """Where the first inputs were all rejected, a sample is taken to be an ordinary photo."""
-        return max(1, round(self.preparer.options.shard_size / (sample_bytes or 100_000)))
+    def run(
+        self, work: Iterable[Work], numbers: Iterator[int], advance: Callable[[], None] = _no_progress
+    ) -> list[Committed]:
+        """Fills shards of these numbers, and calls `advance` for each input."""
+        with self._prepared(work) as drafts:
+            if self.layout.inputs_per_shard:
+                return self._fill_shards(drafts, numbers, advance)
+            first = list(self._encoded(islice(drafts, SIZING_SAMPLES), advance))
+            sized = self.sized_for(_mean_size(first))
+            return sized._fill_shards(drained(first, drafts), numbers, advance, already_counted=len(first))
+
+    def _fill_shards(
+        self,
+        drafts: Iterator[Draft | Reject],
+        numbers: Iterator[int],
+        advance: Callable[[], None],
+        already_counted: int = 0,
+    ) -> list[Committed]:
+        preparer, per_shard = self.preparer, self.layout.inputs_per_shard
+        assert per_shard
+        commits: list[Future[Committed]] = []
+        # Shards commit in order, one while the next fills. After an error the committer is left first, so that
+        # a full shard is still committed, and only then is the one closed that was being filled.
+        with ExitStack() as filling, ThreadPoolExecutor(1, "shardwriter") as committer:
+            for first in drafts:
+                shard = OpenShard(
+                    self.store,
+                    next(numbers),
+                    self.layout,
+                    preparer.recipe,
+                    preparer.geometry.bucketed,
+                    self.options.seed,
+                )
+                filling.callback(shard.close)
+                # A batch for an encoder never spans two shards, so a resumed build makes the same batches.
+                own_drafts = chain([first], islice(drafts, per_shard - 1))
+                for draft in self._encoded(own_drafts, advance, already_counted):
+                    shard.add(draft)
+                already_counted = max(0, already_counted - per_shard)
+                if commits:
+                    commits[-1].result()
+                commits.append(committer.submit(shard.commit, self.returns_rows))
+                filling.pop_all()  # A commit closes its shard.
+            return [commit.result() for commit in commits]
 
     @contextmanager
-    def _prepared(self, work: Iterable[Work]) -> Generator[Iterator[Outcome]]:
-        workers = self.preparer.options.workers or usable_cores() + SPARE_THREADS
+    def _prepared(self, work: Iterable[Work]) -> Generator[Iterator[Draft | Reject]]:
+        workers = self.workers or usable_cores() + SPARE_THREADS
         with reusing_memory(), threads(REMOTE_READS) as readers, threads(workers) as pool:
             if self.remote:
-                work = ordered_map(_preload, work, readers, 2 * REMOTE_READS)
+                work = ordered_map(_preloaded, work, readers, 2 * REMOTE_READS)
             tasks = _Tasks(self.preparer)
-            yield paced_map(tasks.run, tasks.of(work), pool, 4 * workers)
+            yield paced_map(tasks.run, tasks.of(work), pool, TASKS_AHEAD_PER_THREAD * workers)
 
-    def _encode(self, outcomes: Iterator[Outcome], counted: int = 0) -> Iterator[Outcome]:
+    def _encoded(
+        self, drafts: Iterator[Draft | Reject], advance: Callable[[], None], already_counted: int = 0
+    ) -> Iterator[Draft | Reject]:
+        """Progress follows the first encoder, which is the slowest. The others work in large chunks."""
         encoders = self.preparer.encoders
-        for encoder in encoders[:1]:
-            outcomes = encode_stage(outcomes, encoder)
-        # Progress follows the first encoder, which is the slowest. The others work in large chunks.
-        outcomes = chain(islice(outcomes, counted), self._counted(outcomes))
+        if encoders:
+            drafts = encode_stage(drafts, encoders[0])
+        drafts = chain(islice(drafts, already_counted), _counting(drafts, advance))
         for encoder in encoders[1:]:
-            outcomes = encode_stage(outcomes, encoder)
-        return outcomes
-
-    def _counted(self, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
-        for outcome in outcomes:
-            self.advance()
-            yield outcome
+            drafts = encode_stage(drafts, encoder)
+        return drafts
 
 
-def mean_size(outcomes: Iterable[Outcome]) -> float | None:
-    sizes = [tar.size_of(one.sample.members.values()) for one in outcomes if isinstance(one, Draft)]
+def _counting(drafts: Iterator[Draft | Reject], advance: Callable[[], None]) -> Iterator[Draft | Reject]:
+    for draft in drafts:
+        advance()
+        yield draft
+
+
+def _mean_size(drafts: Iterable[Draft | Reject]) -> float | None:
+    sizes = [tar.size_of(one.sample.members.values()) for one in drafts if isinstance(one, Draft)]
     return sum(sizes) / len(sizes) if sizes else None
 
 
-def _preload(job: Work) -> Work:
-    return job.preload() if isinstance(job, Job) else job
+def _preloaded(item: Work) -> Work:
+    return item.preloaded() if isinstance(item, Job) else item
 
 
 class _Tasks:
@@ -116,23 +165,25 @@ class _Tasks:
     """
 
     def __init__(self, preparer: Preparer) -> None:
-        self._preparer, self._last_bytes = preparer, 0
+        self._preparer = preparer
+        self._last_bytes = 0
 
     def of(self, work: Iterable[Work]) -> Iterator[list[Work]]:
         task: list[Work] = []
-        size, most = 0, 1.0
-        for job in work:
-            task.append(job)
-            size += job.record.size if isinstance(job, Job) else TASK_BYTES // 8
-            if size >= TASK_BYTES or len(task) >= most or len(task) * self._last_bytes >= TASK_BYTES:
+        size = 0
+        most_inputs = 1.0  # Tasks start small, so that a few inputs still spread over every thread.
+        for item in work:
+            task.append(item)
+            size += item.record.size if isinstance(item, Job) else COPY_BYTES
+            if size >= TASK_BYTES or len(task) >= most_inputs or len(task) * self._last_bytes >= TASK_BYTES:
                 yield task
-                # Tasks start small, so that a few inputs still spread over every thread.
-                task, size, most = [], 0, min(TASK_INPUTS, most * 1.1)
+                task, size = [], 0
+                most_inputs = min(TASK_INPUTS, most_inputs * TASK_GROWTH)
         if task:
             yield task
 
-    def run(self, task: list[Work]) -> list[Outcome]:
-        outcomes = self._preparer(task)
-        if outcomes and isinstance(last := outcomes[-1], Draft):
-            self._last_bytes = sum(map(len, last.sample.members.values()))
-        return outcomes
+    def run(self, task: list[Work]) -> list[Draft | Reject]:
+        drafts = self._preparer(task)
+        if drafts and isinstance(drafts[-1], Draft):
+            self._last_bytes = sum(map(len, drafts[-1].sample.members.values()))
+        return drafts

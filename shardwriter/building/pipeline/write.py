@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwriter.building.pipeline.items import Outcome
-from shardwriter.building.pipeline.prepare import Preparer
-from shardwriter.building.stored.ledger import ROW, Ledger
+from shardwriter.building.pipeline.prepare import Draft
+from shardwriter.building.stored.ledger import ROW, Layout, Ledger
+from shardwriter.building.stored.recipe import Recipe
 from shardwriter.format.names import shard_name
 from shardwriter.format.packing import RowBuffer
 from shardwriter.format.rejects import Reject
@@ -19,46 +19,57 @@ from shardwriter.storage import Store
 class Committed(NamedTuple):
     ledger: Ledger
     rejects: list[Reject]
-    sources: Counter[int]  # how many samples each source has in it, by the code of its name
+    sources: Counter[int]  # how many samples each source has in the shard, by the `string_code` of its name
 
 
 class OpenShard:
-    def __init__(self, store: Store, number: int, preparer: Preparer) -> None:
-        self._store, self._number, self._preparer = store, number, preparer
-        members, bucketed = preparer.layout.members, preparer.geometry.bucketed
-        self._writer = ShardWriter(store, shard_name(number), members, bucketed, preparer.options.seed)
+    def __init__(self, store: Store, number: int, layout: Layout, recipe: Recipe, bucketed: bool, seed: int) -> None:
+        self._store = store
+        self._number = number
+        self._layout = layout
+        self._recipe = recipe
+        self._writer = ShardWriter(store, shard_name(number), layout.members, bucketed, seed)
         self._rejects: list[Reject] = []
         self._rows = RowBuffer(ROW)
-        self._notes: dict[str, array[int]] = {}  # a row, then its count, and so on
+        self._notes: dict[str, array[int]] = {}  # for each note: a row, its count, another row, its count, and so on
 
-    def add(self, outcome: Outcome) -> None:
-        if isinstance(outcome, Reject):
-            self._rejects.append(outcome)
+    def add(self, draft: Draft | Reject) -> None:
+        if isinstance(draft, Reject):
+            self._rejects.append(draft)
             return
-        for note, count in outcome.notes.items():
+        for note, count in draft.notes.items():
             if count:
                 self._notes.setdefault(note, array("I")).extend((len(self._rows), count))
-        self._writer.add(outcome.sample)
-        self._rows.append((outcome.sample.key.encode(), *outcome.origin))
+        self._writer.add(draft.sample)
+        self._rows.append((draft.sample.key.encode(), *draft.origin))
 
-    def commit(self) -> Committed:
-        preparer, rows = self._preparer, self._rows.array()
+    def commit(self, returns_rows: bool) -> Committed:
+        """A shard of nothing but rejects gets a ledger, and no tar."""
+        rows = self._rows.array()
         entry, notes, aspect_error = None, {}, 0.0
         try:
             if len(rows):
                 entry, facts, order = self._writer.commit()
                 rows = rows.take(order)
-                for note, pairs in sorted(self._notes.items()):
-                    notes[note] = np.bincount(pairs[::2], pairs[1::2], len(rows)).astype("<u4")[order]
-                aspects = facts["width"] / facts["height"], facts["original_width"] / facts["original_height"]
-                aspect_error = float(np.abs(aspects[0] - aspects[1]).sum())
+                notes = {note: self._counts_by_row(note)[order] for note in sorted(self._notes)}
+                aspect_error = _aspect_error(facts)
         finally:
             self.close()
         rejected = [reject.key for reject in self._rejects]
-        ledger = Ledger(self._number, preparer.recipe, preparer.layout, entry, rows, notes, aspect_error, rejected)
+        ledger = Ledger(self._number, self._recipe, self._layout, entry, rows, notes, aspect_error, rejected)
         ledger.write(self._store)
-        compared = preparer.options.update or preparer.options.append
-        return Committed(ledger if compared else ledger.brief(), self._rejects, Counter(rows["source"].tolist()))
+        sources = Counter(rows["source"].tolist())
+        return Committed(ledger if returns_rows else ledger.without_rows(), self._rejects, sources)
+
+    def _counts_by_row(self, note: str) -> np.ndarray:
+        rows, counts = self._notes[note][::2], self._notes[note][1::2]
+        return np.bincount(rows, counts, len(self._rows)).astype("<u4")
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _aspect_error(facts: np.ndarray) -> float:
+    stored = facts["width"] / facts["height"]
+    original = facts["original_width"] / facts["original_height"]
+    return float(np.abs(stored - original).sum())

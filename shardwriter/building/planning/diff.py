@@ -1,132 +1,162 @@
-"""One rule for a fresh build, a resume, an update and an append.
+"""Sets inputs against the stored samples, by one rule for a fresh build, a resume, an update and an append.
 
-A held sample whose input and recipe are unchanged is kept, and every other input is a job. A shard
-stands if all of its samples are kept. The kept samples of any other are copied to new shards.
+A stored sample whose input and recipe are unchanged is *kept*, and every other input is made into a sample. A shard
+*stands* if all of its samples are kept. The kept samples of any other shard are copied to new ones.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
-from shardwriter.building.pipeline.items import Job
-from shardwriter.building.settings.request import Request
-from shardwriter.building.stored.ledger import Ledger
-from shardwriter.building.stored.reuse import Copy
-from shardwriter.building.stored.samples import Holdings
-from shardwriter.format.manifest import Changes
+from shardwriter.building.frozen import FrozenArrays
+from shardwriter.building.inputs.given_sources import GivenSource
+from shardwriter.building.inputs.job import Job
+from shardwriter.building.inputs.key_clashes import KeyClashes
+from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.format.sample import string_code
 
 
-class Comparison:
-    """Everything but `jobs` is valid once that has run to its end."""
+@dataclass(frozen=True)
+class Rule:
+    """How a command treats the stored samples."""
 
-    def __init__(self, request: Request, holdings: Holdings) -> None:
-        self._request, self._holdings = request, holdings
-        self.changed = 0
-        self.new: Counter[bool] = Counter()  # by whether the input is known as a reject
-        self.kept_inputs: Counter[str] = Counter()  # by source
-        self._codes = {source.name: string_code(source.name) for source in request.sources}
-        self._given = np.isin(holdings.rows["source"], np.array(list(self._codes.values()), np.uint64))
-        self._current = holdings.current & ~holdings.in_published_shard if request.rereads else holdings.current
-        self._seen = np.zeros(len(holdings), bool)
-        self._kept = np.zeros(len(holdings), bool)
-        if request.options.append:  # only the given sources can lose samples, and only with --update
-            self._kept = holdings.published & holdings.current & ~(self._given & request.options.update)
-        self._others = self._kept & ~self._given
+    update: bool = False
+    append: bool = False  # It keeps the samples of other sources and, without `update`, all of the given ones too.
+    rereads: bool = False  # It keeps no published sample of the given sources.
+
+
+class Action(Enum):
+    KEEP = auto()
+    MAKE = auto()
+    # Every run tries rejected inputs again. One that took a place in a shard of an interrupted run comes after all the
+    # others, so that those fill the shards exactly as they would have in an unbroken run.
+    RETRY = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Diff(FrozenArrays):
+    """How some inputs compare with the stored samples. A row is one of `StoredSamples`."""
+
+    is_kept: np.ndarray  # by row
+    has_input: np.ndarray  # by row: whether one of the inputs has its key
+    standing_shards: tuple[int, ...]
+    rows_to_copy: np.ndarray  # in the order in which they lie in their shards
+
+    jobs: int  # the inputs to make or to retry
+    new: int  # those of them whose key is not stored
+    changed: int  # those of them that differ from the input of a published sample
+    missing: int  # the published samples that have no input and are not kept
+    left_alone: int  # the samples of other sources that an append keeps
+    kept_inputs: Mapping[str, int]  # by source
+    new_keys: Mapping[str, int]  # by source, the inputs whose own key a sample of another source has
+    partial_sources: tuple[str, ...]  # the given sources of which an append keeps samples that they no longer list
+    rejects_to_come: Mapping[str, int]  # by key, the rejects of an interrupted run that are not among the inputs
 
     @property
-    def left_alone(self) -> int:
-        return int((self._others & ~self._seen).sum())
+    def kept(self) -> int:
+        return int(self.is_kept.sum())
 
-    def jobs(self, known_rejects: Collection[str] = ()) -> Iterator[Job]:
-        holdings = self._holdings
-        stamps = holdings.rows["stamp"]
-        for job in self._request.listing.jobs():
-            at = holdings.find(job.key)
-            if at is not None and job.record.key and self._others[at] and int(stamps[at]) != job.stamp:
-                if self._request.listing.namesakes.is_held_already(job, holdings.twin(at)):
-                    self._seen[at] = True
-                    self.kept_inputs[job.source] += 1
-                    continue
-                at = holdings.find(job.key)
-            if at is None:
-                self.new[job.key in known_rejects] += 1
-            else:
-                unchanged = int(stamps[at]) == job.stamp and self._stays_with_its_source(job, at)
-                self.changed += not unchanged and bool(holdings.published[at])
-                self._seen[at] = True
-                self._kept[at] = unchanged and self._current[at]
-                if self._kept[at]:
-                    self.kept_inputs[job.source] += 1
-                    continue
-            yield job
 
-    def _stays_with_its_source(self, job: Job, at: int) -> bool:
-        """A sample of one of our datasets has the same key and stamp whatever that dataset is called."""
-        if not job.record.key or self._others[at]:
+class Differ:
+    """Judges inputs one at a time, and gives the `Diff` of all that it has judged."""
+
+    def __init__(
+        self, stored: StoredSamples, sources: Sequence[GivenSource], rule: Rule, after: Diff | None = None
+    ) -> None:
+        """With `after`, it goes on from the inputs of that diff."""
+        self._stored = stored
+        self._stamps = stored.rows["stamp"]
+        self._codes = {given.name: string_code(given.name) for given in sources}
+        self._clashes = KeyClashes(sources)
+        self._is_given = stored.is_from(self._codes)
+        self._may_keep = stored.is_current
+        if rule.rereads:
+            self._may_keep = stored.is_current & ~stored.in_published_shard
+
+        kept_without_input = np.zeros(len(stored), bool)
+        if rule.append:
+            kept_without_input = stored.has_published_key & stored.is_current
+            if rule.update:
+                kept_without_input &= ~self._is_given
+        self._is_left_alone = kept_without_input & ~self._is_given
+
+        self._is_kept = after.is_kept.copy() if after else kept_without_input
+        self._has_input = after.has_input.copy() if after else np.zeros(len(stored), bool)
+        self._jobs, self._new, self._changed = (after.jobs, after.new, after.changed) if after else (0, 0, 0)
+        self._kept_inputs = Counter(after.kept_inputs if after else {})
+        self._new_keys = Counter(after.new_keys if after else {})
+        self._rejects_to_come = Counter(after.rejects_to_come if after else stored.unpublished_rejects())
+
+    def judge(self, job: Job) -> tuple[Action, Job]:
+        """What becomes of an input. The job comes back with a new key if another source's image has its own."""
+        row = self._stored.find(job.key)
+        if row is not None and self._clashes_with_other_source(job, row):
+            if self._clashes.is_stored_as(job, self._stored.sample(row)):
+                self._has_input[row] = True
+                self._kept_inputs[job.source] += 1
+                return Action.KEEP, job
+            job = job.with_new_key()
+            self._new_keys[job.source] += 1
+            row = self._stored.find(job.key)
+
+        if row is None:
+            self._new += 1
+        else:
+            unchanged = self._is_unchanged(job, row)
+            self._has_input[row] = True
+            self._is_kept[row] = unchanged and self._may_keep[row]
+            if self._is_kept[row]:
+                self._kept_inputs[job.source] += 1
+                return Action.KEEP, job
+            if not unchanged and self._stored.has_published_key[row]:
+                self._changed += 1
+
+        self._jobs += 1
+        if self._rejects_to_come and self._rejects_to_come[job.key] > 0:
+            self._rejects_to_come[job.key] -= 1
+            return Action.RETRY, job
+        return Action.MAKE, job
+
+    def count_as_new(self, jobs: int) -> None:
+        """For a destination that holds nothing, where every input is made and none needs a look."""
+        self._jobs += jobs
+        self._new += jobs
+
+    def _clashes_with_other_source(self, job: Job, row: int) -> bool:
+        """Only a sample of one of our datasets brings its own key. Every other key has its source's name in it."""
+        return bool(job.record.key and self._is_left_alone[row] and int(self._stamps[row]) != job.stamp)
+
+    def _is_unchanged(self, job: Job, row: int) -> bool:
+        if int(self._stamps[row]) != job.stamp:
+            return False
+        if not job.record.key or self._is_left_alone[row]:
             return True
-        return int(self._holdings.rows["source"][at]) == self._codes[job.source]
+        # A sample of one of our datasets has the same key and stamp whatever that dataset is called.
+        return int(self._stored.rows["source"][row]) == self._codes[job.source]
 
-    def missing(self) -> int:
-        """Published samples that the sources no longer list."""
-        return int((self._holdings.published & ~self._kept & ~self._seen).sum())
-
-    def outlived_sources(self) -> list[str]:
-        """The given sources of which an append keeps samples that they no longer list."""
-        codes = set(self._holdings.rows["source"][self._kept & ~self._seen & self._given].tolist())
-        return [name for name, code in self._codes.items() if code in codes]
-
-    def lost(self, made: Sequence[tuple[bytes, bytes]]) -> np.ndarray:
-        """The published samples that would be gone, given the key and image digest of each that is `made`.
-
-        A sample whose key is gone was renamed, and is not lost, if its image has turned up under another key.
-        Each such arrival stands for one sample, and renaming never makes the samples fewer.
-        """
-        before, kept = self._holdings.published_rows, self._holdings.rows[self._kept]
-        made_keys, made_digests = np.array(made, "S").reshape(-1, 2).T
-        keys, digests = np.concatenate([kept["key"], made_keys]), np.concatenate([kept["digest"], made_digests])
-        gone = np.flatnonzero(~np.isin(before["key"], keys))
-        if not len(gone):
-            return gone
-        earlier = before[before["key"].searchsorted(keys).clip(max=len(before) - 1)]
-        is_new = earlier["key"] != keys
-        arrivals = Counter(digests[is_new | (earlier["digest"] != digests)].tolist())
-        new_keys = int(is_new.sum())
-        lost = []
-        for at, digest in zip(gone.tolist(), before["digest"][gone].tolist()):
-            if new_keys and arrivals[digest]:
-                new_keys -= 1
-                arrivals[digest] -= 1
-            else:
-                lost.append(at)
-        return np.flatnonzero(self._holdings.published)[lost]
-
-    def changes(self, ledgers: Sequence[Ledger]) -> Changes:
-        """How a dataset of these shards differs from the published one."""
-        holdings = self._holdings
-        before, after = holdings.published_rows, np.concatenate([ledger.rows for ledger in ledgers])
-        _, then, now = np.intersect1d(before["key"], after["key"], assume_unique=True, return_indices=True)
-        outdated = ~holdings.published_current
-        if self._request.rereads:
-            outdated |= self._given[holdings.published]
-        changed = (before["stamp"][then] != after["stamp"][now]) | outdated[then]
-        return Changes(added=len(after) - len(now), changed=int(changed.sum()), removed=len(before) - len(then))
-
-    def kept_count(self) -> int:
-        return int(self._kept.sum())
-
-    def standing(self) -> list[Ledger]:
-        kept = Counter(self._holdings.numbers[self._kept].tolist())
-        return [held for held in self._holdings.ledgers.values() if held.entry and kept[held.number] == len(held.rows)]
-
-    def survivors(self) -> Iterator[Copy]:
-        holdings, moving = self._holdings, self._moving()
-        yield from map(holdings.copy, moving[np.lexsort((holdings.positions[moving], holdings.numbers[moving]))])
-
-    def survivors_by_source(self) -> Counter[int]:
-        """By the code of each source's name."""
-        return Counter(self._holdings.rows["source"][self._moving()].tolist())
-
-    def _moving(self) -> np.ndarray:
-        return np.flatnonzero(self._kept & ~np.isin(self._holdings.numbers, [held.number for held in self.standing()]))
+    def diff(self) -> Diff:
+        stored, is_kept, has_input = self._stored, self._is_kept.copy(), self._has_input.copy()
+        shards, counts = np.unique(stored.shards[is_kept], return_counts=True)
+        standing = [
+            shard for shard, kept in zip(shards.tolist(), counts.tolist()) if kept == len(stored.ledgers[shard].rows)
+        ]
+        to_copy = np.flatnonzero(is_kept & ~np.isin(stored.shards, standing))
+        partial = set(np.unique(stored.rows["source"][is_kept & ~has_input]).tolist())
+        return Diff(
+            is_kept=is_kept,
+            has_input=has_input,
+            standing_shards=tuple(standing),
+            rows_to_copy=to_copy[np.lexsort((stored.positions[to_copy], stored.shards[to_copy]))],
+            jobs=self._jobs,
+            new=self._new,
+            changed=self._changed,
+            missing=int((stored.has_published_key & ~is_kept & ~has_input).sum()),
+            left_alone=int((self._is_left_alone & ~has_input).sum()),
+            kept_inputs=dict(self._kept_inputs),
+            new_keys=dict(self._new_keys),
+            partial_sources=tuple(name for name, code in self._codes.items() if code in partial),
+            rejects_to_come=dict(+self._rejects_to_come),
+        )

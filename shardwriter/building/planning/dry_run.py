@@ -1,47 +1,70 @@
-"""What a dry run says."""
+"""What a dry run says: the plan's counts, and a size that is estimated from a few samples."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from shardwriter.building.pipeline.stages import Pipeline, Work
-from shardwriter.building.planning.diff import Comparison
-from shardwriter.building.stored.samples import Holdings
-from shardwriter.messages import human_bytes, printable
+from shardwriter.building.inputs.gather import Inputs
+from shardwriter.building.inputs.job import Job
+from shardwriter.building.pipeline.stages import Pipeline, reader_count
+from shardwriter.building.planning.plan import BuildPlan, PlannedWork
+from shardwriter.building.planning.removals import foreseen_removals
+from shardwriter.building.stored.samples import StoredSamples
+from shardwriter.messages import counted, human_bytes, printable
 
 MEASURED_SAMPLES = 8
 
 
 @dataclass(frozen=True)
 class DryRun:
-    sources: dict[str, str]
+    """What a build would do, in samples. An input that turns out to be a reject still counts as new or changed."""
+
+    sources: dict[str, str]  # what each source was taken for, by name
     new: int
     changed: int  # in the source, or by new settings
     unchanged: int
     removed: int
-    bytes: int  # an estimate, from a few samples
+    bytes: int  # an estimate for the whole dataset
     shards: int
 
     def __str__(self) -> str:
         lines = [f"Source {name}: {kind}" for name, kind in self.sources.items()]
         removal = f"remove {self.removed:,} (with --prune)" if self.removed else "remove 0"
-        shards = "1 shard" if self.shards == 1 else f"{self.shards:,} shards"
         lines += [
             f"Of the samples, a build would add {self.new:,}, redo {self.changed:,}, keep {self.unchanged:,} "
             f"and {removal}.",
-            f"The dataset would be about {human_bytes(self.bytes)} in {shards}, less any rejects. Nothing was written.",
+            f"The dataset would be about {human_bytes(self.bytes)} in {counted(self.shards, 'shard')}, "
+            "less any rejects. Nothing was written.",
         ]
         return "\n".join(map(printable, lines))
 
 
-def forecast(
-    pipeline: Pipeline, work: Iterator[Work], comparison: Comparison, holdings: Holdings, sources: dict[str, str]
+def dry_run(
+    plan: BuildPlan, work: PlannedWork, pipeline: Pipeline, jobs: Iterator[Job], inputs: Inputs, stored: StoredSamples
 ) -> DryRun:
-    first = list(islice(work, MEASURED_SAMPLES))
+    """`jobs` are those of `work`, as the pipeline would get them."""
+    first = list(islice(jobs, MEASURED_SAMPLES))
+    diff = work.finish().diff
+    first += islice(work.retries(), MEASURED_SAMPLES - len(first))
     sample_bytes = pipeline.measure(first) if first else None
-    jobs = len(first) + sum(1 for _ in work)
-    new, kept = sum(comparison.new.values()), comparison.kept_count()
-    held = [ledger.entry.size / len(ledger.rows) for ledger in holdings.ledgers.values() if ledger.entry]
-    size = jobs * (sample_bytes or 0) + kept * sum(held) / max(1, len(held))
-    per_shard = pipeline.preparer.layout.inputs_per_shard or pipeline.inputs_per_shard(sample_bytes)
-    return DryRun(sources, new, jobs - new, kept, comparison.missing(), round(size), -(-(jobs + kept) // per_shard))
+    inputs_per_shard = pipeline.sized_for(sample_bytes).layout.inputs_per_shard
+    assert inputs_per_shard
+
+    removed = diff.missing
+    if len(stored) and not plan.streams:
+        removed = len(foreseen_removals(plan, inputs, stored, reader_count(pipeline.remote, pipeline.workers)))
+    return DryRun(
+        sources=inputs.source_kinds,
+        new=diff.new,
+        changed=diff.jobs - diff.new,
+        unchanged=diff.kept,
+        removed=removed,
+        bytes=round(diff.jobs * (sample_bytes or 0) + diff.kept * _mean_sample_bytes(stored)),
+        shards=math.ceil((diff.jobs + diff.kept) / inputs_per_shard),
+    )
+
+
+def _mean_sample_bytes(stored: StoredSamples) -> float:
+    by_shard = [ledger.entry.size / len(ledger.rows) for ledger in stored.ledgers.values() if ledger.entry]
+    return sum(by_shard) / len(by_shard) if by_shard else 0

@@ -1,68 +1,120 @@
-"""Which published samples an update would remove, told before any work where that is possible."""
+"""Which published samples an update would remove. That needs --prune, and is told before any work where possible.
+
+A sample whose key is gone has not been removed if it was only renamed, and one whose key stays is removed if its input
+has gone bad. Neither shows in the plan, so the inputs concerned are read.
+"""
 
 import json
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
-from shardwriter.building.pipeline.items import Job
-from shardwriter.building.settings.request import Request
-from shardwriter.building.stored.samples import Holdings
+from shardwriter.building.inputs.gather import Inputs
+from shardwriter.building.inputs.given_sources import GivenSources
+from shardwriter.building.inputs.job import Job
+from shardwriter.building.planning.diff import Diff
+from shardwriter.building.planning.plan import BuildPlan, listed_jobs
+from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.errors import BuildError, Rejected, ShardwriterError
-from shardwriter.format.sample import string_code
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
+from shardwriter.options import RunOptions
 from shardwriter.parallel import map_on_threads
+from shardwriter.storage import Store
 
-_NAMED = 3
+_NAMED_IN_ERROR = 3
 
-
-def foresee(jobs: Iterable[Job], holdings: Holdings, geometry: Geometry, workers: int) -> list[tuple[bytes, bytes]]:
-    """The key and image digest of each job that will make a sample. Only its content tells a renamed
-    file from a lost one, and an edited image from one that has gone bad."""
-
-    def identify(job: Job) -> tuple[bytes, bytes] | None:
-        key, digest = job.identify()
-        at = holdings.find(job.key)
-        try:
-            content = job.take_content()
-            if at is not None and not content.finished:
-                picture = Picture(content.image)
-                placement = geometry.place(picture.size)
-                if digest != holdings.rows["digest"][at]:
-                    picture.render(placement, geometry)
-        except Rejected:
-            return None
-        return key, digest
-
-    return list(filter(None, map_on_threads(identify, jobs, workers)))
+KeyAndDigest = tuple[bytes, bytes]
 
 
-def refuse_losses(request: Request, holdings: Holdings, lost: np.ndarray, after_work: bool = False) -> None:
-    if not len(lost):
+def foreseen_removals(plan: BuildPlan, inputs: Inputs, stored: StoredSamples, readers: int) -> np.ndarray:
+    """The rows of the samples that a plan without streams would remove."""
+    assert plan.findings
+    diff = plan.findings.diff
+    jobs: Iterable[Job] = chain(
+        listed_jobs(plan, inputs.listing, plan.to_make), listed_jobs(plan, inputs.listing, plan.to_retry)
+    )
+    if not diff.missing:  # New files matter only as the new names of missing ones.
+        jobs = (job for job in jobs if stored.find(job.key) is not None)
+    foreseen = map_on_threads(partial(_foresee, stored, inputs.geometry), jobs, readers)
+    return removals(stored, diff, [sample for sample in foreseen if sample])
+
+
+def _foresee(stored: StoredSamples, geometry: Geometry, job: Job) -> KeyAndDigest | None:
+    """None for a job that will be rejected."""
+    row = stored.find(job.key)
+    try:
+        content = job.content()
+        digest = content.image_digest()
+        if row is not None and not content.finished:
+            picture = Picture(content.image)
+            placement = geometry.place(picture.size)
+            if digest != stored.rows["digest"][row]:  # The same image was decoded before.
+                picture.render(placement, geometry)
+    except Rejected:
+        return None
+    return job.key.encode(), digest
+
+
+def removals(stored: StoredSamples, diff: Diff, made: Sequence[KeyAndDigest]) -> np.ndarray:
+    """The rows of the published samples that are gone once these samples are `made`.
+
+    A sample counts as renamed if its image has arrived under another key. Each such arrival stands for one sample, and
+    so does each new key, since renaming never makes the samples fewer.
+    """
+    before, kept = stored.published_rows, stored.rows[diff.is_kept]
+    made_keys, made_digests = np.array(made, "S").reshape(-1, 2).T
+    keys = np.concatenate([kept["key"], made_keys])
+    digests = np.concatenate([kept["digest"], made_digests])
+    gone = np.flatnonzero(~np.isin(before["key"], keys))
+    if not len(gone):
+        return gone
+
+    # For each sample of the new dataset, the published row that has its key if any does.
+    earlier = before[before["key"].searchsorted(keys).clip(max=len(before) - 1)]
+    has_new_key = earlier["key"] != keys
+    arrivals = Counter(digests[has_new_key | (earlier["digest"] != digests)].tolist())
+    new_keys = int(has_new_key.sum())
+    removed = []
+    for at, digest in zip(gone.tolist(), before["digest"][gone].tolist()):
+        if new_keys and arrivals[digest]:
+            new_keys -= 1
+            arrivals[digest] -= 1
+        else:
+            removed.append(at)
+    return np.flatnonzero(stored.has_published_key)[removed]
+
+
+def refuse_removals(
+    rows: np.ndarray, stored: StoredSamples, sources: GivenSources, store: Store, options: RunOptions, after_work: bool
+) -> None:
+    if not len(rows):
         return
-    named = [_name(holdings, at) for at in lost[:_NAMED]]
-    if len(lost) > _NAMED:
+    named = [_path_of(stored, row) for row in rows[:_NAMED_IN_ERROR]]
+    if len(rows) > _NAMED_IN_ERROR:
         named.append("...")
-    remedy = f"pass {'--prune' if request.options.update else '--update --prune'} to allow it"
-    others = np.array([string_code(name) for name in request.sources_not_given()], np.uint64)
-    of_others = np.isin(holdings.rows["source"][lost], others)
-    if (of_others & ~holdings.current[lost]).any():  # an append cannot make these again
+    remedy = f"pass {'--prune' if options.update else '--update --prune'} to allow it"
+    is_from_others = stored.is_from(record.name for record in sources.not_given())[rows]
+    if (is_from_others & ~stored.is_current[rows]).any():  # An append cannot make these again.
         remedy += ", or run --update with all of its sources, and without --append"
-    elif of_others.any():
+    elif is_from_others.any():
         remedy += ", or --append to keep the samples of other sources"
-    if "limit" in request.given_sources.inherited:
+    if "limit" in sources.inherited:
         remedy += ", or --limit none if the stored --limit leaves them out"
     if after_work:
         remedy += "; the shards written so far are kept for that run"
     raise BuildError(
-        f"this would remove {len(lost):,} of the samples in {request.store}, whose inputs are gone or now rejected "
+        f"this would remove {len(rows):,} of the samples in {store}, whose inputs are gone or now rejected "
         f"({', '.join(named)}), so the dataset is unchanged: {remedy}"
     )
 
 
-def _name(holdings: Holdings, at: int) -> str:
+def _path_of(stored: StoredSamples, row: int) -> str:
     try:
-        return str(json.loads(holdings.twin(at).read(["json"]).members["json"])["source"])
+        described = json.loads(stored.sample(row).read(["json"]).members["json"])
     except ShardwriterError:
-        return f"one in the lost shard {holdings.numbers[at]}"
+        return f"one in the lost shard {stored.shards[row]}"
+    return str(described["source"])

@@ -1,148 +1,133 @@
-"""A build's arguments, checked and set against what the destination already is. Nothing is written."""
+"""The first step of a build: its options, checked and set against what the destination already is.
 
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, replace
+For an update or an append, the flags lie on top of the dataset's stored settings.
+No source is opened here, and nothing is written.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwriter.building.inputs.given_sources import GivenSources
-from shardwriter.building.inputs.inherited_fields import with_stored_sizes
-from shardwriter.building.inputs.listing import Listing
-from shardwriter.building.planning import refusals
-from shardwriter.building.settings import carry_over
-from shardwriter.building.settings import local_paths as references
+from shardwriter.building.settings import carry_over, local_paths
 from shardwriter.building.stored import revision
 from shardwriter.building.stored.destination import Destination
-from shardwriter.building.stored.recipe import geometry_of
-from shardwriter.building.stored.source_records import PER_SOURCE, stored_records
-from shardwriter.errors import BuildError, OptionError
-from shardwriter.options import CLASSES, BuildOptions
-from shardwriter.storage import Location, OptionsFor, open_store
+from shardwriter.building.stored.revision import DEFAULT_SETTINGS
+from shardwriter.building.stored.source_records import PER_SOURCE, InputsLedger, Ways
+from shardwriter.errors import DamagedError, DatasetError, OptionError
+from shardwriter.format.manifest import Manifest
+from shardwriter.imaging import formats
+from shardwriter.imaging.buckets import Buckets
+from shardwriter.imaging.geometry import Geometry
+from shardwriter.options import BuildOptions, GeometryOptions
+from shardwriter.storage import Location, OptionsFor, Store, open_store
 
-_NO_FINGERPRINT = -1  # of a source that does not list all of its samples in the dataset
 
-
+@dataclass(frozen=True)
 class Request:
-    def __init__(self, source: Any, dest: Location, given: Mapping[str, Any]) -> None:
-        afresh = carry_over.forgets_lists(given)
-        self.given = given = carry_over.without_none(given)
-        inherits = given.get("update") or given.get("append")
-        # As far as they can be, the options are checked before a slow store is asked anything.
-        access = BuildOptions.parse({"storage_options": given.get("storage_options")} if inherits else given)
-        self.store = open_store(dest, access.storage_options)
-        self.destination = Destination(self.store)
-        old = self.old = self.destination.manifest
-        self._old_inputs = self.destination.inputs()
-        self.old_settings = revision.stored_settings(old, given) if old else {}
-        stored: dict[str, Any] = {}
-        if old and inherits:
-            ways = self._old_inputs.get("paths", {})
-            wanted = {name: some for name, some in ways.items() if name not in given and name not in PER_SOURCE}
-            stored = carry_over.carried_over(references.found_again(self.old_settings, wanted, self.store), given)
-        options = BuildOptions.parse(given, stored)
-        if self.store.remote and options.storage_options and options.source_storage_options is None:
-            options = replace(options, source_storage_options=OptionsFor(self.store.url, options.storage_options))
-        self.options = options  # for those of PER_SOURCE, see `options_of`
-        geometry = geometry_of(options)
-        self.settings = references.public_settings(options)
-        self._paths = references.ways_back(options, self.store, self.settings.keys() - PER_SOURCE)
-        self.may_change = old is None or (options.update and not options.append)
-        if old and not self.may_change:
-            fixed = carry_over.fixed_for_an_append(self.settings, self.old_settings)
-            refusals.same_settings(self, fixed if options.append else self.settings)
+    options: BuildOptions  # Each source has its own values for those of PER_SOURCE, in its `GivenSource`.
+    flags: frozenset[str]  # the options that the command or its config file gave
+    inherited: frozenset[str]  # the options of the whole dataset that are set only because they were stored
+    forgets_lists: bool  # whether the stored values of --exclude are dropped
+    geometry: Geometry
+    settings: Mapping[str, Any]  # the options as a manifest shows them
+    paths: Ways  # to the local files that the options of the whole dataset name
 
-        self.revision = self.destination.revision()
-        # Whether every input is read again, changed or not.
-        self.rereads = options.update and self.revision != revision.PRESENT
-        if self.rereads and self.may_change:
-            self.revision = revision.PRESENT
-        records = stored_records(old, self.old_settings, self._old_inputs) if old else []
-        self.given_sources = GivenSources(records, options, given, afresh, self.destination)
-        try:
-            self._list_inputs(source)
-        except (OptionError, BuildError) as error:
-            inherited = {
-                name for name in stored.keys() - given.keys() - {*PER_SOURCE} if stored[name] != _default(name)
-            }
-            raise refusals.with_inherited(error, self, sorted(inherited | self.given_sources.inherited)) from None
-        self.geometry = with_stored_sizes(geometry, self.sources)
-        if options.vae and not self.geometry.bucketed:
-            raise OptionError("--vae needs --size or --buckets, so that images batch (and not --fit short-side)")
+    destination: Destination  # as it was when the command began
+    old_settings: Mapping[str, Any]
+    old_inputs: InputsLedger
+    old_revision: int
 
-    def _list_inputs(self, source: Any) -> None:
-        given = self.given_sources
-        self.sources = given.open(source)
-        self.options_of = {one.source.name: one.options for one in given.all}
-        if self.options.update or self.options.append:
-            self.settings |= given.records()[0].settings  # a manifest shows those of the oldest source
-        doubts_classes = self.rereads and self.may_change
-        self.listing = Listing(
-            given.all, self.options, self._stored_classes(), self.revision, doubts_classes, given.lists_to_match()
-        )
-        given.check_tables()
+    @property
+    def store(self) -> Store:
+        return self.destination.store
 
-    def _stored_classes(self) -> dict[str, str]:
-        """They keep their numbers unless an update changes how classes are found."""
-        if not self.old:
-            return {}
-        compared = [(self.old_settings, self.settings)]
-        compared += [(one.earlier.settings, one.record.settings) for one in self.given_sources.all if one.earlier]
-        same = all(old.get(name) == new.get(name) for old, new in compared for name in self.options.settings(CLASSES))
-        return dict(zip(self.old.class_ids, self.old.class_names)) if same or not self.may_change else {}
+    @property
+    def old(self) -> Manifest | None:
+        """The manifest of the published dataset, if there is one."""
+        return self.destination.manifest
 
-    def inputs(self, outlived: Collection[str] = ()) -> dict[str, Any]:
-        """In brief, what the dataset is built from. Complete once every source has been read to its end.
+    @property
+    def only_checks(self) -> bool:
+        """Without --update or --append, a command may only confirm that a finished dataset matches its sources."""
+        return self.old is not None and not self.options.update and not self.options.append
 
-        `outlived` are the sources that no longer list some of their samples.
-        """
-        earlier = self._old_inputs.get("sources", {}) if self.options.append else {}
-        fingerprints = self.listing.fingerprints | dict.fromkeys(outlived, _NO_FINGERPRINT)
-        listed = {one.name: {"fingerprint": fingerprints.get(one.name), "notes": +one.notes} for one in self.sources}
-        models = references.model_stamps(self.options)
-        records = list(map(asdict, self.given_sources.records()))
-        return {"sources": earlier | listed, "models": models, "paths": self._paths, "records": records}
+    @property
+    def may_change_settings(self) -> bool:
+        return self.old is None or (self.options.update and not self.options.append)
 
-    def had_own_encoder(self, name: str) -> bool:
-        return references.own_encoder_name(name) in self._old_inputs.get("models", {})
+    @property
+    def rereads(self) -> bool:
+        """Whether every given input is read again, changed or not, because an earlier release read it."""
+        return self.options.update and self.old_revision != revision.PRESENT
 
-    def metadata_types(self) -> dict[str, str]:
-        dropped = self.options.drop or ()
-        known = {key: kind for source in self.sources for key, kind in source.metadata_types.items()}
-        return {key: kind for key, kind in known.items() if key not in dropped and "metadata" not in dropped}
-
-    def source_kinds(self) -> dict[str, str]:
-        earlier = self.old.sources if self.old and self.options.append else {}
-        return earlier | {source.name: source.description for source in self.sources}
-
-    def sources_not_given(self) -> list[str]:
-        given = {source.name for source in self.sources}
-        return [name for name in (self.old.sources if self.old else ()) if name not in given]
-
-    def source_notes(self) -> Counter[str]:
-        return sum((Counter(source["notes"]) for source in self.inputs()["sources"].values()), Counter())
-
-    def same_sources(self) -> bool:
-        now, then = (
-            {name: source["fingerprint"] for name, source in inputs.get("sources", {}).items()}
-            for inputs in (self.inputs(), self._old_inputs)
-        )
-        same_names = self.old and list(self.listing.classes.names.values()) == self.old.class_names
-        return now == then and bool(same_names) and not self.destination.lost_files()
-
-    def up_to_date(self) -> bool:
-        """This loads no model. An update always has work where there are rejects, since it tries them again."""
-        old = self.old
-        if not old or self.old_settings != self.settings or self.rereads:
-            return False
-        if self.options.update and (old.rejects or self.destination.has_damaged_files()):
-            return False
-        # A list or a table that has moved must be found in its new place next time.
-        old_paths = {name: ways for name, ways in self._old_inputs.get("paths", {}).items() if name not in PER_SOURCE}
-        remembered = self._paths == old_paths and self.given_sources.are_remembered()
-        if (self.options.update or self.options.append) and not remembered:
-            return False
-        return self.same_sources() and self.inputs()["models"] == self._old_inputs["models"]
+    @property
+    def revision(self) -> int:
+        """That of the samples which this command makes."""
+        return revision.PRESENT if self.rereads and self.may_change_settings else self.old_revision
 
 
-def _default(name: str) -> Any:
-    return BuildOptions().settings().get(name)
+def read_request(dest: Location, given: Mapping[str, Any], without_source: bool = False) -> Request:
+    """`given` includes the options of a config file. `without_source` says that the dataset must know its sources."""
+    forgets_lists = carry_over.forgets_lists(given)
+    flags = carry_over.without_none(given)
+    inherits = flags.get("update") or flags.get("append")
+
+    # As far as they can be, the options are checked before a slow store is asked anything.
+    early = BuildOptions.parse({"storage_options": flags.get("storage_options")} if inherits else flags)
+    store = open_store(dest, early.storage_options)
+    if without_source:
+        _require_a_dataset_to_update(store, flags)
+    destination = Destination(store)
+    old = destination.manifest
+    old_settings = revision.stored_settings(old, flags) if old else {}
+    old_inputs = destination.inputs_ledger(old_settings)
+
+    stored: dict[str, Any] = {}
+    if old and inherits:
+        ways = {name: some for name, some in old_inputs.paths.items() if name not in flags}
+        stored = carry_over.carried_over(local_paths.found_again(old_settings, ways, store), flags)
+    options = BuildOptions.parse(flags, stored)
+    if store.remote and options.storage_options and options.source_storage_options is None:
+        options = replace(options, source_storage_options=OptionsFor(store.url, options.storage_options))
+    settings = local_paths.public_settings(options)
+    unflagged = stored.keys() - {*flags, *PER_SOURCE}
+
+    request = Request(
+        options=options,
+        flags=frozenset(flags),
+        inherited=frozenset(name for name in unflagged if stored[name] != DEFAULT_SETTINGS.get(name)),
+        forgets_lists=forgets_lists,
+        geometry=geometry_of(options),
+        settings=settings,
+        paths=local_paths.ways_back(options, store, settings.keys() - PER_SOURCE),
+        destination=destination,
+        old_settings=old_settings,
+        old_inputs=old_inputs,
+        old_revision=destination.revision(),
+    )
+    if not request.may_change_settings:
+        carry_over.refuse_other_settings(store, old_settings, settings, flags, options.append)
+    return request
+
+
+def geometry_of(options: GeometryOptions) -> Geometry:
+    upscale = not options.no_upscale
+    buckets = None
+    if options.buckets:
+        buckets = Buckets.around(options.buckets, options.bucket_step, options.bucket_min, options.bucket_max, upscale)
+    for side in options.size or options.buckets or ():
+        if side**2 > formats.MAX_PIXELS:
+            raise OptionError(f"a side of {side} pixels is more than an image may have")
+    return Geometry(options.size, options.fit, buckets, upscale, options.filter, options.background)
+
+
+def _require_a_dataset_to_update(store: Store, flags: Mapping[str, Any]) -> None:
+    """A lone path may as well be a source whose destination was forgotten, so the errors say how to give both."""
+    if not flags.get("update"):
+        raise OptionError("build needs a source and a destination; only --update takes a dataset alone")
+    try:
+        Manifest.read(store)
+    except DamagedError:
+        raise
+    except DatasetError as error:
+        raise OptionError(f"{error}. Only a finished dataset knows its sources: give SOURCE and DEST") from None

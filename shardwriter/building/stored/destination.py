@@ -9,14 +9,16 @@ and it holds the small files that the change overwrites just before it publishes
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.recipe import revision_of
 from shardwriter.building.stored.revision import PRESENT
+from shardwriter.building.stored.source_records import InputsLedger
 from shardwriter.errors import BuildError, DatasetError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
@@ -28,8 +30,11 @@ from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
 
+# The small files that every version of a dataset has under the same names.
 _OVERWRITTEN = (names.SIZES, names.REJECTS, names.HUGGING_FACE)
-_START_OF_OUR_TARS = re.compile(rb"[0-9a-f]{24}\.json\0")
+_START_OF_OUR_TARS = re.compile(rb"[0-9a-f]{24}\.json\0")  # the name of the first member
+_START_BYTES = 30
+_LEDGER_READERS = 16
 
 
 class Destination:
@@ -40,38 +45,49 @@ class Destination:
         if store.stat(""):
             raise BuildError(f"the destination {store} is a file; choose a new or empty folder")
         self._sizes = {file.name: file.size for file in store.walk(is_system_file)}
-        self.manifest: Manifest | None = None
-        if names.MANIFEST in self._sizes:
-            try:
-                self.manifest = Manifest.read(store)
-            except DatasetError:
-                if names.MARKER in self._sizes:
-                    raise
+        self.manifest = self._read_manifest()
         others = sorted(name for name in self._sizes if not name.startswith((names.MARKER, LEASE)))
         if others and not self.manifest and names.MARKER not in self._sizes:
             raise BuildError(
                 f"the destination {store} holds files that shardwriter did not write, such as {others[0]}; "
                 "choose a new or empty folder"
             )
+        # Shards with lower numbers than this were published, now or earlier. Higher ones are an interrupted run's.
         self.published_below = self.manifest.next_shard if self.manifest else 0
-        self._shards: dict[str, int] = {}
+        self._shards: dict[str, int] = {}  # the size of each published one, by name
         if self.manifest:
             table = Table.read(store, self.manifest)
             self._shards = {name.decode(): size for name, size in table.shards[["name", "size"]].tolist()}
-        self._numbers = {number for name in self._sizes if (number := names.shard_number(name)) is not None}
+        self._numbers = {number for number in map(names.shard_number, self._sizes) if number is not None}
         self._unpublished = {number for number in self._numbers if number >= self.published_below}
 
+    def _read_manifest(self) -> Manifest | None:
+        if names.MANIFEST not in self._sizes:
+            return None
+        try:
+            return Manifest.read(self.store)
+        except DatasetError:
+            if names.MARKER in self._sizes:
+                raise
+            return None  # Another tool wrote a file of that name.
+
     def lost_files(self) -> list[str]:
+        """The published files that are missing, and the shards that have another size."""
+        if not self.manifest:
+            return []
         shards = [name for name, size in self._shards.items() if not self._has_shard(name, size)]
-        return shards + [name for name in (self.manifest.files if self.manifest else ()) if name not in self._sizes]
+        return shards + [name for name in self.manifest.files if name not in self._sizes]
 
     def has_damaged_files(self) -> bool:
         """Whether one of the small files is not as it was published, and cannot be put back."""
         return any(self._as_published(name) is None for name in _OVERWRITTEN)
 
-    def inputs(self) -> dict[str, Any]:
-        """What the published dataset was built from, in brief."""
-        return self._read_sealed(names.inputs_name(self.manifest.checksum)) if self.manifest else {}
+    def inputs_ledger(self, settings: Mapping[str, Any]) -> InputsLedger:
+        """What the published dataset, whose stored `settings` these are, was built from."""
+        if not self.manifest:
+            return InputsLedger()
+        content = self._read_sealed(names.inputs_name(self.manifest.checksum))
+        return InputsLedger.parse(content, self.manifest, settings)
 
     def rejects(self) -> list[Reject] | None:
         """None if their file is lost or damaged."""
@@ -90,23 +106,33 @@ class Destination:
                 return revision_of(ledger.recipe)
         return PRESENT
 
+    @cached_property
     def ledgers(self) -> dict[int, Ledger]:
-        """Those of the published shards, and of the shards that an interrupted build committed. That of
-        a published shard that is lost has no recipe, so its samples count as there and none serves again."""
-        numbers = self._unpublished | {number for number in self._numbers if names.shard_name(number) in self._shards}
-        listed = sorted(filter(self._has_ledger, numbers))
+        """By number, those of the published shards and of the shards that an interrupted run committed.
+
+        The ledger of a published shard that is lost gets an empty recipe. So its samples still count as part of the
+        dataset, and none of them is kept or serves again.
+        """
+        published = {number for number in self._numbers if names.shard_name(number) in self._shards}
+        numbers = sorted(filter(self._has_ledger, published | self._unpublished))
         ledgers = {}
-        for ledger in filter(None, map_on_threads(lambda number: Ledger.read(self.store, number), listed, 16)):
+        for ledger in map_on_threads(partial(Ledger.read, self.store), numbers, _LEDGER_READERS):
+            if ledger is None:
+                continue
             if ledger.entry is None or self._has_shard(ledger.entry.name, ledger.entry.size):
                 ledgers[ledger.number] = ledger
             elif ledger.entry.name in self._shards:
                 ledgers[ledger.number] = replace(ledger, recipe={})
+        self._refuse_unknown_shards(ledgers.keys())
+        return ledgers
+
+    def _refuse_unknown_shards(self, with_ledger: Collection[int]) -> None:
         for name, size in self._shards.items():
             if self._sizes.get(name) == size and names.index_name(name) not in self._sizes:
                 raise BuildError(
                     f"the index of {self.store.describe(name)} is missing: `shardwriter index` rebuilds it"
                 )
-            if names.shard_number(name) not in ledgers:
+            if names.shard_number(name) not in with_ledger:
                 raise BuildError(
                     f"{self.store} has no sound ledger for {name}, so it cannot be compared with a source; "
                     "build into a new folder"
@@ -114,14 +140,15 @@ class Destination:
         for number in sorted(self._unpublished):
             if names.shard_name(number) in self._sizes and not self._is_ours(number):
                 raise self._in_the_way(names.shard_name(number))
-        return ledgers
 
-    def claim(self, committed: Collection[int]) -> Iterator[int]:
+    def claim(self) -> Iterator[int]:
         """Make ready to write, and give the free shard numbers. The caller holds the lock."""
+        committed = self.ledgers.keys()
         if names.MARKER not in self._sizes:
             self.store.write(names.MARKER, names.MARKER_TEXT)
         if self.manifest:
             published = {name: self._as_published(name) for name in _OVERWRITTEN}
+            # Latin-1 gives every byte a character, so JSON can hold any file.
             undo = {name: data.decode("latin-1") for name, data in published.items() if data is not None}
             self.store.write(names.UNDO, sealed(json.dumps(undo).encode()))
         cut_short = set(filter(self._is_ours, self._unpublished.difference(committed)))
@@ -136,7 +163,13 @@ class Destination:
             if number not in committed:
                 yield number
 
+    def next_shard_after(self, written: Iterable[Ledger]) -> int:
+        """The lowest number above all that have named a shard. One that only rejects took stays free."""
+        used = [ledger.number for ledger in (*self.ledgers.values(), *written) if ledger.entry]
+        return max(self.published_below, max(used) + 1)
+
     def needs_clearing(self, unpublished: bool) -> bool:
+        """Whether `clear_away` has anything to do."""
         return bool(self._superseded(unpublished) or self._overwritten()) or LEASE in self._sizes
 
     def clear_away(self, unpublished: bool) -> None:
@@ -149,7 +182,7 @@ class Destination:
             self.store.delete(name)
 
     def _superseded(self, unpublished: bool) -> list[str]:
-        """In an order that lets the next build go on after a kill: what shows a file to be ours outlasts it."""
+        """The files to delete. Ledgers and the undo file come last, because after a kill they show what is ours."""
         assert self.manifest
         needed = {self.manifest.table, names.inputs_name(self.manifest.checksum)}
         ours = set(filter(self._is_ours, self._unpublished))
@@ -178,6 +211,7 @@ class Destination:
         return {name: data for name, data in earlier.items() if data is not None}
 
     def _as_published(self, name: str) -> bytes | None:
+        """One of the small files as the manifest describes it, from its own place or from the undo file."""
         data = self._in_place(name)
         return self._from_undo(name) if data is None else data
 
@@ -194,14 +228,16 @@ class Destination:
 
     def _read_sealed(self, name: str) -> dict[str, Any]:
         """Empty if the file is lost or damaged."""
-        return json.loads(unsealed(self.store.read(name)) or b"{}") if name in self._sizes else {}
+        if name not in self._sizes:
+            return {}
+        return dict(json.loads(unsealed(self.store.read(name)) or b"{}"))
 
     def _is_ours(self, number: int) -> bool:
         """Whether a build wrote the files of this unpublished number. A user may have put a shard here too."""
         if self._has_ledger(number):
             return True
         tar = names.shard_name(number)
-        if tar not in self._sizes or not _START_OF_OUR_TARS.match(self.store.read_range(tar, 0, 30)):
+        if tar not in self._sizes or not _START_OF_OUR_TARS.match(self.store.read_range(tar, 0, _START_BYTES)):
             return False
         # The first revision wrote no undo file.
         return not self.manifest or names.UNDO in self._sizes or self.revision() != PRESENT

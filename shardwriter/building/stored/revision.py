@@ -19,6 +19,8 @@ from shardwriter.options import CAPTIONS, BuildOptions
 FIRST = 1
 PRESENT = 2
 
+DEFAULT_SETTINGS: Mapping[str, Any] = BuildOptions().settings()
+
 _FIRST_CAPTION_OPTIONS = (
     "captions",
     "file_column",
@@ -32,22 +34,21 @@ _ADOBE_RGB = b"R03\0"  # how a camera's EXIF names it
 _NOT_PLAIN = re.compile(rb"\xff[\xe1\xe2\xee]")  # the JPEG markers of EXIF, profiles and Adobe's colour transform
 
 
-def stored_settings(manifest: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+def stored_settings(manifest: Manifest, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The manifest's settings, with the default of each option that its release did not have."""
-    settings = BuildOptions().settings() | manifest.settings
+    settings = {**DEFAULT_SETTINGS, **manifest.settings}
     # The first release, which had no --name-encoding, stored "line" whether or not anyone had asked for it.
     by_first_release = "name_encoding" not in manifest.settings
-    if by_first_release and settings["caption_per"] == "line" and given.get("caption_per") != "line":
-        settings["caption_per"] = BuildOptions.caption_per
+    if by_first_release and settings["caption_per"] == "line" and flags.get("caption_per") != "line":
+        settings["caption_per"] = DEFAULT_SETTINGS["caption_per"]
     return settings
 
 
 def reading_of(options: BuildOptions, revision: int) -> str:
     """A fingerprint of how inputs are read, for their stamps. A table shows in the stamps of the inputs it touches."""
     settings = options.settings(CAPTIONS) | {"captions": None}
-    defaults = BuildOptions().settings(CAPTIONS)
     # Defaults are left out, so that a release can add an option without changing any stamp.
-    chosen = {name: value for name, value in settings.items() if value != defaults[name]}
+    chosen = {name: value for name, value in settings.items() if value != DEFAULT_SETTINGS[name]}
     if revision == FIRST:
         chosen |= {name: settings[name] for name in _FIRST_CAPTION_OPTIONS}
         if options.caption_per != "file":

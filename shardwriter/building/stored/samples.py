@@ -1,88 +1,122 @@
-"""The samples that a destination already holds, from a finished build or an interrupted one."""
+"""The samples that a destination already holds, from a finished build or an interrupted one.
+
+`StoredSamples` joins the rows of all ledgers into arrays that are sorted by key, and a sample is known by its row in
+those. No shard or index is read until a single `StoredSample` is asked for.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from shardwriter.building.pipeline.items import Job
-from shardwriter.building.stored.ledger import ROW, Ledger
-from shardwriter.building.stored.recipe import Layout, Recipe
-from shardwriter.building.stored.reuse import Copy, Twin
+from shardwriter.building.stored.ledger import ROW, Layout, Ledger, Origin
+from shardwriter.building.stored.recipe import Recipe
 from shardwriter.errors import DamagedError
-from shardwriter.format.index import Index
+from shardwriter.format.checksum import checksum
+from shardwriter.format.index import Index, member_columns
+from shardwriter.format.sample import Sample, string_code
 from shardwriter.storage import Store
 
 
-class Holdings:
-    """Rows of all ledgers, sorted by key. A key that an interrupted update left in two shards counts
-    once: as made by the present recipe if it was, and otherwise as the later one."""
+@dataclass(frozen=True, slots=True)
+class StoredSample:
+    """A reference to one sample in a shard. It is small, so it can go to another machine."""
+
+    store: Store
+    index: Index  # with this sample's row alone
+    recipe: Recipe
+    origin: Origin
+    notes: Mapping[str, int]
+
+    def read(self, members: Sequence[str] | None = None) -> Sample:
+        return self.index.read_sample(self.store, 0, members)
+
+    def has(self, member: str, data: bytes) -> bool:
+        """Whether the member holds these bytes, as far as its checksum tells."""
+        _, _, checksum_column = member_columns(member)
+        return int(self.index.rows[checksum_column][0]) == checksum(data)
+
+
+class StoredSamples:
+    """A row for each stored key. `recipe` is that of the present build, and a sample made by it is *current*.
+
+    An interrupted update leaves some keys in two shards. Such a key gets the row that is current, or else the later.
+    """
 
     def __init__(self, store: Store, ledgers: Mapping[int, Ledger], published_below: int, recipe: Recipe) -> None:
-        self._store, self.ledgers, self.recipe = store.for_scanning(), ledgers, recipe
+        self.ledgers = ledgers
+        self.recipe = recipe
+        self._store = store.for_scanning()
         self._published_below = published_below
         self._index = lru_cache(maxsize=64)(self._read_index)
 
         preferred = sorted(ledgers.values(), key=lambda ledger: (ledger.recipe != recipe, -ledger.number))
         sizes = [len(ledger.rows) for ledger in preferred]
         rows = np.concatenate([np.empty(0, ROW), *(ledger.rows for ledger in preferred)])
-        numbers = np.repeat([ledger.number for ledger in preferred], sizes).astype(np.int64)
-        self._keys, first = np.unique(rows["key"], return_index=True)
-        self.rows, self.numbers = rows[first], numbers[first]
-        self.positions = np.concatenate([np.empty(0, int), *map(np.arange, sizes)])[first]
-        current = np.repeat([ledger.recipe == recipe for ledger in preferred], sizes).astype(bool)
-        self.current = current[first]
-        # The rows as they were published, by key, since an interrupted update's may have taken their places above.
-        old = np.flatnonzero(numbers < published_below)
-        old = old[np.unique(rows["key"][old], return_index=True)[1]]
-        self.published = np.isin(self._keys, rows["key"][old])
-        self.published_rows = self.rows if len(old) == len(rows) else rows[old]
-        self.published_current = current[old]
-        self.in_published_shard = self.numbers < published_below
-        self._by_digest = np.argsort(self.rows["digest"], kind="stable")
-        self._digests = self.rows["digest"][self._by_digest]
+        shards = np.repeat([ledger.number for ledger in preferred], sizes).astype(np.int64)
+        is_current = np.repeat([ledger.recipe == recipe for ledger in preferred], sizes).astype(bool)
+
+        self._keys, chosen = np.unique(rows["key"], return_index=True)
+        self.rows = rows[chosen]
+        self.shards = shards[chosen]  # the number of each row's shard
+        self.positions = np.concatenate([np.empty(0, int), *map(np.arange, sizes)])[chosen]  # within that shard
+        self.is_current = is_current[chosen]
+        self.in_published_shard = self.shards < published_below
+
+        # Above, the row of an interrupted update may stand for a published key. These are the rows as published.
+        published = np.flatnonzero(shards < published_below)
+        published = published[np.unique(rows["key"][published], return_index=True)[1]]
+        self.has_published_key = np.isin(self._keys, rows["key"][published])
+        self.published_rows = self.rows if len(published) == len(rows) else rows[published]
+        self.published_is_current = is_current[published]
+
+        self._rows_by_digest = np.argsort(self.rows["digest"], kind="stable")
+        self._sorted_digests = self.rows["digest"][self._rows_by_digest]
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
     def layout(self) -> Layout | None:
-        return next((held.layout for held in self.ledgers.values() if held.entry and held.recipe == self.recipe), None)
+        """That of the current samples, if there are any."""
+        for ledger in self.ledgers.values():
+            if ledger.entry and ledger.recipe == self.recipe:
+                return ledger.layout
+        return None
 
-    def without_placed(self, jobs: Iterable[Job], retried: list[Job]) -> Iterator[Job]:
-        """Every run tries rejected inputs again. One that took a place in a shard of the interrupted build
-        goes to `retried`, so that the others are dealt exactly as an unbroken build would deal them."""
-        pending = [held for held in self.ledgers.values() if held.number >= self._published_below]
-        placed = Counter(key for held in pending if held.recipe == self.recipe for key in held.rejected)
-        for job in jobs:
-            if placed and placed[job.key] > 0:
-                placed[job.key] -= 1
-                retried.append(job)
-            else:
-                yield job
+    def unpublished_rejects(self) -> Counter[str]:
+        """The keys of the rejects that took a place in the shards of an interrupted run with this recipe."""
+        keys: Counter[str] = Counter()
+        for ledger in self.ledgers.values():
+            if ledger.number >= self._published_below and ledger.recipe == self.recipe:
+                keys.update(ledger.rejected)
+        return keys
+
+    def is_from(self, sources: Iterable[str]) -> np.ndarray:
+        """For each row, whether it came from one of these sources."""
+        return np.isin(self.rows["source"], _codes_of(sources))
 
     def find(self, key: str) -> int | None:
         return _search(self._keys, key.encode())
 
-    def with_twin(self, job: Job) -> Job:
-        """Load the job, and find a sample of the same image. Its own comes first, since the captions may match."""
-        _, digest = job.identify()
-        at = self.find(job.key)
-        if at is None or self.rows["digest"][at] != digest:
-            place = _search(self._digests, digest)
-            at = None if place is None else self._by_digest[place]
-        job.twin = None if at is None or not self.ledgers[self.numbers[at]].recipe else self.twin(at)
-        return job
+    def with_image(self, digest: bytes, key: str) -> StoredSample | None:
+        """A sample of this source image. The one under `key` is preferred, since its captions may match too."""
+        row = self.find(key)
+        if row is None or self.rows["digest"][row] != digest:
+            at = _search(self._sorted_digests, digest)
+            if at is None:
+                return None
+            row = self._rows_by_digest[at]
+        is_lost = not self.ledgers[self.shards[row]].recipe
+        return None if is_lost else self.sample(row)
 
-    def copy(self, at: int) -> Copy:
-        ledger, row = self.ledgers[self.numbers[at]], self.positions[at]
-        notes = Counter({note: int(counts[row]) for note, counts in ledger.notes.items()})
-        return Copy(self.twin(at), ledger.origin(row), notes)
-
-    def twin(self, at: int) -> Twin:
-        ledger = self.ledgers[self.numbers[at]]
-        return Twin(self._store, self._index(ledger.number).only(self.positions[at]), ledger.recipe)
+    def sample(self, row: int) -> StoredSample:
+        ledger = self.ledgers[self.shards[row]]
+        position = self.positions[row]
+        notes = {note: int(counts[position]) for note, counts in ledger.notes.items()}
+        index = self._index(ledger.number).only(position)
+        return StoredSample(self._store, index, ledger.recipe, ledger.origin(position), notes)
 
     def _read_index(self, number: int) -> Index:
         entry = self.ledgers[number].entry
@@ -92,6 +126,30 @@ class Holdings:
         except DamagedError as error:
             remedy = "`shardwriter index` rebuilds it" if number < self._published_below else "delete it, and run again"
             raise DamagedError(f"{error}; {remedy}") from None
+
+
+def ledgers_for_append(
+    ledgers: Mapping[int, Ledger], published_below: int, sources: Collection[str], update: bool
+) -> dict[int, Ledger]:
+    """The published ledgers, and those of an interrupted run that an append of `sources` may go on with.
+
+    A change to other sources is not the append's to finish. Nor is an update, unless the append has --update too.
+    """
+    published = {number: ledger for number, ledger in ledgers.items() if number < published_below}
+    unpublished = [ledger for number, ledger in ledgers.items() if number >= published_below]
+    own = [ledger for ledger in unpublished if np.isin(ledger.rows["source"], _codes_of(sources)).all()]
+    if own and not update:
+        rewritten = np.intersect1d(_keys_in(published.values()), _keys_in(own))
+        own = [ledger for ledger in own if not np.isin(ledger.rows["key"], rewritten).any()]
+    return published | {ledger.number: ledger for ledger in own}
+
+
+def _keys_in(ledgers: Iterable[Ledger]) -> np.ndarray:
+    return np.concatenate([ledger.rows["key"] for ledger in ledgers])
+
+
+def _codes_of(sources: Iterable[str]) -> np.ndarray:
+    return np.array([string_code(name) for name in sources], np.uint64)
 
 
 def _search(ordered: np.ndarray, value: bytes) -> int | None:

@@ -1,12 +1,19 @@
-"""What a dataset remembers of each of its sources: which one it is, and how it is read."""
+"""The inputs ledger: what a published dataset as a whole was built from.
 
+It has a record of each source, which says which source that is, where it lies and how it is read. With the
+fingerprints of the sources and the stamps of the models, that is enough to see that a dataset is up to date without
+reading a shard's ledger or loading a model. The names of the fields are part of the stored format.
+"""
+
+import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from shardwriter.format.checksum import fingerprint
+from shardwriter.building.stored.revision import DEFAULT_SETTINGS
+from shardwriter.format.checksum import fingerprint, sealed
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import CAPTIONS, INPUTS, LABEL_WORDS, BuildOptions
@@ -18,48 +25,90 @@ PER_SOURCE = (*BuildOptions().settings(INPUTS, CAPTIONS), "labels", "label_colum
 Place = list[str]
 """A checksum of each part of a folder's path. That tells folders apart, and gives no path away."""
 
+Ways = dict[str, list[str | None]]
+"""By option, the way back to each local file that it names. `settings/local_paths.py` makes and follows them."""
 
-@dataclass
+
+@dataclass(frozen=True)
 class SourceRecord:
     name: str  # in the dataset, and so in its keys
-    own_name: str  # as it is found, which --source-name or a namesake may have changed
-    place: Place | None  # None if an earlier release added it
+    own_name: str  # as it is found; `name` differs after --source-name, or where another source had that name
+    place: Place | None  # empty for an iterable, and None if the first release added it
     renamed: bool  # whether --source-name gave it its name
     settings: dict[str, Any]  # of PER_SOURCE, as a manifest stores them
-    paths: dict[str, list[str | None]]  # the ways back to the local files among them
+    paths: Ways  # for those settings
     list_marks: list[list[str]] = field(default_factory=list)  # for each --exclude, what it is known by if it moves
     borrowed: list[str] = field(default_factory=list)  # the options that nobody has given for this source in particular
     in_use: list[str] = field(default_factory=list)  # the options whose tables, folders or column gave it something
-    limit_group: str = ""  # sources that one command added share its --limit
-    former_places: list[Place] = field(default_factory=list)  # the entries of its lists may still lead there
+    limit_group: str = ""  # Sources that one command added share its --limit.
+    former_places: list[Place] = field(default_factory=list)  # The entries of its lists may still lead there.
     archives: int = 0  # how many tars or other archives hold it
+    # For each path, pattern or URL that it was given as, the ways to it. None if an earlier release added it.
+    locations: list[list[str]] | None = None
+
+    def setting(self, option: str) -> Any:
+        """The default, for an option that its release did not have."""
+        return self.settings.get(option, DEFAULT_SETTINGS[option])
 
 
-def stored_records(manifest: Manifest, settings: Mapping[str, Any], inputs: Mapping[str, Any]) -> list[SourceRecord]:
-    """Oldest first. The first release kept one set of settings, which may have been meant for any of the sources."""
-    if "records" in inputs:
-        return [SourceRecord(**record) for record in inputs["records"]]
-    own = {option: settings[option] for option in PER_SOURCE}
-    paths = {option: ways for option, ways in inputs.get("paths", {}).items() if option in PER_SOURCE}
+@dataclass(frozen=True)
+class InputsLedger:
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # the "fingerprint" and "notes" of each, by name
+    models: dict[str, str] = field(default_factory=dict)  # a stamp of each
+    paths: Ways = field(default_factory=dict)  # for the settings that hold for the whole dataset
+    records: list[SourceRecord] = field(default_factory=list)  # oldest first
+
+    @classmethod
+    def parse(cls, content: Mapping[str, Any], manifest: Manifest, settings: Mapping[str, Any]) -> "InputsLedger":
+        """`content` is empty if the file is lost. The manifest and its `settings` make up for missing records."""
+        if "records" in content:
+            records = [SourceRecord(**record) for record in content["records"]]
+        else:
+            records = _records_from_manifest(content, manifest, settings)
+        paths = {option: ways for option, ways in content.get("paths", {}).items() if option not in PER_SOURCE}
+        return cls(content.get("sources", {}), content.get("models", {}), paths, records)
+
+    def to_bytes(self) -> bytes:
+        content = {**vars(self), "records": [asdict(record) for record in self.records]}
+        return sealed(json.dumps(content, sort_keys=True).encode())
+
+    def fingerprints(self) -> dict[str, int | None]:
+        return {name: source["fingerprint"] for name, source in self.sources.items()}
+
+
+def _records_from_manifest(
+    content: Mapping[str, Any], manifest: Manifest, settings: Mapping[str, Any]
+) -> list[SourceRecord]:
+    """The first release kept one set of settings, which may have been meant for any of the sources."""
+    paths = {option: ways for option, ways in content.get("paths", {}).items() if option in PER_SOURCE}
     several = len(manifest.sources) > 1
     # It added an append's --captions to the others, and put an append's --labels in place of the earlier one.
-    in_use = [] if own["labels"] in LABEL_WORDS else ["labels"]
-    if own["captions"] and not several:
+    in_use = []
+    if settings["labels"] not in LABEL_WORDS:
+        in_use.append("labels")
+    if settings["captions"] and not several:
         in_use.append("captions")
+
     records = []
     for name, description in manifest.sources.items():
-        stem = re.sub(r"-\d+$", "", name)
-        record = SourceRecord(name, name, None, name == inputs.get("source_name"), dict(own), paths, in_use=in_use)
-        if stem in manifest.sources:
-            record.own_name = stem
-        if several:
-            record.borrowed = list(PER_SOURCE)
+        own_settings = {option: settings[option] for option in PER_SOURCE}
         if "kohya" in description:
-            record.settings["source_type"] = "kohya"
-        elif own["source_type"] == "kohya":
-            record.settings["source_type"] = "auto"
-        if re.match(r"(ImageNet )?tar\b", description):
-            record.archives = 1  # or several, but those have their folder's name
+            own_settings["source_type"] = "kohya"
+        elif settings["source_type"] == "kohya":
+            own_settings["source_type"] = "auto"
+        unnumbered = re.sub(r"-\d+$", "", name)  # The second source that was called "images" became "images-2".
+        is_tar = re.match(r"(ImageNet )?tar\b", description)
+        record = SourceRecord(
+            name=name,
+            own_name=unnumbered if unnumbered in manifest.sources else name,
+            place=None,
+            renamed=name == content.get("source_name"),
+            settings=own_settings,
+            paths=paths,
+            borrowed=list(PER_SOURCE) if several else [],
+            in_use=in_use,
+            archives=1 if is_tar else 0,  # There may be several, but those have their folder's name.
+        )
         records.append(record)
     return records
 

@@ -79,6 +79,10 @@ class FilesSource(Source):
             return self._stream(taken)
         return LazyRecords(len(taken), lambda at: self._record(int(taken[at])))
 
+    def file_paths(self) -> Iterator[str]:
+        """Those of all its files. Unlike `records`, this reads none of them."""
+        return map(self._tree.path, range(len(self._tree)))
+
     def other_paths(self) -> Iterator[str]:
         others = np.setdiff1d(np.arange(len(self._tree)), self._images[self._taken])
         return filter(is_image_name, map(self._tree.path, others.data))

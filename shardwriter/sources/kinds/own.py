@@ -34,12 +34,13 @@ class OwnSource(Source):
         self.metadata_types = manifest.metadata
         self.total = None if options.where else manifest.samples
         self._where = compile_where(options.where, manifest) if options.where else None
-        self.members: Collection[str] = manifest.members  # the build narrows this to what it keeps or needs
         self.needs_paths = bool(options.include or options.exclude)
         if options.class_captions:
             raise OptionError(f"{name} is one of our datasets, whose captions stay as they are: drop --class-captions")
 
-    def records(self) -> Iterator[Record]:
+    def records(self, members: Collection[str] | None = None) -> Iterator[Record]:
+        """Their content has only these members, or all of them."""
+        members = self.dataset.manifest.members if members is None else members
         dataset, ids = self.dataset, self.dataset.manifest.class_ids
         for shard in range(len(dataset.table.shards)):
             index = dataset.index(shard)
@@ -56,7 +57,7 @@ class OwnSource(Source):
                     else keys[at]
                 )
                 named = None if label == NO_LABEL else ids[label] if label < len(ids) else label
-                load = partial(_load, dataset.shards, one, self.members)
+                load = partial(_load, dataset.shards, one, members)
                 yield Record(
                     path,
                     f"{checksum(repr(checksums[at]).encode())}",

@@ -13,7 +13,7 @@ from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.options import SourceOptions
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
-from shardwriter.sources.source import Content, Record, Source, in_order
+from shardwriter.sources.source import Content, MapFiles, Record, Source, in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_now, read_span
 from shardwriter.sources.trees.tree import Read
@@ -60,10 +60,13 @@ class WebDatasetSource(Source):
                 isinstance(one, Record) and isinstance(one.label, str) for one in islice(found, _SNIFFED_MEMBERS)
             )
 
-    def _stream(self) -> Iterator[Record]:
+    def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
+        return self._stream(map_files)
+
+    def _stream(self, map_files: MapFiles | None = None) -> Iterator[Record]:
         # On a cluster the images are left where they are, for its workers to read.
-        scan = partial(_scan, self._store, self._options, self.map_files is not None or not self._store.remote)
-        for found in chain.from_iterable((self.map_files or map)(scan, self._shards)):
+        scan = partial(_scan, self._store, self._options, map_files is not None or not self._store.remote)
+        for found in chain.from_iterable((map_files or map)(scan, self._shards)):
             if isinstance(found, Record):
                 yield found
             else:

@@ -29,7 +29,7 @@ def _timed(encode, inputs, batch_size):
 
 
 def ours(photos, count, **models):
-    from shardwriter.building.stored.recipe import geometry_of
+    from shardwriter.building.settings.request import geometry_of
     from shardwriter.encoders import load_encoders
     from shardwriter.memory import allow_tuning, reusing_memory
     from shardwriter.options import BuildOptions

@@ -1,0 +1,250 @@
+"""Opens the sources of a command, each with its own stored options and the flags on top of those.
+
+This goes in a circle: a source's options depend on which of the dataset's sources it is, that depends on its name, and
+its name is known only once it is open. So it is opened with the options of the record that it most likely has, and
+opened again in the rare case that it turns out to have others.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardwriter.building.inputs.given_sources import GivenSource, GivenSources
+from shardwriter.building.inputs.source_matching import SourceMatcher
+from shardwriter.building.settings import local_paths, source_locations
+from shardwriter.building.settings.request import Request
+from shardwriter.building.stored.revision import DEFAULT_SETTINGS
+from shardwriter.building.stored.source_records import PER_SOURCE, Place, SourceRecord, place_of
+from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.options import BuildOptions
+from shardwriter.sources import Found, Source, check_use, find_sources, found_files
+from shardwriter.sources.files import FilesSource
+from shardwriter.storage import redact
+
+_log = logging.getLogger(__name__)
+
+
+class SourceOpener:
+    """Serves for one call of `open`. If that fails, `so_far` still tells which sources and options were involved."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._options = request.options
+        self._store = request.store
+        self._records = request.old_inputs.records
+        self._flags = request.flags.intersection(PER_SOURCE)
+        self._inherits = bool(self._records) and not request.only_checks
+        self._opened: list[GivenSource] = []
+        self._inherited: set[str] = set()
+
+    def so_far(self) -> GivenSources:
+        return GivenSources(tuple(self._opened), self._records, self._options.append, frozenset(self._inherited))
+
+    def open(self, given: object | None) -> GivenSources:
+        """`given` is the `source` of `build`. None stands for the sources that the dataset remembers."""
+        if given is None:
+            self._open_remembered()
+        else:
+            found = self._find(given)
+            matcher = self._matcher(found)
+            for one in found:
+                self._open(one, matcher, self._options.source_name)
+
+        opened = self.so_far()
+        names = {record.name for record in opened.records()}
+        for source in opened.sources:
+            if isinstance(source, FilesSource):
+                source.other_sources = sorted(names - {source.name})
+        unflagged = {name: DEFAULT_SETTINGS[name] for name in PER_SOURCE if name not in self._flags}
+        check_use(opened.sources, replace(self._options, **unflagged))
+        return replace(opened, given=tuple(_with_former_places(one, opened.dropped()) for one in opened.given))
+
+    def _find(self, given: object) -> list[Found]:
+        options = self._options
+        if "source_type" not in self._flags:
+            options = replace(options, source_type="auto")  # The stored one may be another source's.
+        stored_types = [record.settings["source_type"] for record in self._records] if self._inherits else []
+        return find_sources(given, options, self._store, stored_types)
+
+    def _matcher(self, found: Sequence[Found]) -> SourceMatcher:
+        if len(found) > 1 and self._options.source_name:
+            raise OptionError("--source-name names one source, and there are several")
+        return SourceMatcher(self._records, found, self._options, self._request.destination)
+
+    def _open_remembered(self) -> None:
+        records = self._records_to_update()
+        locations = {record.name: source_locations.locations_of(record, self._store) for record in records}
+        # Several sources may have been given as one pattern, which is then looked up once.
+        found_at = {some: self._find(list(some)) for some in dict.fromkeys(locations.values())}
+        to_open: dict[tuple[Found, str | None], None] = {}
+        for record in records:
+            _log.info(f"Updating {record.name} from {source_locations.shown(locations[record.name])}")
+            found = found_at[locations[record.name]]
+            for one in found:
+                needs_its_name = record.renamed and (len(found) == 1 or record.own_name in one.names)
+                to_open[one, record.name if needs_its_name else self._options.source_name] = None
+
+        matcher = self._matcher([one for one, _ in to_open])
+        for one, name in to_open:
+            self._open(one, matcher, name, may_repeat=True)
+        for record in self.so_far().not_given():
+            if record.name in locations:
+                cause = f"it is no longer found at {source_locations.shown(locations[record.name])}"
+                raise source_locations.refusal(record, self._store, cause)
+
+    def _records_to_update(self) -> list[SourceRecord]:
+        """All of them, or with --append the one that --source-name chooses."""
+        name = self._options.source_name
+        if not name:
+            return self._records
+        named = [record for record in self._records if record.name == name]
+        if not named:
+            known = [record.name for record in self._records]
+            raise OptionError(f"{self._store} has no source {name!r}{did_you_mean(name, known)}")
+        if len(self._records) > 1 and not self._options.append:
+            raise OptionError(f"{self._store} has other sources than {name}: pass --append as well to leave them alone")
+        return named
+
+    def _open(self, found: Found, matcher: SourceMatcher, name: str | None, may_repeat: bool = False) -> None:
+        """`name` says which of the dataset's sources it is, where that is known.
+
+        With `may_repeat`, a source that is open already is passed over: remembered locations may overlap.
+        """
+        guessed, _ = self._options_for(found, matcher.guess(found, name), is_sure=False)
+        source = found.open(guessed)
+        if groups := matcher.split_archives(source):
+            assert source.archives
+            for files in groups:
+                part = found_files(source.archives[0], files, "tar", found.locations)
+                self._open(part, matcher, None, may_repeat)
+            return
+
+        earlier = matcher.claim(found, source, name)
+        if may_repeat and not earlier and self._is_open(source.name, place_of(found.store)):
+            return
+        options, stored = self._options_for(found, earlier, is_sure=True)
+        if options.settings() != guessed.settings():
+            source = found.open(options)
+        name = earlier.name if earlier else matcher.new_name(options.source_name or source.name)
+        record = self._record_of(name, found, source, options, earlier)
+        source.name = name
+        options = replace(options, source_name=name if record.renamed else None)
+        self._opened.append(GivenSource(source, options, stored, earlier, record))
+
+    def _is_open(self, own_name: str, place: Place) -> bool:
+        return any((one.record.own_name, one.record.place) == (own_name, place) for one in self._opened)
+
+    def _record_of(
+        self, name: str, found: Found, source: Source, options: BuildOptions, earlier: SourceRecord | None
+    ) -> SourceRecord:
+        public = local_paths.public_settings(options)
+        borrowed: Sequence[str] = ()
+        if earlier:
+            borrowed = earlier.borrowed
+        elif self._inherits:
+            borrowed = PER_SOURCE
+        # Naming one of our datasets gives its samples new keys, but not where the name only says which source it is.
+        renamed = bool(options.source_name)
+        if earlier and (earlier.place is not None or not renamed):
+            renamed = earlier.renamed
+        return SourceRecord(
+            name=name,
+            own_name=source.name,
+            place=place_of(found.store),
+            renamed=renamed,
+            settings={option: public[option] for option in PER_SOURCE},
+            paths=local_paths.ways_back(options, self._store, PER_SOURCE),
+            list_marks=[local_paths.marks_of(value) for value in options.exclude or ()],
+            borrowed=[one for one in borrowed if one not in self._flags and public[one] != DEFAULT_SETTINGS[one]],
+            limit_group=self._limit_group(name, earlier),
+            archives=len(source.archives[1]) if source.archives else 0,
+            locations=self._locations(found, earlier),
+        )
+
+    def _limit_group(self, name: str, earlier: SourceRecord | None) -> str:
+        """A --limit counts the inputs of all the sources that it was given for, and the first one names the group."""
+        if earlier and "limit" not in self._flags:
+            return earlier.limit_group
+        for other in self._opened:
+            if not other.earlier or "limit" in self._flags or not self._options.append:
+                return other.record.limit_group
+        return name
+
+    def _locations(self, found: Found, earlier: SourceRecord | None) -> list[list[str]] | None:
+        given = [source_locations.ways_to(location, self._store) for location in found.locations]
+        if not earlier or self._options.update:
+            return given
+        # A plain append may give just a few more files of a source, whose other samples stay.
+        if earlier.locations is None:
+            return None
+        known = {tuple(ways) for ways in earlier.locations}
+        return earlier.locations + [ways for ways in given if tuple(ways) not in known]
+
+    def _options_for(
+        self, found: Found, record: SourceRecord | None, is_sure: bool
+    ) -> tuple[BuildOptions, dict[str, Any]]:
+        """The options to open a source with, and the stored values among them. `record` is None for a new source.
+
+        A new source borrows the options of the oldest, and the --exclude of them all.
+        """
+        options = self._options
+        if not self._inherits:
+            return options, {}
+        names = [name for name in PER_SOURCE if name not in self._flags and name != "exclude"]
+        if options.append and not (options.update and record):
+            names = [name for name in names if name not in ("limit", "positions")]
+        stored = self._stored_values(record or self._records[0], names)
+        has_own_type = is_sure and record and "source_type" not in record.borrowed
+        if not has_own_type and not found.holds(stored.get("source_type", "auto")):
+            del stored["source_type"]
+        self._inherited.update(name for name, value in stored.items() if value != DEFAULT_SETTINGS[name])
+        parsed = BuildOptions.parse({}, stored)
+        own = {name: getattr(options if name in self._flags else parsed, name) for name in PER_SOURCE}
+
+        for name, records in self._joined_options(record).items():
+            given = local_paths.absolute(name, own[name])
+            stored[name] = []
+            for one in records:
+                stored[name] += self._stored_values(one, [name], given)[name] or ()
+            # A URL that is given again, with its signature, takes the place of the stored one.
+            by_public_form = {redact(value): value for value in (*stored[name], *given)}
+            own[name] = list(by_public_form.values()) or None
+        return replace(options, **own), stored
+
+    def _joined_options(self, record: SourceRecord | None) -> dict[str, Sequence[SourceRecord]]:
+        """The options whose flags add to the stored values, each with the records that hold those values."""
+        joined: dict[str, Sequence[SourceRecord]] = {}
+        # What a list has removed must not come back because another list is given.
+        if not self._request.forgets_lists:
+            joined["exclude"] = [record] if record else self._records
+        # The images that a plain append leaves alone still need the table that they have.
+        captions = self._options.captions
+        adds_table = "captions" in self._flags and captions and "none" not in captions
+        if record and adds_table and not self._options.update and "captions" not in record.borrowed:
+            joined["captions"] = [record]
+        return joined
+
+    def _stored_values(self, record: SourceRecord, names: Sequence[str], passed: Sequence[str] = ()) -> dict[str, Any]:
+        """With their full paths. A file that has moved may be among those `passed` again."""
+        settings = {name: record.setting(name) for name in names}
+        try:
+            return local_paths.found_again(settings, record.paths, self._store, passed, record.list_marks)
+        except OptionError as error:
+            if len(self._records) == 1:
+                raise
+            # A flag holds for every source of its command.
+            raise OptionError(f"{error}. It is for {record.name}: give that alone, with --update --append") from None
+
+
+def _with_former_places(given: GivenSource, dropped: Sequence[SourceRecord]) -> GivenSource:
+    """The entries of a list may name the folder where a source lay before. A new one may be a dropped one, renamed."""
+    if not given.options.include and not given.options.exclude:
+        return given
+    predecessors = [given.earlier] if given.earlier else dropped
+    places = []
+    for record in predecessors:
+        for place in (*record.former_places, record.place):
+            if place and place != given.record.place and place not in places:
+                places.append(place)
+    return replace(given, record=replace(given.record, former_places=places))

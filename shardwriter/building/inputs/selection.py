@@ -1,0 +1,139 @@
+"""Turns a source's records into jobs, and counts the ones that filters, --classes and --limit leave out."""
+
+import copy
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from shardwriter.building.inputs.classes import Classes
+from shardwriter.building.inputs.filters import Filters
+from shardwriter.building.inputs.given_sources import GivenSource
+from shardwriter.building.inputs.job import Job
+from shardwriter.building.stored.revision import reading_of
+from shardwriter.errors import BuildError, Rejected
+from shardwriter.format.names import sample_key
+from shardwriter.format.sample import NO_LABEL, string_code
+from shardwriter.sources import Record, Source
+
+
+@dataclass(frozen=True)
+class SourceCounts:
+    """What reading one source to its end has shown."""
+
+    records: int
+    left_out: int  # those of the records that became no job
+    fingerprint: int  # of the jobs, whatever their order
+    notes: Mapping[str, int]  # for the summary, beside the source's own
+
+
+@dataclass(frozen=True)
+class ListingReport:
+    sources: Mapping[str, SourceCounts]  # by name, for those that have been read
+    class_ids: tuple[str, ...]  # in label order
+    class_names: tuple[str, ...]
+
+
+class Selector:
+    """Each source goes through `select` once. Sources share the classes, the lists and perhaps a --limit."""
+
+    def __init__(
+        self,
+        sources: Sequence[GivenSource],
+        filters: Filters,
+        classes: Classes,
+        revision: int,
+        must_match: Collection[str],
+    ) -> None:
+        """`must_match` are the values of --include and --exclude that are a slip if they match nothing."""
+        self._sources = {one.name: one for one in sources}
+        self._readings = {one.name: reading_of(one.options, revision) for one in sources}
+        self._must_match = must_match
+        self._classes = classes
+        self._filters = filters
+        self._taken_by_group: Counter[str] = Counter()
+        self._counts: dict[str, SourceCounts] = {}
+
+    def copy(self) -> "Selector":
+        """One that goes on from here, and leaves this one as it is."""
+        other = copy.copy(self)
+        other._classes = self._classes.copy()
+        other._filters = self._filters.copy()
+        other._taken_by_group = self._taken_by_group.copy()
+        other._counts = self._counts.copy()
+        return other
+
+    def report(self) -> ListingReport:
+        classes = self._classes.names
+        return ListingReport(dict(self._counts), tuple(classes), tuple(classes.values()))
+
+    def job(self, source: Source, record: Record) -> Job | None:
+        """None if its class is not taken. For a record that `select` has seen, this changes nothing."""
+        options = self._sources[source.name].options
+        key = record.key
+        if key is None or options.source_name:
+            key = sample_key(source.name, key or record.path)
+        try:
+            resolved = self._classes.resolve(None if options.labels == "none" else record.label)
+        except Rejected as rejected:
+            return Job(key, source.name, record, NO_LABEL, "", string_code(f"{key} {rejected}"), rejected)
+        if resolved is None:
+            return None
+        label, class_name = resolved
+        # A synset without a name is no caption.
+        as_caption = options.class_captions or (source.captions_are_classes and class_name != record.label)
+        caption = class_name if as_caption else ""
+        stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp} {self._readings[source.name]}")
+        return Job(key, source.name, record, label, caption, stamp)
+
+    def select(self, source: Source, records: Iterable[Record]) -> Iterator[tuple[int, Job]]:
+        """The job of each record that is taken, with the record's position in the source."""
+        given = self._sources[source.name]
+        room = None  # how many more inputs --limit allows
+        if given.options.limit:
+            room = max(0, given.options.limit - self._taken_by_group[given.record.limit_group])
+
+        left_out: Counter[str] = Counter()
+        read = taken = stamps = 0
+        for position, record in enumerate(() if room == 0 else records):
+            read += 1
+            if not self._filters.takes(source, record.path, position):
+                left_out["images left out by a list"] += 1
+                continue
+            job = self.job(source, record)
+            if job is None:
+                left_out["images outside --classes"] += 1
+                continue
+            stamps += job.stamp
+            taken += 1
+            yield position, job
+            if taken == room:
+                break
+        if not taken and room != 0:
+            raise no_images_in(source, left_out)
+
+        self._taken_by_group[given.record.limit_group] += taken
+        total = len(records) if isinstance(records, Sequence) else read
+        is_cut_short = taken == room
+        if is_cut_short:
+            total = max(total, source.total or 0)
+            left_out["inputs left out by --limit"] = total - read
+        notes = dict(left_out)
+        is_last_source = len(self._counts) + 1 == len(self._sources)
+        if is_last_source and not is_cut_short:
+            notes["entries of --include or --exclude that match no input"] = self._check_lists()
+        self._counts[source.name] = SourceCounts(total, left_out.total(), stamps % 2**64, notes)
+
+    def _check_lists(self) -> int:
+        """Once every record has been seen. Returns how many entries have matched nothing."""
+        if self._filters.unmatched():
+            # A list may name what a source has left out already, such as another split or a folder of masks.
+            for given in self._sources.values():
+                for path in given.source.other_paths():
+                    self._filters.note_matches(given.source, path)
+        self._filters.refuse_unmatched_lists(self._must_match)
+        return self._filters.unmatched()
+
+
+def no_images_in(source: Source, left_out: Mapping[str, int]) -> BuildError:
+    skipped = "".join(f"; {note}: {count:,}" for note, count in {**source.notes, **left_out}.items() if count)
+    return BuildError(f"found no images in {source.name!r}, taken for a {source.description}{skipped}")
