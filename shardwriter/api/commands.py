@@ -188,8 +188,7 @@ def index(
     }
     given = {name: value for name, value in reading.items() if value is not None}
     shards, indexes = open_folders(dataset, index, storage_options)
-    _, _, manifest = index_folder(shards, indexes, update, workers, **given)
-    return manifest
+    return index_folder(shards, indexes, update, workers, **given)
 
 
 def export(

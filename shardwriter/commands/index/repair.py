@@ -1,9 +1,13 @@
-"""Rebuilds the lost indexes of one of our datasets from its shards."""
+"""Rebuilds the lost indexes of one of our datasets from its shards.
+
+Each sample's json member repeats all that its row in the index holds. A rebuilt index must have the checksum that the
+shard table has for it, which also proves that the shard is sound.
+"""
 
 import json
 import logging
-from contextlib import suppress
-from itertools import chain, groupby
+from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -19,36 +23,58 @@ from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 
 _log = logging.getLogger(__name__)
+_THREADS = 8
 
 
 def repair(dataset: StoredDataset) -> None:
-    def mend(shard: int) -> str | None:
-        with suppress(DamagedError, NotFoundError):
-            dataset.index(shard)
-            return None
-        name = dataset.table.name(shard)
-        packed = _rebuild(dataset.shards, name, dataset.manifest).to_bytes()
-        if checksum(packed) != dataset.table.index_checksum(shard):
-            raise DamagedError(f"{dataset.shards.describe(name)} is damaged too, so its index cannot be rebuilt")
-        dataset.indexes.write(names.index_name(name), packed)
-        return names.index_name(name)
-
-    rebuilt = list(filter(None, map_on_threads(mend, range(len(dataset.table.shards)), 8)))
+    outcomes = map_on_threads(partial(_repair_index, dataset), range(dataset.manifest.shards), _THREADS)
+    rebuilt = [name for name in outcomes if name]
     _log.info(f"Rebuilt {', '.join(rebuilt)}" if rebuilt else "Every index is sound")
 
 
+def _repair_index(dataset: StoredDataset, shard: int) -> str | None:
+    """Returns the name of the shard's index if it had to be rebuilt."""
+    if _has_sound_index(dataset, shard):
+        return None
+    name = dataset.table.name(shard)
+    packed = _rebuild(dataset.shards, name, dataset.manifest).to_bytes()
+    if checksum(packed) != dataset.table.index_checksum(shard):
+        raise DamagedError(f"{dataset.shards.describe(name)} is damaged too, so its index cannot be rebuilt")
+    dataset.indexes.write(names.index_name(name), packed)
+    return names.index_name(name)
+
+
+def _has_sound_index(dataset: StoredDataset, shard: int) -> bool:
+    try:
+        dataset.index(shard)
+    except (DamagedError, NotFoundError):
+        return False
+    return True
+
+
 def _rebuild(store: Store, shard: str, manifest: Manifest) -> Index:
-    rows, columns, where = [], {}, store.describe(shard)
+    where = store.describe(shard)
+    rows = []
     with store.open(shard) as file:
         tar = TarReader(file, where)
+        # A member is called KEY.SUFFIX, and those of one sample follow each other.
         for key, group in groupby(tar, lambda member: member.name.partition(".")[0]):
             members = {member.name.partition(".")[2]: (member.offset, tar.read(member)) for member in group}
             try:
-                described = json.loads(members["json"][1])
-                columns = metadata_columns(user_metadata(described), manifest.metadata)
-                spans = [(at, len(data), checksum(data)) for at, data in map(members.__getitem__, manifest.members)]
-                facts = [described[name] for name in Facts._fields]
-                rows.append((key.encode(), *facts, *columns.values(), *chain.from_iterable(spans)))
+                rows.append(_row(key, members, manifest))
             except (KeyError, ValueError) as error:
                 raise DamagedError(f"sample {key} in {where} is damaged") from error
-    return Index(shard, manifest.members, np.array(rows, row_type(manifest.members, names.KEY_LENGTH, columns)))
+    dtype = row_type(manifest.members, names.KEY_LENGTH, metadata_columns({}, manifest.metadata))
+    return Index(shard, manifest.members, np.array(rows, dtype))
+
+
+def _row(key: str, members: dict[str, tuple[int, bytes]], manifest: Manifest) -> tuple[object, ...]:
+    """`members` has each one's offset and bytes, by suffix."""
+    _, json_member = members["json"]
+    described = json.loads(json_member)
+    row = [key.encode(), *(described[name] for name in Facts._fields)]
+    row += metadata_columns(user_metadata(described), manifest.metadata).values()
+    for suffix in manifest.members:
+        offset, data = members[suffix]
+        row += [offset, len(data), checksum(data)]
+    return tuple(row)

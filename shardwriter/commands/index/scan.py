@@ -1,7 +1,12 @@
-"""Makes the index of someone else's shard by reading it."""
+"""Makes the index of someone else's shard by reading it once, from start to end.
+
+`ShardSamples` says which members form a sample and what they mean, just as it does for a build. An image is not
+decoded here: its header gives its size.
+"""
 
 from collections import Counter
-from functools import partial
+from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,19 +17,23 @@ from shardwriter.format.foreign import CAPTION_MEMBERS, Reading
 from shardwriter.format.index import Index, row_type
 from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Facts, add_types, metadata_columns
-from shardwriter.format.tar_reader import TarReader
+from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.imaging.picture import Picture
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture
 from shardwriter.storage import File, Store
 
 WITHOUT_CAPTION = "samples without a caption"
-_NOTHING = 0, 0, checksum(b"")
+IMAGE_MEMBER = "jpg"  # An index has the image under this suffix, whatever its format is.
+_MISSING_MEMBER = 0, 0, checksum(b"")  # its offset, size and checksum
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh", b"\xfd7z")  # gzip, bzip2 and xz
+_REMOTE_READ_BYTES, _LOCAL_READ_BYTES = 8 << 20, 1 << 18
+_SKIP_BYTES = 1 << 20
 
 
 class Scanned(NamedTuple):
-    found: Index
+    shard_index: Index
     checksum: int  # of the whole shard
-    metadata: dict[str, str]
+    metadata: dict[str, str]  # the type of each key
     rejects: list[Reject]
     notes: Counter[str]
     gzipped: set[str]  # members that some samples store as .gz
@@ -32,6 +41,8 @@ class Scanned(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """A sample, before the shard's classes are numbered and its columns are known."""
+
     key: str
     facts: Facts
     label: int | str | None
@@ -41,38 +52,49 @@ class _Row(NamedTuple):
 
 
 class _Hashing:
-    """A file read forwards only, whose every byte goes through a checksum, also those skipped."""
+    """A file read forwards only, whose every byte goes through a checksum, including those that are skipped."""
 
     def __init__(self, file: Any) -> None:
-        self._file, self.running, self.peek, self.tell = file, RunningChecksum(), file.peek, file.tell
+        self._file = file
+        self._running = RunningChecksum()
+        self.peek = file.peek
+        self.tell = file.tell
 
     def read(self, size: int) -> bytes:
         data: bytes = self._file.read(size)
-        self.running.update(data)
+        self._running.update(data)
         return data
 
     def seek(self, offset: int) -> None:
-        while offset > self.tell() and self.read(min(offset - self.tell(), 1 << 20)):
-            pass
+        while self.tell() < offset:
+            if not self.read(min(offset - self.tell(), _SKIP_BYTES)):
+                break
 
     def finish(self) -> int:
-        self.seek(2**62)
-        return int(self.running.intdigest())
+        """Reads the rest of the file, and returns the checksum of all of it."""
+        while self.read(_SKIP_BYTES):
+            pass
+        return int(self._running.intdigest())
 
 
 def scan(store: Store, shard: File, reading: Reading) -> Scanned:
-    """Keys may repeat from shard to shard, so a sample's key starts with its shard's name."""
-    where, prefix = store.describe(shard.name), shard.name.removesuffix(".tar")
+    where = store.describe(shard.name)
+    prefix = shard.name.removesuffix(".tar")
     rows: list[_Row] = []
     bad: list[BadSample] = []
     imageless: list[BadSample] = []
     gzipped: set[str] = set()
-    with store.pinned(shard).open(shard.name, 8 << 20 if store.remote else 1 << 18) as stored:
+    with store.pinned(shard).open(shard.name, _REMOTE_READ_BYTES if store.remote else _LOCAL_READ_BYTES) as stored:
         file: Any = _Hashing(stored)
-        if file.peek(3).startswith((b"\x1f\x8b", b"BZh", b"\xfd7z")):
+        if file.peek(3).startswith(_COMPRESSED_STARTS):
             raise OptionError(f"{where} is compressed, so it cannot be read in place: `shardwriter build` takes it")
         tar = TarReader(file, where)
-        samples = ShardSamples(tar, lambda member: partial(bytes, tar.read(member)), where, reading)
+
+        def read_now(member: TarMember) -> Callable[[], bytes]:
+            data = tar.read(member)  # There is no going back to it later.
+            return lambda: data
+
+        samples = ShardSamples(tar, read_now, where, reading)
         for sample in samples:
             if isinstance(sample, BadSample):
                 bad.append(sample)
@@ -86,51 +108,62 @@ def scan(store: Store, shard: File, reading: Reading) -> Scanned:
             gzipped.update(suffix for suffix, member in members.items() if member.suffix.endswith(".gz"))
             if not sample.image:
                 imageless.append(sample.no_image())
-        whole = file.finish()
+        shard_checksum = file.finish()
 
     # A shard of latents has no images. In a shard of images, a sample without one could not be batched.
     if len(imageless) < len(rows):
-        rows, bad = [row for row in rows if "jpg" in row.spans], bad + imageless
+        rows = [row for row in rows if IMAGE_MEMBER in row.spans]
+        bad += imageless
     rejects = [
         Reject("", f"{shard.name}/{path}", rejected.reason, rejected.detail, _key(prefix, path))
         for path, rejected in bad
     ]
     index, types, classes = _index(shard.name, rows, where)
     samples.notes[WITHOUT_CAPTION] = sum(not row.has_caption for row in rows)
-    return Scanned(index, whole, types, rejects, +samples.notes, gzipped, classes)
+    notes = Counter({note: count for note, count in samples.notes.items() if count > 0})
+    return Scanned(index, shard_checksum, types, rejects, notes, gzipped, classes)
 
 
 def _key(prefix: str, own_key: str) -> str:
+    """Keys may repeat from shard to shard, so ours start with the shard's name. They must be valid UTF-8."""
     return f"{prefix}/{own_key}".encode(errors="backslashreplace").decode()
 
 
 def _indexed_members(sample: ShardSample) -> dict[str, Member]:
-    """Whatever their formats, the image is indexed as jpg and `depth.webp` as depth.png: one member for a field."""
+    """The members by their suffixes in the index, where a field has one suffix whatever format each sample has.
+
+    So the image is always jpg, and `depth.webp` is depth.png.
+    """
     members: dict[str, Member] = {}
     for suffix, member in sample.others.items():
         field = suffix.rpartition(".")[0]
-        if suffix in IMAGE_MEMBERS:  # a png beside the image must not pass for the image too
+        if suffix in IMAGE_MEMBERS:  # A png beside the image must not pass for the image too.
             suffix = f"{suffix}.{suffix}"
         elif field and is_picture(suffix) and f"{field}.png" not in sample.others | members:
             suffix = f"{field}.png"
         members[suffix] = member
+    # The label itself goes into the index, so its member is never read again.
     members |= {suffix: member for suffix, member in sample.texts.items() if suffix != "cls"}
     if sample.image:
-        members["jpg"] = sample.image
+        members[IMAGE_MEMBER] = sample.image
     return members
 
 
 def _row(key: str, sample: ShardSample, members: dict[str, Member]) -> _Row:
     size = Picture(sample.image.content()).size if sample.image else (0, 0)
     for suffix in sample.others.keys() & members.keys():
-        content = members[suffix].content()
-        if suffix.rpartition(".")[2] in CAPTION_MEMBERS:  # the loader delivers these as text
+        content = members[suffix].content()  # This rejects a .gz member that does not unpack.
+        if suffix.rpartition(".")[2] in CAPTION_MEMBERS:  # The loader delivers these as text.
             try:
                 content.decode()
             except UnicodeError:
                 raise Rejected("bad record", f"its {suffix} is not UTF-8") from None
     described = sample.described
-    facts = Facts(*size, *(described.original_size or size), *size, 0, 0, NO_LABEL, len(described.captions) or 1)
+    original_size = described.original_size or size
+    caption_count = len(described.captions) or 1  # A sample without a caption has the empty one.
+    # Nothing says how another tool has cropped the image, so it counts as resized and whole.
+    resized, corner = size, (0, 0)
+    facts = Facts(*size, *original_size, *resized, *corner, NO_LABEL, caption_count)
     spans = {suffix: (member.offset, member.size, checksum(member.read())) for suffix, member in members.items()}
     return _Row(key, facts, described.label, bool(described.captions), described.record, spans)
 
@@ -143,23 +176,23 @@ def _index(shard: str, rows: list[_Row], where: str) -> tuple[Index, dict[str, s
     classes = list(dict.fromkeys(row.label for row in rows if isinstance(row.label, str)))
     if classes and any(isinstance(row.label, int) for row in rows):
         raise mixed_labels(where, classes[0])
-    numbers: dict[Any, int] = {None: NO_LABEL} | {name: number for number, name in enumerate(classes)}
+    class_numbers = {name: number for number, name in enumerate(classes)}
     suffixes = sorted({suffix for row in rows for suffix in row.spans})
-    values = [
-        (
-            row.key.encode(),
-            *row.facts._replace(label=row.label if isinstance(row.label, int) else numbers[row.label]),
-            *metadata_columns(row.metadata, types).values(),
-            *(value for suffix in suffixes for value in row.spans.get(suffix, _NOTHING)),
-        )
-        for row in rows
-    ]
-    dtype = row_type(suffixes, max((len(row.key.encode()) for row in rows), default=1), metadata_columns({}, types))
+
+    values = []
+    for row in rows:
+        facts = row.facts
+        if row.label is not None:
+            facts = facts._replace(label=row.label if isinstance(row.label, int) else class_numbers[row.label])
+        spans = chain.from_iterable(row.spans.get(suffix, _MISSING_MEMBER) for suffix in suffixes)
+        values.append((row.key.encode(), *facts, *metadata_columns(row.metadata, types).values(), *spans))
+    key_bytes = max((len(row.key.encode()) for row in rows), default=1)
+    dtype = row_type(suffixes, key_bytes, metadata_columns({}, types))
     return Index(shard, suffixes, np.array(values, dtype)), types, classes
 
 
-def mixed_labels(where: str, name: str) -> OptionError:
+def mixed_labels(where: str, example: str) -> OptionError:
     return OptionError(
-        f"the labels in {where} are both numbers and names, such as {name!r}: "
+        f"the labels in {where} are both numbers and names, such as {example!r}: "
         "pass --label-column none, or use `shardwriter build`, which takes them all for names"
     )

@@ -1,0 +1,103 @@
+"""What a scan found in one of other people's shards, kept beside its index so that it need not be read again."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, NotRequired, TypedDict
+
+from shardwriter.commands.index.scan import mixed_labels, scan
+from shardwriter.errors import NotFoundError
+from shardwriter.format import names
+from shardwriter.format.checksum import checksum, sealed, unsealed
+from shardwriter.format.foreign import Reading
+from shardwriter.format.index import Index
+from shardwriter.format.packing import pack, unpack
+from shardwriter.format.sample import NO_LABEL
+from shardwriter.format.table import ShardEntry, count_sizes
+from shardwriter.storage import File, Store
+
+
+class Ledger(TypedDict):
+    """These keys are those of the stored file. The first release wrote fewer, and no `reading`."""
+
+    stamp: object  # of the shard, when it was read
+    reading: NotRequired[dict[str, Any]]
+    entry: Sequence[Any]  # a ShardEntry
+    members: Sequence[str]
+    gzipped: list[str]
+    metadata: dict[str, str]  # the type of each key
+    rejects: Sequence[Sequence[Any]]  # each a Reject
+    notes: Counter[str]
+    classes: dict[str, int]  # the number that each class has in the shard's index, if labels are names
+    labelled: int  # how many samples have a label
+    longest_key: int
+
+
+def entry_of(ledger: Ledger) -> ShardEntry:
+    return ShardEntry(*ledger["entry"])
+
+
+def read_ledger(indexes: Store, shard: File) -> Ledger | None:
+    """An earlier run's ledger, if it is sound and the shard is still as it was then."""
+    try:
+        ledger: Ledger = unpack(unsealed(indexes.read(_ledger_name(shard))) or b"")
+    except (NotFoundError, ValueError):
+        return None
+    return ledger if ledger["stamp"] == shard.stamp else None
+
+
+def has_sound_index(indexes: Store, ledger: Ledger) -> bool:
+    entry = entry_of(ledger)
+    try:
+        return checksum(indexes.read(names.index_name(entry.name))) == entry.index_checksum
+    except NotFoundError:
+        return False
+
+
+def index_shard(shards: Store, indexes: Store, reading: Reading, shard: File) -> Ledger:
+    """Reads one shard, and writes its index and its ledger."""
+    scanned = scan(shards, shard, reading)
+    rows = scanned.shard_index.rows
+    counts = count_sizes(rows, bucketed=False) if len(rows) else []
+    ledger = Ledger(
+        stamp=shard.stamp,
+        reading=asdict(reading),
+        entry=ShardEntry(shard.name, shard.size, scanned.checksum, index_checksum=0, counts=counts),
+        members=scanned.shard_index.members,
+        gzipped=sorted(scanned.gzipped),
+        metadata=scanned.metadata,
+        rejects=scanned.rejects,
+        notes=scanned.notes,
+        classes={name: number for number, name in enumerate(scanned.classes)},
+        labelled=int((rows["label"] != NO_LABEL).sum()),
+        longest_key=rows.dtype["key"].itemsize,
+    )
+    _write(indexes, shard, scanned.shard_index, ledger)
+    return ledger
+
+
+def renumber_classes(indexes: Store, shard: File, ledger: Ledger, numbers: dict[str, int]) -> None:
+    """Each shard is scanned alone, and numbers its classes by itself. This gives it the whole dataset's `numbers`."""
+    own_numbers = ledger["classes"]
+    if ledger["labelled"] and not own_numbers:
+        raise mixed_labels("these shards", example=next(reversed(numbers)))
+    new_labels = {own: numbers[name] for name, own in own_numbers.items()}
+    if all(own == new for own, new in new_labels.items()):
+        return
+    index = Index.read(indexes, shard.name, entry_of(ledger).index_checksum)
+    rows = index.rows.copy()
+    rows["label"] = [new_labels.get(label, NO_LABEL) for label in rows["label"].tolist()]
+    ledger["classes"] = {name: numbers[name] for name in own_numbers}
+    _write(indexes, shard, replace(index, rows=rows), ledger)
+
+
+def _write(indexes: Store, shard: File, index: Index, ledger: Ledger) -> None:
+    """The ledger goes last and has the index's checksum, so a run that was killed in between is noticed."""
+    packed = index.to_bytes()
+    ledger["entry"] = entry_of(ledger)._replace(index_checksum=checksum(packed))
+    indexes.write(names.index_name(shard.name), packed)
+    indexes.write(_ledger_name(shard), sealed(pack(ledger)))
+
+
+def _ledger_name(shard: File) -> str:
+    return names.LEDGER_FOLDER + shard.name.removesuffix(".tar") + ".ledger"
