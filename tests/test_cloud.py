@@ -134,7 +134,7 @@ def test_a_resume_does_not_download_what_was_delivered(data, http):
 
 @pytest.mark.parametrize("store", ["http", "s3"])
 def test_an_epoch_through_faults_is_identical_to_a_clean_one(data, http, request, monkeypatch, store):
-    monkeypatch.setattr(remote, "PATIENCE_S", 1.0)
+    monkeypatch.setattr(remote, "SILENCE_S", 1.0)
     monkeypatch.setattr(retry, "PAUSES_S", (0.01,) * 8)
     url, options = f"{http.url}/data", None
     if store == "s3":

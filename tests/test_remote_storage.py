@@ -21,7 +21,7 @@ from helpers import build, column, free_port, jpeg, tree, wait_for, without_loca
 from servers import S3_KEY, S3_SECRET, Server
 
 from shardwriter.errors import AccessError, CancelledError, ChangedError, ExistsError, OptionError, StorageError
-from shardwriter.storage import lease, open_store, read_location, remote, retry, signed
+from shardwriter.storage import lease, open_store, read_location, remote, retry, signed_reads
 from shardwriter.storage.store import LEASE
 
 DIGITS = b"0123456789"
@@ -178,7 +178,7 @@ def test_an_exclusive_write_whose_reply_is_lost_succeeds(place):
 
 
 def test_a_builder_that_is_frozen_past_its_lease_overwrites_nothing(photos, s3, proxy, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_S", 600)
+    monkeypatch.setattr(lease, "RENEW_S", 600)
     dest, frozen = f"{s3.url}/out", threading.Event()
 
     def freeze(method, path):
@@ -208,7 +208,7 @@ def test_a_store_without_conditional_writes_can_be_built_to(photos, s3, proxy, o
 
 
 def test_a_lease_that_is_taken_between_the_look_and_the_write_is_respected(s3, proxy, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_S", 0.05)
+    monkeypatch.setattr(lease, "RENEW_S", 0.05)
 
     def rival(method, path):
         if proxy.log[0][0] != method:  # from the first write on, it renews its lease
@@ -230,7 +230,7 @@ def test_a_patient_store_outlasts_an_outage_and_warns_once(place, caplog):
 @at("s3", "s3fs", "http")
 @pytest.mark.parametrize("call", [lambda store: store.read_range("a.tar", 2, 3), lambda store: store.stat("a.tar")])
 def test_a_request_to_a_frozen_server_can_be_cancelled(place, monkeypatch, call):
-    monkeypatch.setattr(remote, "PATIENCE_S", 10_000)
+    monkeypatch.setattr(remote, "SILENCE_S", 10_000)
     cancelled = threading.Event()
     place.server.running.clear()
     place.server.fault = lambda method, path: cancelled.set()
@@ -250,7 +250,7 @@ def test_ctrl_c_ends_a_build_whose_store_is_frozen(photos, s3, proxy):
     proxy.fault = freeze
     program = (
         "import signal, sys; from shardwriter.cli import main; from shardwriter.storage import remote;"
-        "signal.signal(signal.SIGINT, signal.default_int_handler); remote.PATIENCE_S = 10_000;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); remote.SILENCE_S = 10_000;"
         "sys.exit(main(sys.argv[1:]))"
     )
     command = [sys.executable, "-c", program, "build", f"{s3.url}/photos", f"{s3.url}/out"]
@@ -266,7 +266,7 @@ def test_ctrl_c_ends_a_build_whose_store_is_frozen(photos, s3, proxy):
 @at("s3", "s3fs", "http")
 def test_a_slow_link_that_many_requests_share_is_no_stall(place, monkeypatch):
     """Each request takes twice the time that it may be silent for."""
-    monkeypatch.setattr(remote, "PATIENCE_S", 1.0)
+    monkeypatch.setattr(remote, "SILENCE_S", 1.0)
     data, size = os.urandom(32 * 32_768), 32_768
     place.owner.write("b.tar", data)
     place.store.read_range("b.tar", 1, 1)
@@ -417,8 +417,8 @@ def test_urls_are_signed_with_version_4_and_used_unless_a_proxy_applies(s3, prox
 @at("s3")
 def test_signed_urls_are_used_again_after_failures(place, monkeypatch):
     store, server = place.store, place.server
-    monkeypatch.setattr(signed, "MOST_DETOURS", 3)
-    monkeypatch.setattr(signed, "REST_S", 600)
+    monkeypatch.setattr(signed_reads, "MOST_FALLBACKS", 3)
+    monkeypatch.setattr(signed_reads, "PAUSE_S", 600)
     server.fault = lambda method, path: "403"
     for _ in range(5):
         with pytest.raises(AccessError):
@@ -432,7 +432,7 @@ def test_signed_urls_are_used_again_after_failures(place, monkeypatch):
     assert server.injected["403"] == 3
     server.fault = lambda method, path: None
     monotonic = time.monotonic
-    monkeypatch.setattr(signed, "time", type("Later", (), {"monotonic": lambda: monotonic() + 601}))
+    monkeypatch.setattr(signed_reads, "time", type("Later", (), {"monotonic": lambda: monotonic() + 601}))
     assert store.read("a.tar") == DIGITS and last_read_was_signed(server)
 
 

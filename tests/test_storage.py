@@ -217,7 +217,7 @@ def test_a_patient_store_outlasts_a_disk_that_is_away(store, monkeypatch, caplog
 
 @pytest.mark.parametrize("flock", ["fails", "holds on one machine only"])
 def test_a_second_build_is_turned_away_without_flock(photos, out, monkeypatch, flock):
-    monkeypatch.setattr(lease, "BEAT_S", 0.05)
+    monkeypatch.setattr(lease, "RENEW_S", 0.05)
     if flock == "fails":
         fail(monkeypatch, fcntl, "flock", errno.ENOLCK)
     else:
@@ -235,7 +235,7 @@ def test_a_second_build_is_turned_away_without_flock(photos, out, monkeypatch, f
 
 
 def test_a_writer_that_lost_its_lease_changes_nothing_more(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_S", 600)
+    monkeypatch.setattr(lease, "RENEW_S", 600)
     with store.lock():
         worker = pickle.loads(pickle.dumps(store))
         worker.write("b.tar", b"in time")
@@ -249,7 +249,7 @@ def test_a_writer_that_lost_its_lease_changes_nothing_more(store, tmp_path, monk
 
 
 def test_a_renewal_that_arrives_after_the_lease_ran_out_does_not_win_it_back(store, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_S", 0.01)
+    monkeypatch.setattr(lease, "RENEW_S", 0.01)
     monkeypatch.setattr(lease, "STALE_S", 0.05)
     arrived = threading.Event()
 

@@ -221,7 +221,7 @@ def test_a_read_that_fails_is_retried_and_never_becomes_a_reject(source, s3, pro
 
 @pytest.mark.parametrize("where", ["local", "s3"])
 def test_a_second_build_is_turned_away(photos, out, request, monkeypatch, where):
-    monkeypatch.setattr(lease, "BEAT_S", 0.1)
+    monkeypatch.setattr(lease, "RENEW_S", 0.1)
     dest = f"{request.getfixturevalue('s3').url}/out" if where == "s3" else out
 
     def items():

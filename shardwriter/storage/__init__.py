@@ -1,4 +1,13 @@
-"""Folders on a local disk or any fsspec store, behind one interface."""
+"""Folders on a local disk or any fsspec store, behind one interface.
+
+`open_store` gives a `Store`, and the rest of the project asks nothing else. Below it:
+
+- `local.py` and `remote.py` are the two kinds of store. Each call goes through `retry.py`, and `lease.py` keeps a
+  second writer out.
+- A remote store makes its single requests through a `backend.py`, with subclasses for S3 and HTTP. `request.py` watches
+  each one for a stall.
+- `range_file.py`, `blocks.py` and `coalesce.py` turn the reads that callers want into the ranges that are asked for.
+"""
 
 import os
 from collections.abc import Mapping
@@ -6,12 +15,13 @@ from typing import Any
 
 from shardwriter.errors import OptionError
 from shardwriter.storage.local import LocalStore
-from shardwriter.storage.store import File, Store, redact
+from shardwriter.storage.store import File, Store, protocol_of, redact
 
 __all__ = ["File", "LocalStore", "Location", "OptionsFor", "Store", "open_store", "read_location", "redact"]
 
 Location = str | os.PathLike[str]
 
+# The other protocols under which fsspec knows a kind of store.
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "https": "http", "abfss": "abfs", "az": "abfs"}
 
 
@@ -24,7 +34,7 @@ class OptionsFor(dict[str, Any]):
 
 
 def _kind_of(url: str) -> str:
-    protocol = url.partition("://")[0].rpartition("::")[2]
+    protocol = protocol_of(url)
     return _SAME_STORE.get(protocol, protocol)
 
 
@@ -48,7 +58,8 @@ def read_location(location: Location, options: Mapping[str, Any] | None = None, 
     file = store.stat("")
     if file and file.size > limit:
         raise OptionError(f"{store} has {file.size:,} bytes, and the limit for such a file is {limit:,}")
-    data = store.read("") if file and file.size else store.read_start("", limit + 1)  # a pipe tells no size
+    has_known_size = file is not None and file.size > 0  # A pipe has none.
+    data = store.read("") if has_known_size else store.read_start("", limit + 1)
     if len(data) > limit:
         raise OptionError(f"{store} has more than {limit:,} bytes, the limit for such a file")
     return data

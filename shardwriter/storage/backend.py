@@ -1,4 +1,8 @@
-"""Single requests to an fsspec file system. Subclasses know where S3, GCS and HTTP differ, and nothing here retries."""
+"""Single requests to an fsspec file system. Subclasses know where S3, GCS and HTTP differ, and nothing here retries.
+
+Where the file system is asynchronous, its coroutines are called, so that a request that stalls can be cancelled.
+Their names start with an underscore, such as `_cat_file`. That is how fsspec names its asynchronous interface.
+"""
 
 import asyncio
 import errno
@@ -18,7 +22,7 @@ T = TypeVar("T")
 Info = Mapping[str, Any]
 
 LISTING_S = 30.0  # how long a back end may answer from its cache of listings
-USUAL_FILE_BYTES = 1 << 20
+USUAL_FILE_BYTES = 1 << 20  # assumed of a file whose size is not known, to judge whether its download has stalled
 # These list a whole tree in one go, and raise if that fails.
 _FLAT_LISTINGS = {"s3", "s3a", "gs", "gcs", "hf", "abfs", "abfss", "az"}
 
@@ -29,7 +33,9 @@ class Reply(NamedTuple):
 
 
 def _drop_inherited_loop() -> None:
-    """fsspec 2025.3.0 keeps its event loop across a fork, where no thread runs it and every call hangs."""
+    """fsspec 2025.3.0 keeps its event loop across a fork, where no thread runs it and every call hangs.
+
+    It has no public way to drop the loop, so this empties the two variables that hold it."""
     thread = fsspec.asyn.iothread[0]
     if thread and not thread.is_alive():
         fsspec.asyn.loop[0] = fsspec.asyn.iothread[0] = None
@@ -40,25 +46,28 @@ os.register_at_fork(after_in_child=_drop_inherited_loop)
 
 
 class Backend:
-    """It serves the process that made it."""
+    """Only the process that made it may use it."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.fs, root = fsspec.core.url_to_fs(url, **options)
-        self.root, self.pid, self.traffic = str(root), os.getpid(), Traffic()
+        self.root = str(root)
+        self.traffic = Traffic()
         self.lists_flat = url.partition("://")[0] in _FLAT_LISTINGS
         layers = self.fs, getattr(self.fs, "fs", self.fs)  # a wrapper is async only if what it wraps is too
         self.is_async = all(isinstance(fs, fsspec.asyn.AsyncFileSystem) and fs.mirror_sync_methods for fs in layers)
         self._refreshed_at = -math.inf
 
-    def call(self, request: Request, method: str, *arguments: Any, unseen_bytes: int = 0, **options: Any) -> Any:
+    def call(self, request: Request, method: str, *arguments: Any, unstreamed_bytes: int = 0, **options: Any) -> Any:
+        """Call a method of the file system. For `unstreamed_bytes`, see `Request.wait`."""
         if self.is_async:
-            return self.wait(request, getattr(self.fs, f"_{method}")(*arguments, **options), unseen_bytes)
+            return self.wait(request, getattr(self.fs, f"_{method}")(*arguments, **options), unstreamed_bytes)
         return request.run(lambda: getattr(self.fs, method)(*arguments, **options))
 
-    def wait(self, request: Request, coroutine: Coroutine[Any, Any, T], unseen_bytes: int = 0) -> T:
-        return request.wait(asyncio.run_coroutine_threadsafe(coroutine, self.fs.loop), unseen_bytes)
+    def wait(self, request: Request, coroutine: Coroutine[Any, Any, T], unstreamed_bytes: int = 0) -> T:
+        return request.wait(asyncio.run_coroutine_threadsafe(coroutine, self.fs.loop), unstreamed_bytes)
 
     def refresh(self) -> None:
+        """Forget the listings that the file system has cached."""
         self._refreshed_at = time.monotonic()
         self.fs.invalidate_cache()
 
@@ -71,10 +80,10 @@ class Backend:
     def get(self, request: Request, path: str, span: range | None, with_info: bool) -> Reply:
         """The bytes of a file, or of a span of it. `with_info` asks for its info too, where that comes free."""
         if span is None:
-            return Reply(bytes(self.call(request, "cat_file", path, unseen_bytes=USUAL_FILE_BYTES)))
+            return Reply(bytes(self.call(request, "cat_file", path, unstreamed_bytes=USUAL_FILE_BYTES)))
         if not self.is_async and type(self.fs).cat_file is fsspec.AbstractFileSystem.cat_file:
             return Reply(request.run(lambda: self._read_exactly(path, span)))
-        data = self.call(request, "cat_file", path, start=span.start, end=span.stop, unseen_bytes=len(span))
+        data = self.call(request, "cat_file", path, start=span.start, end=span.stop, unstreamed_bytes=len(span))
         return Reply(bytes(data))
 
     def _read_exactly(self, path: str, span: range) -> bytes:
@@ -127,7 +136,7 @@ class GcsBackend(Backend):
             return super().get(request, path, span, with_info)
         size = len(span) if span else USUAL_FILE_BYTES
         headers, data = self.call(
-            request, "call", "GET", self.fs.url(path), headers=range_header(span), unseen_bytes=size
+            request, "call", "GET", self.fs.url(path), headers=range_header(span), unstreamed_bytes=size
         )
         generation = headers.get("x-goog-generation")
         return Reply(data, {"generation": generation} if generation else None)

@@ -15,7 +15,7 @@ from fsspec.implementations.http import HTTPFileSystem
 from shardwriter.storage.backend import Backend, Info, Reply, range_header
 from shardwriter.storage.request import Request
 
-MOST_COPIES = 256  # the shards of two groups of an epoch's plan
+MOST_COPIES = 256  # of whole files. An epoch reads from no more shards than this at a time.
 _VERSION_HEADERS = ("ETag", "Last-Modified")
 _NO_TIME_LIMIT = aiohttp.ClientTimeout()  # in place of aiohttp's five minutes, since the request watches for stalls
 
@@ -26,7 +26,7 @@ class HttpBackend(Backend):
         self._honours_ranges = False
         self._copies: OrderedDict[str, _Copy] = OrderedDict()
         self._downloading: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._few = threading.Semaphore(4)  # each holds a whole file in memory for a moment
+        self._download_slots = threading.Semaphore(4)  # Each download holds a whole file in memory for a moment.
 
     def info(self, request: Request, path: str) -> Info:
         try:
@@ -37,20 +37,32 @@ class HttpBackend(Backend):
 
     def get(self, request: Request, path: str, span: range | None, with_info: bool) -> Reply:
         if span and not self._honours_ranges:
-            with self._downloading[path]:
-                copy = self._copies.get(path)
-                if copy is None and not self._honours_ranges:
-                    with self._few:
-                        reply, self._honours_ranges = self._fetch(request, path, span)
-                        if self._honours_ranges:
-                            return reply
-                        copy = self._copies[path] = _Copy(reply)
-                    while len(self._copies) > MOST_COPIES:
-                        self._copies.popitem(last=False)
-            if copy:
-                return Reply(os.pread(copy.descriptor, len(span), span.start), copy.info)
+            reply = self._get_from_unproven_server(request, path, span)
+            if reply:
+                return reply
         reply, is_part = self._fetch(request, path, span)
-        return Reply(reply.data[span.start : span.stop], reply.info) if span and not is_part else reply
+        if span and not is_part:
+            return Reply(reply.data[span.start : span.stop], reply.info)
+        return reply
+
+    def _get_from_unproven_server(self, request: Request, path: str, span: range) -> Reply | None:
+        """Ask for the span, and keep a copy if the whole file comes. Other threads wait for that, and use the copy.
+
+        None if another thread has found meanwhile that the server honours ranges."""
+        with self._downloading[path]:
+            copy = self._copies.get(path)
+            if copy is None:
+                if self._honours_ranges:
+                    return None
+                with self._download_slots:
+                    reply, is_part = self._fetch(request, path, span)
+                    self._honours_ranges = is_part
+                    if is_part:
+                        return reply
+                    copy = self._copies[path] = _Copy(reply)
+                while len(self._copies) > MOST_COPIES:
+                    self._copies.popitem(last=False)
+        return Reply(os.pread(copy.descriptor, len(span), span.start), copy.info)
 
     def forget(self, path: str) -> None:
         self._copies.pop(path, None)
@@ -73,8 +85,10 @@ class HttpBackend(Backend):
             data, is_part = b"".join(chunks), response.status == 206
             info = {name: response.headers[name] for name in _VERSION_HEADERS if name in response.headers}
             total = response.headers.get("Content-Range", "").rpartition("/")[2]
-            if not is_part or total.isdigit():
-                info["size"] = int(total) if is_part else len(data)
+            if not is_part:
+                info["size"] = len(data)
+            elif total.isdigit():
+                info["size"] = int(total)
             return Reply(data, info or None), is_part
 
         request.begin()  # the wait for other downloads was no silence of the server's
@@ -82,7 +96,7 @@ class HttpBackend(Backend):
 
 
 class _Copy:
-    """A file without a name, which goes when its last reader does."""
+    """A download in a temporary file, which is closed when the last reader lets go of it."""
 
     def __init__(self, reply: Reply) -> None:
         file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -102,6 +116,7 @@ def _understood(options: Mapping[str, Any]) -> dict[str, Any]:
     if not options:
         return {}
     options = {**options, **options.get("http", {}), **options.get("https", {})}  # fsspec's way to name a back end
+    # aiohttp's public `get` takes **kwargs, so only this private method's signature lists the options of a request.
     kept = accepted(options, HTTPFileSystem.__init__, aiohttp.ClientSession._request)
     kept["client_kwargs"] = accepted(kept.get("client_kwargs") or {}, aiohttp.ClientSession.__init__)
     return kept

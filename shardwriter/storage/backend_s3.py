@@ -9,7 +9,7 @@ from typing import Any
 from shardwriter.storage.backend import Backend, Info, Reply, range_header
 from shardwriter.storage.request import Request
 from shardwriter.storage.retry import http_status
-from shardwriter.storage.signed import SignedReads
+from shardwriter.storage.signed_reads import SignedReads
 
 # Other options may route or secure requests in their own way, and are for s3fs to honour.
 _PLAIN_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url"}
@@ -33,14 +33,16 @@ class S3Backend(Backend):
         return {**head, "type": "file", "size": head["ContentLength"]}
 
     def get(self, request: Request, path: str, span: range | None, with_info: bool) -> Reply:
-        if self._signed and (reply := self._signed.read(request, path, span)):
+        reply = self._signed.read(request, path, span) if self._signed else None
+        if reply:
             return reply
         reply = self.wait(request, self._get(request, path, span))
         if self._signed:
-            self._signed.note_detour()
+            self._signed.note_fallback()
         return reply
 
     async def _get(self, request: Request, path: str, span: range | None) -> Reply:
+        # This is the coroutine of s3fs's public `call_s3`. Its `cat_file` shows neither progress nor the ETag.
         answer = await self.fs._call_s3("get_object", **self._object(path), **range_header(span))
         request.heard()
         chunks = []
@@ -55,9 +57,10 @@ class S3Backend(Backend):
     def _sign(self, request: Request, path: str, valid_s: int) -> str:
         async def sign() -> str:
             await self.fs.set_session()
-            client = await self.fs.get_s3(self._object(path)["Bucket"])
+            names = self._object(path)
+            client = await self.fs.get_s3(names["Bucket"])
             client.meta.events.register_first("choose-signer.s3.GetObject", _keep_version_4, "shardwriter-signer")
-            return str(await self.fs._url(path, valid_s))
+            return str(await client.generate_presigned_url("get_object", Params=names, ExpiresIn=valid_s))
 
         return self.wait(request, sign())
 
@@ -68,6 +71,7 @@ class S3Backend(Backend):
         self._write(partial(super().put_in_place, request, data, path), exclusive)
 
     def _write(self, put: Callable[[bool], None], exclusive: bool) -> None:
+        """`put` is told whether to make the write conditional on the name being free, which not every store can."""
         conditional = exclusive and self._has_conditional_writes
         try:
             put(conditional)
@@ -75,7 +79,8 @@ class S3Backend(Backend):
             status = http_status(error)
             if conditional and status == 412:  # s3fs knows this answer only in Amazon's wording
                 raise FileExistsError(errno.EEXIST, "the name is taken") from error
-            if not conditional or not (status == 501 or error.errno == errno.ENOSYS):
+            not_implemented = status == 501 or error.errno == errno.ENOSYS
+            if not (conditional and not_implemented):
                 raise
             self._has_conditional_writes = False
             put(False)

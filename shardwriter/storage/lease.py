@@ -12,29 +12,38 @@ import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from shardwriter.errors import NotFoundError, StorageError
 
-if TYPE_CHECKING:
-    from shardwriter.storage.store import Store
-
-BEAT_S = 3.0
-STALE_S = 15.0
+RENEW_S = 3.0
+STALE_S = 15.0  # A lease that has not been renewed for so long may be taken over.
 RELEASE_S = 3.0  # how long Ctrl-C waits for the lease to be given back
 
 _held: set[bytes] = set()  # the tokens in use in this process
 
 
+class Folder(Protocol):
+    """What a lease needs of the store that it guards."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def delete(self, name: str) -> None: ...
+
+
 class Lease:
-    def __init__(self, store: "Store", name: str, put: Callable[[bytes, bool], bool]) -> None:
+    """The file starts with the holder's token: its machine, its process id and a random part."""
+
+    def __init__(self, store: Folder, name: str, put: Callable[[bytes, bool], bool]) -> None:
         """`put(content, only_if_absent)` writes the lease, and says whether it did."""
-        self._store, self._name, self._put = store, name, put
+        self._store = store
+        self._name = name
+        self._put = put
         self._machine = _machine()
         self._token = b"%b %d %b" % (self._machine, os.getpid(), os.urandom(8).hex().encode())
         self._renewing_since: float | None = None
         self._ended = threading.Event()
-        self._beating = threading.Thread(target=self._beat, name="shardwriter-lease", daemon=True)
+        self._renewer = threading.Thread(target=self._keep_renewing, name="shardwriter-lease", daemon=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker's copy can check the lease, and nothing else."""
@@ -50,7 +59,7 @@ class Lease:
         except BaseException:
             _held.discard(self._token)
             raise
-        self._beating.start()
+        self._renewer.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -64,7 +73,7 @@ class Lease:
 
     def _release(self) -> None:
         try:
-            self._beating.join()
+            self._renewer.join()
             with suppress(StorageError):  # then it runs out
                 if self._is_ours():
                     self._store.delete(self._name)
@@ -79,17 +88,20 @@ class Lease:
             )
 
     def _take_over(self) -> None:
-        seen, until = self._read(), time.monotonic() + STALE_S
+        """Replace someone else's lease once it is released or stale. Raise if its holder renews it."""
+        seen = self._read()
+        stale_at = time.monotonic() + STALE_S
         if self._holder_is_gone(seen):
             self._put(self._token, False)
             return
-        while seen and time.monotonic() < until:
-            time.sleep(BEAT_S / 6)
-            if (now := self._read()) != seen and now:
+        while seen and time.monotonic() < stale_at:
+            time.sleep(RENEW_S / 6)
+            current = self._read()
+            if current and current != seen:
                 raise self._taken()
-            seen = now
+            seen = current
         self._put(self._token, False)
-        time.sleep(BEAT_S / 10)  # of two newcomers, the later write wins, and the other sees that
+        time.sleep(RENEW_S / 10)  # of two newcomers, the later write wins, and the other sees that
 
     def _is_ours(self) -> bool:
         return self._read().startswith(self._token)
@@ -106,25 +118,27 @@ class Lease:
         try:
             if content := self._store.read(self._name):
                 return content
-            time.sleep(BEAT_S / 6)  # on a disk it is empty for a moment while it is rewritten
+            time.sleep(RENEW_S / 6)  # on a disk it is empty for a moment while it is rewritten
             return self._store.read(self._name)
         except NotFoundError:
             return b""
 
     def _holder_is_gone(self, content: bytes) -> bool:
-        machine, process, *_ = [*content.split(), b"", b""]
-        if machine != self._machine:
+        """That can be told only of a holder on this machine."""
+        parts = content.split()
+        if len(parts) < 2 or parts[0] != self._machine or not parts[1].isdigit():
             return False
+        process = int(parts[1])
+        if process == os.getpid():  # a container that starts again gets the same id
+            return not any(content.startswith(token) for token in _held.copy())
         try:
-            if int(process) == os.getpid():  # a container that starts again gets the same id
-                return not any(content.startswith(token) for token in _held.copy())
-            os.kill(int(process), 0)
-        except (OSError, ValueError) as error:
+            os.kill(process, 0)  # Signal 0 only asks whether the process exists.
+        except OSError as error:
             return isinstance(error, ProcessLookupError)
         return False
 
-    def _beat(self) -> None:
-        while not self._ended.wait(BEAT_S):
+    def _keep_renewing(self) -> None:
+        while not self._ended.wait(RENEW_S):
             with suppress(StorageError):  # the build's next write finds out for itself
                 if self._is_ours():
                     self._renewing_since = time.time()  # the monotonic clock stops while a machine sleeps

@@ -47,10 +47,11 @@ class LocalStore(Store):
         root = self._status("")
         if not root or not stat.S_ISDIR(root.st_mode):
             return
-        folders, entered = deque([""]), set[tuple[int, int]]()
+        folders = deque([""])
+        entered: set[tuple[int, int]] = set()  # by device and inode
         while folders:
             folder = folders.popleft()
-            inner = []
+            subfolders = []
             entries = self._retry("list", folder, partial(self._enter, folder, entered))
             while entries:
                 entry = entries.pop()
@@ -66,9 +67,12 @@ class LocalStore(Store):
                 elif stat.S_ISREG(status.st_mode):
                     yield _file(name, status)
                 elif stat.S_ISDIR(status.st_mode):
-                    inner.append((name + "/", self._retry("list", name, entry.is_symlink)))
-            for name, linked in sorted(inner):
-                (folders.append if linked else folders.appendleft)(name)
+                    subfolders.append((name + "/", self._retry("list", name, entry.is_symlink)))
+            for name, is_link in sorted(subfolders):
+                if is_link:
+                    folders.append(name)
+                else:
+                    folders.appendleft(name)
 
     def _enter(self, folder: str, entered: set[tuple[int, int]]) -> list[os.DirEntry[str]]:
         """All entries at once, last first, so that a listing that fails midway can start again."""
@@ -94,18 +98,24 @@ class LocalStore(Store):
 
     def check_unchanged(self, *files: File) -> None:
         for file in files:
-            if file.version or file.size:
-                if (status := self._status(file.name)) is None:
-                    raise self._changed(file.name, "has been deleted")
-                self._compare(file.name, file, status)
+            if not file.can_be_compared:
+                continue
+            status = self._status(file.name)
+            if status is None:
+                raise self._changed(file.name, "has been deleted")
+            self._compare(file.name, file, status)
 
     def _compare(self, name: str, listed: File, status: os.stat_result) -> None:
-        # Another machine may hold a copy, whose ctime is its own. Inode numbers do not last on FAT, SMB or FUSE.
-        here = self._listed_on == _MACHINE
+        """Raise ChangedError unless the file is as it was listed.
+
+        Inode numbers are not compared, because they do not last on FAT, SMB or FUSE."""
+        listed_here = self._listed_on == _MACHINE
         same = status.st_size == listed.size and listed.version in (0, status.st_mtime_ns & _64_BITS)
-        if same and (not here or listed.ctime in (0, status.st_ctime_ns & _64_BITS)):
+        if same and listed_here:  # Another machine may hold a copy, whose ctime is its own.
+            same = listed.ctime in (0, status.st_ctime_ns & _64_BITS)
+        if same:
             return
-        if here:
+        if listed_here:
             raise self._changed(name)
         raise ChangedError(
             f"{self._changed(name)}. If {_MACHINE} has a copy of its own, that needs the size and "
@@ -161,7 +171,10 @@ class LocalStore(Store):
 
     def _read_from(self, descriptor: int, name: str, offset: int, size: int) -> bytes:
         data = os.pread(descriptor, size, offset)
-        while 0 < len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        while 0 < len(data) < size:  # A network file system may give less than there is.
+            more = os.pread(descriptor, size - len(data), offset + len(data))
+            if not more:
+                break
             data += more
         if listed := self._pin(name):  # afterwards, so that a write during the read shows too
             self._compare(name, listed, os.fstat(descriptor))
@@ -276,6 +289,7 @@ class LocalStore(Store):
 
 
 def _move_without_replacing(source: str, target: str) -> None:
+    """Making a hard link fails if the name is taken, in one step. Without hard links, a check must do."""
     try:
         os.link(source, target)
     except OSError as error:

@@ -9,7 +9,10 @@ from typing import Any
 
 class RangeFile(io.RawIOBase):
     def __init__(self, read_range: Callable[[int, int], bytes], size: int, close: Callable[[], None] | None = None):
-        self._read_range, self._size, self._close = read_range, size, close
+        """`read_range` takes an offset and a size."""
+        self._read_range = read_range
+        self._size = size
+        self._close = close
         self._position = 0
 
     def readable(self) -> bool:
@@ -22,7 +25,11 @@ class RangeFile(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._size
+        self._position = max(0, offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -31,7 +38,10 @@ class RangeFile(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._next(self._size), b""))
+        parts = []
+        while part := self._next(self._size):
+            parts.append(part)
+        return b"".join(parts)
 
     def _next(self, most: int) -> bytes:
         size = min(most, self._size - self._position)

@@ -15,13 +15,14 @@ from urllib.parse import unquote
 import xxhash
 
 from shardwriter.errors import AccessError, NotFoundError, OptionError, StorageError, install_line, one_line
+from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage.backend import Backend, GcsBackend, Info, Reply
 from shardwriter.storage.blocks import Blocks
 from shardwriter.storage.range_file import RangeFile
 from shardwriter.storage.request import Request
 from shardwriter.storage.retry import http_status, storage_error
-from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, redact
+from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, protocol_of, redact
 
 T = TypeVar("T")
 
@@ -43,8 +44,10 @@ _STAMP_KEYS = (
     "modificationTime",  # WebHDFS
     "sha",  # GitHub
 )
-PATIENCE_S = 5.0  # for how long a store may be silent before a request is made again
+SILENCE_S = 5.0  # for how long a store may be silent before a request is made again
 _COMPARED_BYTES = 8 << 20
+_STAMP_OF_UNKNOWN = "None-"  # what `_file` makes of no size and no tag. Ledgers hold it, so it cannot change.
+_CHECKING_THREADS = 16
 
 
 class _Connection:
@@ -59,7 +62,10 @@ class _Connection:
         return _Connection, (self._url, self._options)
 
     def backend(self) -> Backend:
-        return self._backends.get(os.getpid()) or self._backends.setdefault(os.getpid(), self._connect())
+        process = os.getpid()
+        if process not in self._backends:
+            self._backends.setdefault(process, self._connect())  # Of two threads that connect, the first wins.
+        return self._backends[process]
 
     def _connect(self) -> Backend:
         extra = _EXTRAS.get(self._url.partition("://")[0])
@@ -72,7 +78,9 @@ class _Connection:
                 from shardwriter.storage.backend_http import HttpBackend
 
                 return HttpBackend(self._url, self._options)
-            return (GcsBackend if extra == "gcs" else Backend)(self._url, self._options)
+            if extra == "gcs":
+                return GcsBackend(self._url, self._options)
+            return Backend(self._url, self._options)
         except ImportError as error:
             advice = install_line(extra) if extra else error
             raise StorageError(f"{redact(self._url)} needs a back end: {advice}") from error
@@ -90,12 +98,13 @@ class RemoteStore(Store):
         self._connection = _Connection(url, options)
         self._blocks: Blocks | None = None
         self._sizes: dict[str, int] = {}  # of the files that are read in blocks
-        self._protocol = url.partition("://")[0].rpartition("::")[2]
+        self._protocol = protocol_of(url)
         self._http = self._protocol in ("http", "https")
-        root = self._backend.root
-        # A signed URL's query goes after every name.
-        self.root, mark, query = root.partition("?") if self._http else (root, "", "")
-        self._query = mark + query
+        self.root = self._backend.root
+        self._query = ""  # A signed URL's query goes after every name.
+        if self._http:
+            self.root, mark, query = self.root.partition("?")
+            self._query = mark + query
 
     @property
     def _backend(self) -> Backend:
@@ -110,13 +119,16 @@ class RemoteStore(Store):
         return super()._path(name) + self._query
 
     def _ask(self, verb: str, name: str, action: Callable[[Request], T], may_be_silent: bool = False) -> T:
-        """Uploads and long listings show nothing until they end, and have only the back end's time-outs."""
+        """Make a request, and again if it fails or stalls.
+
+        `may_be_silent` is for uploads and long listings. They show nothing until they end, so only the back end's own
+        time-outs apply to them."""
         stalls = 0
 
         def attempt() -> T:
             nonlocal stalls
             try:
-                silence_s = None if may_be_silent else PATIENCE_S
+                silence_s = None if may_be_silent else SILENCE_S
                 return action(Request(self._backend.traffic, self._patience, silence_s, stalls))
             except TimeoutError:
                 stalls += 1
@@ -140,7 +152,8 @@ class RemoteStore(Store):
     def walk(self, skip: Callable[[str], bool] = lambda name: False) -> Iterator[File]:
         self._backend.refresh()
         prefix = self.root.strip("/") + "/" if self.root.strip("/") else ""
-        folders, seen = [""], set[str]()
+        folders = [""]
+        seen: set[str] = set()
         while folders:
             folder = folders.pop()
             entries = self._list(folder)
@@ -156,7 +169,8 @@ class RemoteStore(Store):
                     continue
                 if info["type"] == "directory":
                     # A web page may also link to itself, to the folder above, or twice to one below.
-                    if not self._backend.lists_flat and parts[-1] != "." and ".." not in parts and name not in seen:
+                    is_new = parts[-1] != "." and ".." not in parts and name not in seen
+                    if is_new and not self._backend.lists_flat:
                         folders.append(name)
                         seen.add(name)
                 elif path.endswith("/"):  # consoles mark an empty folder with such an object
@@ -164,7 +178,7 @@ class RemoteStore(Store):
                 elif info["type"] == "file" and info["size"] is not None:
                     yield _file(shown, info)
                 else:  # a link, or an entry of a web page, which lists no sizes
-                    yield self.stat(shown) or File(shown, 0, "None-")
+                    yield self.stat(shown) or File(shown, 0, _STAMP_OF_UNKNOWN)
 
     def _list(self, folder: str) -> list[Info]:
         """A folder's entries, or all below it where that is one listing. fsspec's general `find` is not used,
@@ -186,18 +200,21 @@ class RemoteStore(Store):
 
     def check_unchanged(self, *files: File) -> None:
         self._backend.refresh()
-        known = [file for file in files if file.version or file.size]
-        for _ in map_on_threads(lambda file: self._check(file.name, file), known, 16 if self._backend.is_async else 1):
+        known = [file for file in files if file.can_be_compared]
+        threads = _CHECKING_THREADS if self._backend.is_async else 1
+        for _ in map_on_threads(lambda file: self._check(file.name, file), known, threads):
             pass
 
     def _check(self, name: str, listed: File) -> None:
         now = self.stat(name)
         if now is None:
             raise self._changed(name, "has been deleted")
-        if now.size != listed.size or (listed.version not in (0, now.version) and not self._lists_as(name, listed)):
+        if now.size != listed.size:
+            raise self._changed(name)
+        if listed.version not in (0, now.version) and not self._is_listed_as_before(name, listed):
             raise self._changed(name)
 
-    def _lists_as(self, name: str, listed: File) -> bool:
+    def _is_listed_as_before(self, name: str, listed: File) -> bool:
         """A back end may word a file's version in one way in a listing, and in another when asked for that file."""
         if self._backend.lists_flat or self._http:
             return False
@@ -232,7 +249,8 @@ class RemoteStore(Store):
                 raise
             if listed := self._pin(name):
                 self._check(name, listed)
-            if (file := self.stat(name)) and file.size <= offset:
+            file = self.stat(name)
+            if file and file.size <= offset:
                 return b""
             raise
 
@@ -248,19 +266,22 @@ class RemoteStore(Store):
         return self._ask("read", name, get)
 
     def _check_reply(self, name: str, listed: File, reply: Reply, span: range | None) -> None:
-        """An answer that names its file's version is as good as If-Match, and holds on servers that ignore that."""
+        """Raise ChangedError unless the reply comes from the file as it was listed.
+
+        Most replies name their file's version. Comparing that costs no request, and unlike If-Match it also works on
+        servers that ignore conditions."""
         info = reply.info or {}
         if listed.size and info.get("size", listed.size) != listed.size:
             raise self._changed(name)
         if not info or listed.version not in (0, _version(info)):
             if "ETag" in info or "generation" in info:
                 raise self._changed(name)
-            self._check(name, listed)
-        expected = len(range(listed.size)[span.start : span.stop]) if span else listed.size
+            self._check(name, listed)  # The reply has no version, or a time that may only be worded differently.
+        expected = min(span.stop, listed.size) - span.start if span else listed.size
         if len(reply.data) < expected:
             self._backend.refresh()
             self._check(name, listed)
-            raise ConnectionError(f"got {len(reply.data):,} bytes of {expected:,}")
+            raise ConnectionError(f"got {len(reply.data):,} of {counted(expected, 'byte')}")
 
     def forget(self, name: str) -> None:
         if self._blocks:
@@ -268,7 +289,8 @@ class RemoteStore(Store):
         self._backend.forget(self._path(name))
 
     def open(self, name: str, buffer: int = 8 << 20) -> IO[bytes]:
-        if (file := self._pin(name) or self.stat(name)) is None:
+        file = self._pin(name) or self.stat(name)
+        if file is None:
             raise NotFoundError(f"cannot read {self.describe(name)}: not found")
         return io.BufferedReader(RangeFile(partial(self.read_range, name), file.size), buffer)
 
@@ -310,13 +332,17 @@ class RemoteStore(Store):
             return False
         try:
             self._ask("write", name, upload, may_be_silent=True)
-        except StorageError as error:
-            if isinstance(error, AccessError) or (file := self.stat(name)) is None:
+        except AccessError:
+            raise
+        except StorageError:
+            file = self.stat(name)
+            if file is None:
                 raise
-            return self._holds(file, content)  # it does if an earlier try worked, and only its reply was lost
+            # The file is ours if an earlier try worked, and only its reply was lost.
+            return self._has_content(file, content)
         return True
 
-    def _holds(self, file: File, content: IO[bytes]) -> bool:
+    def _has_content(self, file: File, content: IO[bytes]) -> bool:
         if file.size != content.seek(0, os.SEEK_END):
             return False
         content.seek(0)
@@ -370,8 +396,10 @@ def _tag(info: Info) -> object:
 def _version(info: Info) -> int:
     """Listings and answers differ in whether they quote an ETag, or call it weak, and in how they give a time."""
     value = info.get("generation") or _tag(info)
-    tag = str(value.timestamp() if isinstance(value, datetime) else value).removeprefix("W/").strip('"')
-    return xxhash.xxh3_64_intdigest(tag.encode(errors="replace")) or 1
+    if isinstance(value, datetime):
+        value = value.timestamp()
+    tag = str(value).removeprefix("W/").strip('"')
+    return xxhash.xxh3_64_intdigest(tag.encode(errors="replace")) or 1  # 0 would mean that it is unknown
 
 
 def _file(name: str, info: Info) -> File:

@@ -1,4 +1,12 @@
-"""What the rest of the project may ask of a folder."""
+"""What the rest of the project may ask of a folder.
+
+A `Store` is cheap to copy and can be pickled. Its variants are copies that differ in one respect: `below` and `above`
+are other folders, `pinned` insists that files are still as they were listed, `patient` waits out an outage, and
+`for_scanning` reads ahead.
+
+A file is written in two steps, so that no reader sees a part of it: `stage` gives a scratch file, and `publish` gives
+that its name. A writer holds `lock` meanwhile.
+"""
 
 import copy
 import os
@@ -27,6 +35,11 @@ class File(NamedTuple):
     version: int = 0  # 64 bits of the modification time or ETag
     ctime: int = 0  # local only: unlike the modification time, no program can set it back
 
+    @property
+    def can_be_compared(self) -> bool:
+        """False for what was listed with neither a size nor a version, such as a broken link."""
+        return bool(self.version or self.size)
+
 
 def staged_name(name: str) -> str:
     return f"{name}.{os.urandom(4).hex()}.unfinished"
@@ -34,7 +47,15 @@ def staged_name(name: str) -> str:
 
 def redact(url: str) -> str:
     """A URL without its password and query, which may hold a signature."""
-    return re.sub(r"\?.*", "", re.sub(r"://[^/]*@", "://", url)) if "://" in url else url
+    if "://" not in url:
+        return url
+    without_password = re.sub(r"://[^/]*@", "://", url)
+    return re.sub(r"\?.*", "", without_password)
+
+
+def protocol_of(url: str) -> str:
+    """That of the store itself, behind any of fsspec's wrappers: "s3" for `simplecache::s3://bucket`."""
+    return url.partition("://")[0].rpartition("::")[2]
 
 
 class Store(ABC):
@@ -53,10 +74,10 @@ class Store(ABC):
         self._lease: Lease | None = None
 
     def __copy__(self) -> Self:
-        """Several times faster than `copy`'s own way, and there is one for every remote file that a build reads."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        """Several times faster than `copy`'s own way. A build makes a copy for every remote file that it reads."""
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
 
     def __str__(self) -> str:
         return self.url
@@ -70,6 +91,7 @@ class Store(ABC):
         return self.above(self.root.rstrip("/").rpartition("/")[0])
 
     def describe(self, name: str) -> str:
+        """A file's path or URL for a message, without any secret."""
         return f"{self.url.rstrip('/')}/{name}" if name else self.url
 
     def _path(self, name: str) -> str:
@@ -99,7 +121,7 @@ class Store(ABC):
         """A copy whose reads of these files, as `walk` or `stat` gave them, raise ChangedError once they are
         replaced, rewritten or deleted. Making it asks nothing of the store, and it can be pickled."""
         pinned = copy.copy(self)
-        known = {self._path(file.name): file for file in files if file.version or file.size}
+        known = {self._path(file.name): file for file in files if file.can_be_compared}
         pinned._pins = {**self._pins, **known}
         return pinned
 
@@ -125,7 +147,13 @@ class Store(ABC):
         outer = copy.copy(self)
         rest = self.root[len(root) :]
         outer.root = root or "/"
-        outer.url = self.url.removesuffix(rest) if self.url.endswith(rest) else "." if self.url == rest[1:] else root
+        # `url` is as the user wrote it, which may be a relative path.
+        if self.url.endswith(rest):
+            outer.url = self.url.removesuffix(rest)
+        elif self.url == rest[1:]:  # a bare name, in the working directory
+            outer.url = "."
+        else:
+            outer.url = root
         return outer
 
     def for_scanning(self) -> Self:
@@ -144,8 +172,9 @@ class Store(ABC):
     def read(self, name: str) -> bytes: ...
 
     def read_listed(self, name: str, size: int, version: int) -> bytes:
-        """All of a file, which must still have this size and version. It is read in one piece, so those say
-        all that a ledger will, and its ctime does not matter."""
+        """All of a file, which must still have this size and version.
+
+        Its ctime is not compared. That guards against a change between two reads, and this is a single read."""
         return self.pinned(File(name, size, "", version)).read(name)
 
     @abstractmethod
@@ -206,10 +235,11 @@ class Store(ABC):
         self.write_with(name, lambda file: file.write(data), exclusive)
 
     def write_in_place(self, name: str, data: bytes) -> None:
-        """For a new file of many, where a later one says that all are whole. A kill may leave a part of it."""
+        """Faster than `write`, but a kill may leave a part of the file. Use it where a later file marks the end."""
         self.write(name, data)
 
     def write_with(self, name: str, fill: Callable[[IO[bytes]], object], exclusive: bool = False) -> None:
+        """Like `write`, with the bytes that `fill` writes to the file that it is given."""
         staged = self.stage(name)
         try:
             fill(staged)

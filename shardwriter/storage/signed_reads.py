@@ -27,19 +27,24 @@ VALID_S = 900
 CONNECT_S = 5.0
 MOST_URLS = 4096
 # After so many reads in a row that only s3fs could make, it makes all of them for a while.
-MOST_DETOURS, REST_S = 200, 30.0
+MOST_FALLBACKS = 200
+PAUSE_S = 30.0
 
 
 class SignedReads:
     def __init__(self, sign: Callable[[Request, str, int], str]) -> None:
-        self._sign, self._signing = sign, threading.Lock()
-        self._urls: dict[str, tuple[SplitResult, float]] = {}
+        """`sign` gives the URL of a path, valid for so many seconds."""
+        self._sign = sign
+        self._signing = threading.Lock()
+        self._urls: dict[str, tuple[SplitResult, float]] = {}  # by path, each with the time to sign it again
         self._idle: list[_Connection] = []
-        self._detours, self._resting_until = 0, 0.0
-        self._proxied: bool | None = None
+        self._fallbacks = 0
+        self._paused_until = 0.0
+        self._proxied: bool | None = None  # known once the first URL is
 
     def read(self, request: Request, path: str, span: range | None) -> Reply | None:
-        if self._proxied or time.monotonic() < self._resting_until:
+        """None if the read is left to s3fs."""
+        if self._proxied or time.monotonic() < self._paused_until:
             return None
         try:
             url = self._url(request, path)
@@ -51,7 +56,7 @@ class SignedReads:
             if reply := connection.get(request, url, span):
                 if connection.reusable:
                     self._idle.append(connection)
-                self._detours = 0
+                self._fallbacks = 0
                 return reply
         except (CancelledError, TimeoutError):
             raise
@@ -60,12 +65,13 @@ class SignedReads:
         self._urls.pop(path, None)
         return None
 
-    def note_detour(self) -> None:
+    def note_fallback(self) -> None:
         """s3fs has read what this could not. An outage, in which both fail, does not count."""
-        if time.monotonic() >= self._resting_until:
-            self._detours += 1
-            if self._detours >= MOST_DETOURS:
-                self._detours, self._resting_until = 0, time.monotonic() + REST_S
+        if time.monotonic() >= self._paused_until:
+            self._fallbacks += 1
+            if self._fallbacks >= MOST_FALLBACKS:
+                self._fallbacks = 0
+                self._paused_until = time.monotonic() + PAUSE_S
 
     def _url(self, request: Request, path: str) -> SplitResult:
         with self._signing:
@@ -85,7 +91,7 @@ class SignedReads:
 
 
 class _Connection:
-    """`HTTPConnection` would wait for an answer out of a request's reach, so this sends its one line itself."""
+    """A bare HTTP client. `HTTPConnection` would block while it waits, where a request could not be cancelled."""
 
     def __init__(self, url: SplitResult) -> None:
         secure = url.scheme == "https"
@@ -101,7 +107,7 @@ class _Connection:
         host = url.netloc.removesuffix(":443" if url.scheme == "https" else ":80")
         headers = "".join(f"{name}: {value}\r\n" for name, value in {"Host": host, **range_header(span)}.items())
         self._socket.sendall(f"GET {url.path}?{url.query} HTTP/1.1\r\n{headers}\r\n".encode())
-        with http.client.HTTPResponse(cast(socket.socket, _Watched(self._socket, request))) as response:
+        with http.client.HTTPResponse(cast(socket.socket, _WatchedSocket(self._socket, request))) as response:
             response.begin()
             if response.status != (206 if span else 200):
                 return None
@@ -110,7 +116,7 @@ class _Connection:
             return Reply(response.read(), {"ETag": tag} if tag else None)
 
 
-class _Watched(io.RawIOBase):
+class _WatchedSocket(io.RawIOBase):
     """A socket's incoming bytes. Between short waits for them, the request may give up."""
 
     def __init__(self, connected: socket.socket, request: Request) -> None:
