@@ -46,4 +46,4 @@ def split_captions(text: str, per: str) -> list[str]:
     lines = lines_of(text.strip())
     if per == "file" or (per == "auto" and "" in lines):
         lines = ["\n".join(lines)]
-    return list(filter(None, lines))
+    return [line for line in lines if line]

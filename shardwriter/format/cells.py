@@ -16,27 +16,38 @@ from shardwriter.format.json_values import parse_json
 
 
 def captions(*values: Any) -> list[str]:
+    """The distinct captions in these values, each of which is one caption or a list of them. Raises Rejected."""
     found: list[str] = []
     for value in values:
         for caption in value if isinstance(value, list | tuple | np.ndarray) else [value]:
             if caption is None or caption != caption:  # pandas marks a missing value with NaN
                 continue
-            if not isinstance(caption, str) or (not caption.isascii() and re.search("[\ud800-\udfff]", caption)):
+            if not isinstance(caption, str) or _has_lone_surrogates(caption):
                 raise Rejected("bad record", f"the caption {caption!r:.100} is not text")
             if caption.strip():
                 found.append(caption.strip())
     return list(dict.fromkeys(found))
 
 
+def _has_lone_surrogates(text: str) -> bool:
+    """UTF-8 cannot hold those."""
+    return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
+
+
 def label(value: Any) -> int | str | None:
-    value = value.item() if getattr(value, "ndim", None) == 0 else value
-    if value is None or isinstance(value, str):
-        return unicodedata.normalize("NFC", (value or "").strip()) or None
+    """A class's number or name. None for a missing one, which may be written as "", NaN or -1. Raises Rejected."""
+    if getattr(value, "ndim", None) == 0:  # a scalar of numpy's or torch's
+        value = value.item()
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value.strip()) or None
     if isinstance(value, numbers.Real):
-        if value != value or value == -1:
+        number: Any = value  # mypy knows too few of a Real's operators
+        if number != number or number == -1:
             return None
-        if not value < 0 and value < 2**63 and value % 1 == 0:
-            return int(value)  # type: ignore[call-overload,no-any-return]
+        if 0 <= number < 2**63 and number % 1 == 0:
+            return int(number)
     raise Rejected("bad record", f"the label {value!r:.100} is neither a whole number from 0 up nor a class name")
 
 

@@ -13,10 +13,12 @@ LABEL = ("label", "labels", "class", "finelabel", "cls", "category")
 
 
 def plain(name: str) -> str:
+    """The spelling in which names are compared: "File Name" is "filename"."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def pick(columns: Collection[str], usual: Sequence[str], given: str | None, flag: str, table: str) -> str | None:
+    """The column that the user has `given` with `flag`, or else the best of the `usual` ones, or None."""
     if given == "none":
         return None
     if given is not None:
@@ -27,7 +29,11 @@ def pick(columns: Collection[str], usual: Sequence[str], given: str | None, flag
             )
         return matches[0]
     matches = sorted((name for name in columns if plain(name) in usual), key=lambda name: usual.index(plain(name)))
-    ranks = [usual.index(plain(name)) for name in matches]
-    if len(matches) > 1 and (ranks[0] == ranks[1] or (usual is CAPTION and ranks[0] > 1)):
+    if len(matches) > 1 and _is_in_doubt(plain(matches[0]), plain(matches[1]), usual):
         raise OptionError(f"{table} has the columns {' and '.join(matches)}: choose one with {flag}")
     return matches[0] if matches else None
+
+
+def _is_in_doubt(best: str, second: str, usual: Sequence[str]) -> bool:
+    """Of "text" and "prompt", either may be the caption. Only a column that is called so is a clear choice."""
+    return best == second or (usual is CAPTION and best not in ("caption", "captions"))

@@ -23,7 +23,7 @@ class StoredDataset:
         cls, location: Location, options: Mapping[str, Any] | None = None, index: Location | None = None
     ) -> "StoredDataset":
         shards = open_store(location, options)
-        return cls.at(shards, None if index is None else open_store(index, options if "://" in str(index) else None))
+        return cls.at(shards, None if index is None else open_store(index, options))
 
     @classmethod
     def at(cls, shards: Store, indexes: Store | None = None) -> "StoredDataset":
@@ -44,10 +44,8 @@ class StoredDataset:
             updated = Manifest.read(self.indexes).table != self.manifest.table
         except ShardwriterError:
             updated = False
-        if not updated and ".index: " in str(error):
+        if updated:
+            return DatasetError(f"{self.shards} was updated while it was being read: open it again ({error})")
+        if ".index: " in str(error):
             return NotFoundError(f"{error}; `shardwriter index` rebuilds it")
-        return (
-            DatasetError(f"{self.shards} was updated while it was being read: open it again ({error})")
-            if updated
-            else error
-        )
+        return error

@@ -1,7 +1,7 @@
 """What a sample of other people's WebDataset shards means: its captions, label, metadata and original size.
 
 `build`, `index`, the loader and the commands all ask here, so they agree. Members go by their usual
-suffixes. `sources/shards.py` gives those suffixes to members that have other ones.
+suffixes. `sources/kinds/shard_samples.py` gives those suffixes to members that have other ones.
 """
 
 import json
@@ -86,8 +86,11 @@ def describe_record(record: dict[str, Any], reading: Reading, captions: list[str
 
 def parse_record(data: bytes, name: str, encoding: str | None = None) -> dict[str, Any]:
     """In a shard, JSON is UTF-8 whatever the captions are."""
+    if not data:
+        return {}
     try:
-        parsed = parse_json(decode_text(data, name, encoding) if encoding else data.decode("utf-8-sig")) if data else {}
+        text = decode_text(data, name, encoding) if encoding else data.decode("utf-8-sig")
+        parsed = parse_json(text)
     except ValueError as error:
         raise Rejected("bad record", f"{name} is not JSON: {error}") from error
     return parsed if isinstance(parsed, dict) else {"json": parsed}
@@ -129,12 +132,9 @@ def _is_place(key: object) -> bool:
 def original_size(record: Mapping[str, Any]) -> tuple[int, int] | None:
     """img2dataset records the size from before it resized. A table with gaps holds it as floats."""
     width, height = record.get("original_width"), record.get("original_height")
-    if (
-        isinstance(width, int | float)
-        and isinstance(height, int | float)
-        and 1 <= width < 2**31
-        and 1 <= height < 2**31
-    ):
+    if not isinstance(width, int | float) or not isinstance(height, int | float):
+        return None
+    if 1 <= width < 2**31 and 1 <= height < 2**31:
         return int(width), int(height)
     return None
 
@@ -146,13 +146,13 @@ def gunzipped(data: bytes, name: str, limit: int = MAX_FILE_BYTES) -> bytes:
     try:
         with igzip.IGzipFile(fileobj=BytesIO(data)) as file:
             parts, size = [], 0
-            while size <= limit and (part := file.read(1 << 20)):
+            while part := file.read(1 << 20):
                 parts.append(part)
                 size += len(part)
+                if size > limit:
+                    raise Rejected("too large", f"{name} unpacks to more than {limit:,} bytes")
     except READ_ERRORS as error:
         raise Rejected("truncated or damaged", f"{name} does not unpack: {error}") from error
-    if size > limit:
-        raise Rejected("too large", f"{name} unpacks to more than {limit:,} bytes")
     return b"".join(parts)
 
 
@@ -179,7 +179,8 @@ class Indexed:
     def first_caption(self, members: Mapping[str, bytes]) -> str:
         """This parses the JSON only where there is no text."""
         captions = [] if self._one_caption else _member_captions(members, self._reading)
-        return (captions or self.captions(members) or [""])[0]
+        captions = captions or self.captions(members)
+        return captions[0] if captions else ""
 
     def record(self, members: Mapping[str, bytes]) -> dict[str, Any]:
         return parse_record(members.get("json", b""), "its json member")
@@ -190,11 +191,15 @@ def _member_captions(members: Mapping[str, bytes], reading: Reading) -> list[str
         record = parse_record(data, "its caption")
         return cells.captions(record["json"]) if "json" in record else _usual_captions(record)[0]
     captions = []
-    for suffix in CAPTION_MEMBERS if reading.caption_column is None else ("txt",):
+    suffixes = CAPTION_MEMBERS if reading.caption_column is None else ("txt",)
+    for suffix in suffixes:
         if data := members.get(suffix):
             text = decode_text(data, "its caption", reading.caption_encoding)
             # By WebDataset's convention a member is one caption, and alt text often has line breaks.
-            captions += split_captions(text, "line") if reading.caption_per == "line" else [text.replace("\r\n", "\n")]
+            if reading.caption_per == "line":
+                captions += split_captions(text, "line")
+            else:
+                captions.append(text.replace("\r\n", "\n"))
     return cells.captions(captions)
 
 

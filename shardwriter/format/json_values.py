@@ -42,7 +42,8 @@ def parse_json_at(text: str, start: int) -> tuple[Any, int]:
         raise
     except ValueError:  # Python refuses to convert thousands of digits
         raise json.JSONDecodeError("a number has too many digits", text, start) from None
-    if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and _is_too_deep(value):
+    brackets = text.count("[", start, end) + text.count("{", start, end)  # Counting them spares most values the walk.
+    if brackets > MAX_DEPTH and _is_too_deep(value):
         raise json.JSONDecodeError(too_deep, text, start)
     return value, end
 
@@ -65,7 +66,8 @@ def key_of(record: Mapping[str, Any], column: str) -> str | None:
 
 def lookup(record: Any, column: str) -> Any:
     """The value of a key, or of a JMESPath such as `conversations[1].value`. None if there is none."""
-    if isinstance(record, Mapping) and (key := key_of(record, column)) is not None:
+    key = key_of(record, column) if isinstance(record, Mapping) else None
+    if key is not None:
         return record[key]
     path = compile_path(column)
     if path is None:

@@ -76,11 +76,13 @@ class Manifest:
             raise DamagedError(f"{where} is damaged: {error}") from error
         if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
             raise DatasetError(f"{where} was not written by shardwriter")
-        if (version := content.pop("version", None)) != VERSION:
+        version = content.pop("version", None)
+        if version != VERSION:
             raise DatasetError(
                 f"{store} has format version {version} and this release reads version {VERSION}: upgrade shardwriter"
             )
-        if content.pop("checksum", None) != fingerprint(content):
+        stored_checksum = content.pop("checksum", None)
+        if stored_checksum != fingerprint(content):
             raise DamagedError(f"{where} is damaged or was edited: its checksum does not match")
         return cls(**content)
 
@@ -103,5 +105,7 @@ def find_manifest(shards: Store, indexes: Store | None = None) -> tuple[Store, M
 
 def meaning_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """The part of an encoder's identity that must agree for its outputs to be used together."""
-    ignored = ("precision", "fields", "reads", "spatial", *["model"] * ("weights" in identity))
+    ignored = ["precision", "fields", "reads", "spatial"]
+    if "weights" in identity:  # The same weights may go by another name.
+        ignored.append("model")
     return {key: value for key, value in identity.items() if key not in ignored}

@@ -4,7 +4,6 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
-from itertools import groupby
 
 MANIFEST = "manifest.json"
 SIZES = "sizes.json"
@@ -59,6 +58,15 @@ def is_replaceable(name: str) -> bool:
 
 def brace_pattern(numbers: Sequence[int], prefix: str = "shard-", digits: int = 6, suffix: str = ".tar") -> str:
     """Names exactly these shards, in the shell notation that webdataset and open_clip expand."""
-    runs = [[f"{n:0{digits}d}" for _, n in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
-    parts = [run[0] if len(run) == 1 else f"{{{run[0]}..{run[-1]}}}" for run in runs]
-    return prefix + (parts[0] if len(parts) == 1 else f"{{{','.join(parts)}}}") + suffix
+    runs: list[list[int]] = []  # the first and last of each run of consecutive numbers
+    for number in numbers:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    parts = []
+    for first, last in runs:
+        low, high = str(first).zfill(digits), str(last).zfill(digits)
+        parts.append(low if first == last else "{" + low + ".." + high + "}")
+    choice = parts[0] if len(parts) == 1 else "{" + ",".join(parts) + "}"
+    return prefix + choice + suffix

@@ -34,8 +34,11 @@ def from_npy(data: bytes) -> np.ndarray:
 
 def read_header(data: bytes) -> Header:
     """Raises Rejected unless `data` holds a whole array. Other people's shards may have anything."""
-    start = 10 if data[6:7] == b"\1" else 12
-    header = _parse_header(data[: start + int.from_bytes(data[8:start], "little")])
+    # After the signature and two bytes of version comes the header's length: two bytes in version 1, and four since.
+    is_version_1 = data.startswith(b"\1", len(npy_format.MAGIC_PREFIX))
+    text_start = npy_format.MAGIC_LEN + (2 if is_version_1 else 4)
+    text_length = int.from_bytes(data[npy_format.MAGIC_LEN : text_start], "little")
+    header = _parse_header(data[: text_start + text_length])
     if len(data) < header.size:
         raise Rejected("bad array", f"it has {len(data):,} bytes, too few for {header.dtype} of shape {header.shape}")
     return header

@@ -28,13 +28,20 @@ def _unpack_array(item: dict[str, Any]) -> Any:
     return np.frombuffer(item["bytes"], dtype).reshape(item["shape"])
 
 
+def _struct_code(column: np.dtype) -> str:
+    if column.kind == "S":
+        return f"{column.itemsize}s"
+    return {"<i4": "i", "<i8": "q", "<u4": "I", "<u8": "Q", "<f8": "d"}[column.str]
+
+
 class RowBuffer:
     """Collects rows of a structured array, without keeping a tuple for each."""
 
     def __init__(self, dtype: np.dtype) -> None:
-        self._dtype, self._bytes = dtype, bytearray()
-        codes = {"<i4": "i", "<i8": "q", "<u4": "I", "<u8": "Q", "<f8": "d"}
-        self._pack = struct.Struct("<" + "".join(codes.get(kind) or f"{kind[2:]}s" for _, kind, *_ in dtype.descr)).pack
+        self._dtype = dtype
+        self._bytes = bytearray()
+        codes = [_struct_code(dtype[name]) for name in dtype.names or ()]
+        self._pack = struct.Struct("<" + "".join(codes)).pack
 
     def __len__(self) -> int:
         return len(self._bytes) // self._dtype.itemsize

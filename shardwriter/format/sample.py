@@ -20,6 +20,8 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan
 
 
 class Facts(NamedTuple):
+    """The numbers about a sample that both its json member and its row of the index hold."""
+
     width: int
     height: int
     original_width: int  # upright, before any resizing
@@ -41,15 +43,11 @@ class Sample:
     columns: Mapping[str, float | int]  # the metadata that the index repeats, for filters
 
 
-def json_type(value: Any) -> str | None:
-    return _JSON_TYPES.get(type(value))
-
-
 def add_types(types: dict[str, str], metadata: Mapping[str, Any]) -> None:
     """A key's first value that is a number, a string or a boolean gives it its type."""
     for key, value in metadata.items():
-        if key not in types and (kind := json_type(value)):
-            types[key] = kind
+        if key not in types and type(value) in _JSON_TYPES:
+            types[key] = _JSON_TYPES[type(value)]
 
 
 def string_code(text: str) -> int:
@@ -78,11 +76,15 @@ def _as_float(number: float) -> float:
 
 def even_keys(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """The keys that all of these samples have with one type, and that type's name in Python."""
+    if not samples:
+        return {}
     even = {}
-    for key in sorted(samples[0]) if samples else ():
+    for key in sorted(samples[0]):
         kinds = {type(metadata.get(key)) for metadata in samples}
-        if kinds <= _JSON_TYPES.keys() and (len(kinds) == 1 or kinds == {int, float}):
-            even[key] = "float" if float in kinds else kinds.pop().__name__
+        if kinds == {int, float}:
+            even[key] = "float"
+        elif len(kinds) == 1 and kinds <= _JSON_TYPES.keys():
+            even[key] = kinds.pop().__name__
     return even
 
 
@@ -94,7 +96,8 @@ def text_members(
     Arrow-based readers take the JSON's types from the first samples and fail on any that differ. So
     `metadata` has exactly the `even` keys, and whatever does not fit there is kept as JSON text.
     """
-    typed, more = dict.fromkeys(even), {}
+    typed = dict.fromkeys(even)
+    more = {}
     for key, value in metadata.items():
         if even.get(key) == type(value).__name__:
             typed[key] = value
@@ -117,4 +120,5 @@ def text_members(
 def user_metadata(described: Mapping[str, Any]) -> dict[str, Any]:
     """The user's metadata from a parsed json member, whole again."""
     more = described.get("more_metadata")
-    return {**described.get("metadata", {}), **(json.loads(more) if more else {})}
+    untyped = json.loads(more) if more else {}
+    return {**described.get("metadata", {}), **untyped}

@@ -31,12 +31,16 @@ class ShardWriter:
     """
 
     def __init__(self, store: Store, name: str, members: Sequence[str], bucketed: bool, seed: int) -> None:
-        self._store, self._name, self._members = store, name, members
-        self._bucketed, self._seed = bucketed, seed
+        self._store = store
+        self._name = name
+        self._members = members
+        self._bucketed = bucketed
+        self._seed = seed
         self._file: IO[bytes] | None = None
         self._checksum = RunningChecksum()
         self._rows: RowBuffer | None = None
-        self._ranks, self._starts = array("Q"), array("q", [0])
+        self._ranks = array("Q")
+        self._starts = array("q", [0])  # of each sample in the scratch file, and of the next one
 
     def add(self, sample: Sample) -> None:
         row: list[Any] = [sample.key.encode(), *sample.facts, *sample.columns.values()]
@@ -61,14 +65,16 @@ class ShardWriter:
         rows = self._rows.array()
         ranks = np.array(self._ranks, np.uint64)
         order = np.lexsort((ranks, rows["height"], rows["width"]) if self._bucketed else (ranks,))
-        if (np.diff(order) < 0).any():
+        came_in_order = (np.diff(order) > 0).all()
+        if not came_in_order:
             rows = self._reorder(rows, order)
         self._write(tar.END)
         assert self._file
         self._store.publish(self._file, self._name, exclusive=True)
         packed = Index(self._name, self._members, rows).to_bytes()
         self._store.write(index_name(self._name), packed, exclusive=True)
-        size, counts = self._starts[-1] + len(tar.END), count_sizes(rows, self._bucketed)
+        size = self._starts[-1] + len(tar.END)
+        counts = count_sizes(rows, self._bucketed)
         return ShardEntry(self._name, size, self._checksum.intdigest(), checksum(packed), counts), rows, order
 
     def close(self) -> None:
@@ -87,8 +93,10 @@ class ShardWriter:
         return StorageError(f"cannot write {self._store.describe(self._name)}: {error.strerror}")
 
     def _reorder(self, rows: np.ndarray, order: np.ndarray) -> np.ndarray:
-        unordered, self._file = self._file, None
+        """Copy the samples to a new scratch file in this order, and give their rows with the new offsets."""
+        unordered = self._file
         assert unordered
+        self._file = None
         self._checksum.reset()
         starts, sizes = np.array(self._starts)[order], np.diff(self._starts)[order]
         try:
@@ -100,6 +108,8 @@ class ShardWriter:
         finally:
             self._store.discard(unordered)
         rows = rows.take(order)
+        new_starts = np.cumsum(sizes) - sizes
         for member in self._members:
-            rows[member_columns(member)[0]] += np.cumsum(sizes) - sizes - starts
+            offset_column = member_columns(member)[0]
+            rows[offset_column] += new_starts - starts
         return rows

@@ -9,7 +9,9 @@ MAX_NAME_BYTES = 99
 
 _MODE_AND_OWNER = b"0000644\0" + b"0000000\0" * 2
 _TIME = b"00000000000\0"
-_TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - 156, b"\0")  # a regular file
+_TAIL_START = 156  # after the name, mode, owner, size, time and checksum
+_TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - _TAIL_START, b"\0")  # a regular file, with no link's name
+# A header's checksum is the sum of its bytes, with spaces in the checksum's own place.
 _FIXED_SUM = sum(_MODE_AND_OWNER + _TIME + b" " * 8 + _TAIL)
 
 
@@ -27,4 +29,5 @@ def padding(size: int) -> bytes:
 
 
 def size_of(members: Iterable[bytes]) -> int:
+    """The bytes that they take in a tar, each with its header and padded to whole blocks."""
     return sum(BLOCK + len(data) + -len(data) % BLOCK for data in members)

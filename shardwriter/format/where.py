@@ -71,13 +71,11 @@ def _is_set(column: Column) -> Test:
 
 def _comparison(left: ast.expr, kind: type, right: ast.expr, manifest: Manifest) -> Test:
     is_membership = kind in (ast.In, ast.NotIn)
-    if not _is_column(left) and not is_membership:
+    if not _is_column(left) and not is_membership:  # `512 <= width` is `width >= 512`
         left, right, kind = right, left, _MIRRORED.get(kind, kind)
     column = _column(left, manifest)
     if _is_column(right):
-        if column.is_text or kind not in _BETWEEN_COLUMNS or (other := _column(right, manifest)).is_text:
-            raise OptionError(_GRAMMAR + "; text needs quotes")
-        return lambda rows: _BETWEEN_COLUMNS[kind](column.numbers(rows), other.numbers(rows))
+        return _between_columns(column, kind, right, manifest)
     value = ast.literal_eval(right)
     if kind in _ORDERS:
         if column.is_text or not isinstance(value, int | float):
@@ -88,6 +86,15 @@ def _comparison(left: ast.expr, kind: type, right: ast.expr, manifest: Manifest)
         raise OptionError(f"`in` takes a list, not {value!r}")
     test = _one_of(column, list(value) if is_membership else [value])
     return _negated(test) if kind in (ast.NotEq, ast.NotIn, ast.IsNot) else test
+
+
+def _between_columns(column: Column, kind: type, right: ast.expr, manifest: Manifest) -> Test:
+    """Only numbers can be compared so. In `style == anime`, the user has most likely left out the quotes."""
+    if not column.is_text and kind in _BETWEEN_COLUMNS:
+        other = _column(right, manifest)
+        if not other.is_text:
+            return lambda rows: _BETWEEN_COLUMNS[kind](column.numbers(rows), other.numbers(rows))
+    raise OptionError(_GRAMMAR + "; text needs quotes")
 
 
 def _one_of(column: Column, values: list[Any]) -> Test:
@@ -101,7 +108,8 @@ def _one_of(column: Column, values: list[Any]) -> Test:
 
 
 def _check_value(column: Column, value: Any) -> None:
-    if not isinstance(value, str if column.is_text else int | float):
+    fits = isinstance(value, str) if column.is_text else isinstance(value, int | float)
+    if not fits:
         holds = "text" if column.is_text else "numbers"
         raise OptionError(f"{column.name} holds {holds}, which cannot be compared with {value!r}{column.hint}")
     if isinstance(value, int) and abs(value) >= 2**53:

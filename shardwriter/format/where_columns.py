@@ -30,10 +30,12 @@ def _as_floats(values: list[Any]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Column:
+    """Something that a filter can test. `stored` and `missing` take the rows of an index, and give a value for each."""
+
     name: str
     stored: FromRows
     missing: FromRows = _never
-    encode: Callable[[list[Any]], np.ndarray] = _as_floats  # from values to all that is stored for them
+    encode: Callable[[list[Any]], np.ndarray] = _as_floats  # from a filter's values to those that `stored` gives
     is_text: bool = False
     built_in: bool = False
     hint: str = ""  # ends an error about this column
@@ -123,4 +125,7 @@ def _label_name(class_names: list[str], hint: str) -> Column:
             labels.append(NO_LABEL)
         return np.array(labels, "i8")
 
-    return Column("label_name", lambda rows: np.where(unnamed(rows), NO_LABEL, rows["label"]), unnamed, labels_of, True)
+    def stored(rows: np.ndarray) -> np.ndarray:
+        return np.where(unnamed(rows), NO_LABEL, rows["label"])
+
+    return Column("label_name", stored, missing=unnamed, encode=labels_of, is_text=True)

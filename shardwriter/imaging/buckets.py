@@ -16,12 +16,15 @@ def nearest(value: float) -> int:
 
 def cover(size: Size, target: Size) -> Size:
     """`size` scaled until it just covers `target`."""
-    scale = target[1] / size[1] if size[0] / size[1] > target[0] / target[1] else target[0] / size[0]
+    is_wider = size[0] / size[1] > target[0] / target[1]
+    scale = target[1] / size[1] if is_wider else target[0] / size[0]
     return nearest(size[0] * scale), nearest(size[1] * scale)
 
 
 @dataclass(frozen=True)
 class Buckets:
+    """Sizes of at most `area` pixels, whose sides are multiples of `step` from `shortest` to `longest`."""
+
     area: int
     step: int
     shortest: int
@@ -61,11 +64,14 @@ class Buckets:
         """The bucket, and the size that the image is resized to before it is cropped to it."""
         if self.upscale:
             aspect = size[0] / size[1]
-            bucket = size if size in self.sizes else min(self.sizes, key=lambda b: abs(b[0] / b[1] - aspect))
+            if size in self.sizes:
+                bucket = size
+            else:
+                bucket = min(self.sizes, key=lambda other: abs(other[0] / other[1] - aspect))
             return bucket, cover(size, bucket)
         try:
             resized = size if size[0] * size[1] <= self.area else self._shrink(size[0] / size[1])
-        except ZeroDivisionError:
+        except ZeroDivisionError:  # It is so long that its short side rounds to nothing.
             resized = (0, 0)
         bucket = self._floor(resized[0]), self._floor(resized[1])
         if 0 in bucket:
@@ -81,7 +87,9 @@ class Buckets:
 
         exact_width = math.sqrt(self.area * aspect)
         width, height = snap(exact_width), snap(self.area / exact_width)
-        if abs(width / snap(width / aspect) - aspect) < abs(snap(height * aspect) / height - aspect):
+        error_by_width = abs(width / snap(width / aspect) - aspect)
+        error_by_height = abs(snap(height * aspect) / height - aspect)
+        if error_by_width < error_by_height:
             return width, nearest(width / aspect)
         return nearest(height * aspect), height
 

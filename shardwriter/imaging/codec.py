@@ -22,7 +22,8 @@ def encode(pixels: np.ndarray, image_format: str, quality: int) -> bytes:
 
     settings = [cv2.IMWRITE_WEBP_QUALITY, quality] if image_format == "webp" else []
     ordered = pixels if channels == 1 else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
-    return cv2.imencode(f".{image_format}", ordered, settings)[1].tobytes()
+    _, encoded = cv2.imencode(f".{image_format}", ordered, settings)
+    return encoded.tobytes()
 
 
 def decode_into(data: bytes, out: np.ndarray) -> None:

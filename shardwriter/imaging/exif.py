@@ -13,7 +13,7 @@ _CONTAINERS = (b"RIFF", b"II*\0", b"MM\0*")  # WebP and TIFF
 
 
 def tags_of(data: bytes, opened: Image.Image | None = None) -> Image.Exif:
-    """With the orientation of its XMP, if EXIF has none. Empty for what is no picture, or has unreadable EXIF.
+    """Its EXIF tags, with the orientation of its XMP if they have none. Empty if there is no readable EXIF.
 
     `opened` is the same file, where the caller has it."""
     try:
@@ -41,21 +41,24 @@ def without_metadata(data: bytes, member: str) -> bytes:
 
     Anything else is returned as it is, or Rejected if it is a picture with a GPS position."""
     if data.startswith(jpeg.SIGNATURE):
-        if (bare := jpeg.strip(data)) is None:
+        bare = jpeg.strip(data)
+        if bare is None:
             raise Rejected("truncated or damaged", f"its {member} is no whole JPEG; --drop {member} leaves it out")
         if jpeg.is_plain(data):
             return bare
         return jpeg.with_appearance(bare, data, _orientation_alone(data))
     if data.startswith(png.SIGNATURE):
         return png.with_exif(data, _orientation_alone(data)) if png.may_turn(data) else data
-    if (data.startswith(_CONTAINERS) or data[4:8] == b"ftyp") and ExifTags.IFD.GPSInfo in tags_of(data):
+    may_have_exif = data.startswith(_CONTAINERS) or data[4:8] == b"ftyp"  # the latter is AVIF or HEIC
+    if may_have_exif and ExifTags.IFD.GPSInfo in tags_of(data):
         raise Rejected("GPS position", f"its {member} says where it was taken; --drop {member} leaves it out")
     return data
 
 
 def _orientation_alone(data: bytes) -> bytes:
     """EXIF with that one tag, or nothing for an upright picture."""
-    if (orientation := orientation_of(data)) == 1:
+    orientation = orientation_of(data)
+    if orientation == 1:
         return b""
     tags = pillow.empty_exif()
     tags[ExifTags.Base.Orientation] = orientation

@@ -2,6 +2,8 @@
 
 Pillow does not report it for AVIF, nor pillow-heif where the file also has an ICC profile. A file
 holds several items, such as tiles, a thumbnail or an HDR gain map, and each has its own properties.
+In the box meta, pitm names the primary item, ipco lists all properties, ipma says which of them each item has, and iref
+says which tiles make up an item.
 """
 
 import struct
@@ -9,13 +11,15 @@ from collections.abc import Iterator
 
 from shardwriter.imaging.primaries import CodePoints
 
+_VERSION_BYTES = 4  # Some boxes start with a version and flags. A version above 0 has longer numbers for the items.
+
 
 def code_points(data: bytes) -> CodePoints | None:
     """Those of the primary item, or of its first tile. Raises struct.error for boxes that are cut short."""
-    meta = dict(_boxes(_find(memoryview(data), b"meta")[4:]))
+    meta = dict(_boxes(_find(memoryview(data), b"meta")[_VERSION_BYTES:]))
     if b"pitm" not in meta or b"iprp" not in meta:
         return None
-    (primary,) = struct.unpack_from(">I" if _version(meta[b"pitm"]) else ">H", meta[b"pitm"], 4)
+    (primary,) = struct.unpack_from(">I" if _version(meta[b"pitm"]) else ">H", meta[b"pitm"], _VERSION_BYTES)
     properties = dict(enumerate(_boxes(_find(meta[b"iprp"], b"ipco")), start=1))
     numbers = dict(_associations(meta[b"iprp"]))
     for item in (primary, _first_input(meta.get(b"iref"), primary)):
@@ -33,8 +37,9 @@ def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
         size, kind = struct.unpack_from(">I4s", data, start)
         header = 8
         if size == 1:  # a size of 64 bits follows
-            (size,), header = struct.unpack_from(">Q", data, start + 8), 16
-        elif size == 0:
+            (size,) = struct.unpack_from(">Q", data, start + header)
+            header += 8
+        elif size == 0:  # it runs to the end
             size = len(data) - start
         if size < header:
             return
@@ -69,7 +74,7 @@ def _associations(iprp: memoryview) -> Iterator[tuple[int, list[int]]]:
 def _first_input(iref: memoryview | None, item: int) -> int:
     """The first image from which `item` is put together, or `item` itself."""
     if iref is not None:
-        for kind, content in _boxes(iref[4:]):
+        for kind, content in _boxes(iref[_VERSION_BYTES:]):
             if kind == b"dimg":
                 derived, _, first = struct.unpack_from(">IHI" if _version(iref) else ">HHH", content)
                 if derived == item:

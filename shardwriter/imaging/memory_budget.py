@@ -24,6 +24,7 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def decoding(cost: int) -> AbstractContextManager[None]:
+    """Wait until `cost` bytes are free, and hold them. A cost of 0 takes no lock."""
     return _holding(cost) if cost else _FREE
 
 

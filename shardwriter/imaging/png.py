@@ -1,4 +1,8 @@
-"""The fast path for PNG: 8-bit grey or RGB, upright and opaque, which most are."""
+"""The fast path for PNG: 8-bit grey or RGB, upright and opaque, which most are.
+
+A PNG is its signature and then chunks. A chunk has four bytes of length, four of kind, its content, and a CRC of four.
+IHDR comes first, the pixels are in IDAT, and IEND is last.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -14,36 +18,46 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 LONGEST_SIDE = 1_000_000  # libpng reads no more
 
 _START = SIGNATURE + b"\0\0\0\x0dIHDR"
-_HEADER_END = len(_START) + 13 + 4
+_BEFORE_CONTENT, _AFTER_CONTENT = 8, 4  # the bytes of a chunk's length and kind, and of its CRC
+_PIXEL_FORMAT = slice(len(_START) + 8, len(_START) + 13)  # in IHDR, after the width and the height
+_HEADER_END = _PIXEL_FORMAT.stop + _AFTER_CONTENT
 _END = b"\0\0\0\0IEND\xaeB`\x82"
 _CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3}  # by depth, colour type, compression, filtering and interlacing
-_NOT_PLAIN = (b"tRNS", b"acTL")
+_NOT_PLAIN = (b"tRNS", b"acTL")  # transparency and animation
 _MAY_TURN = (b"exif\0", b"Raw profile", b"XML:com.adobe.xmp")  # how the text chunks with an orientation start
 _COLOUR_CHUNK_BYTES = {b"cICP": 4, b"sRGB": 1, b"cHRM": 32, b"gAMA": 4}
 _FIXED_POINT = 100_000
 _MOST_PROFILE_BYTES = 1 << 20
-_LAST_FILTER = 4
+_LAST_FILTER = 4  # Each row starts with the number of its filter.
+_LARGEST_WINDOW = 1 << 15  # of zlib
 
 
 def header(data: bytes) -> Header | None:
     """None for any other file, which Pillow may read."""
-    if not data.startswith(_START) or not (channels := _CHANNELS.get(data[24:29])):
+    if not data.startswith(_START):
         return None
-    size, grey = struct.unpack_from(">II", data, len(_START)), channels == 1
-    embedded, described = None, False
+    channels = _CHANNELS.get(data[_PIXEL_FORMAT])
+    if channels is None:
+        return None
+    size = struct.unpack_from(">II", data, len(_START))
+    grey = channels == 1
+    embedded = None
+    names_its_colour = False
     for kind, start, end in _chunks(data):
         if kind == b"IEND":
             if max(size) > LONGEST_SIDE:
                 return None
-            return Header(size, grey, profile(data, embedded, grey) if described else embedded)
+            return Header(size, grey, profile(data, embedded, grey) if names_its_colour else embedded)
         if kind in _NOT_PLAIN or _may_turn(data, kind, start):
             return None
         if kind == b"iCCP":
-            embedded = _embedded_profile(data[start + 8 : end]) if end - start <= _MOST_PROFILE_BYTES else None
+            if end - start > _MOST_PROFILE_BYTES:
+                return None
+            embedded = _embedded_profile(_content(data, start, end))
             if not embedded:
                 return None
         elif kind in (b"cICP", b"cHRM"):
-            described = True
+            names_its_colour = True
     return None
 
 
@@ -57,7 +71,8 @@ def profile(data: bytes, embedded: bytes | None, grey: bool) -> bytes | None:
     for kind, start, end in _chunks(data):
         if kind == b"IDAT":
             break
-        if _COLOUR_CHUNK_BYTES.get(kind) == len(content := data[start + 8 : end - 4]):
+        content = _content(data, start, end)
+        if len(content) == _COLOUR_CHUNK_BYTES.get(kind):
             chunks.setdefault(kind, content)
     if b"cICP" in chunks:
         primaries_code, transfer, _, full_range = chunks[b"cICP"]
@@ -71,7 +86,13 @@ def profile(data: bytes, embedded: bytes | None, grey: bool) -> bytes | None:
     return primaries.profile_of_primaries(chromaticities, _FIXED_POINT / encoding_gamma if encoding_gamma else None)
 
 
+def may_have_text(data: bytes, keyword: str) -> bool:
+    """False if it is no PNG, or surely has no such text. A tEXt, zTXt or iTXt chunk starts with its keyword."""
+    return data.startswith(SIGNATURE) and b"Xt" + keyword.encode() in data
+
+
 def may_turn(data: bytes) -> bool:
+    """Whether it has EXIF or XMP, in which an orientation would be."""
     return any(_may_turn(data, kind, start) for kind, start, _ in _chunks(data))
 
 
@@ -91,23 +112,33 @@ def with_exif(data: bytes, exif: bytes) -> bytes:
     """`exif`, unless that is empty, in place of the file's EXIF and XMP. Every other chunk stays."""
     kept = [data[start:end] for kind, start, end in _chunks(data) if not _may_turn(data, kind, start)]
     if content := exif.removeprefix(b"Exif\0\0"):
-        kept.insert(1, _chunk(b"eXIf", content))
+        kept.insert(1, _chunk(b"eXIf", content))  # after IHDR
     return b"".join([SIGNATURE, *kept])
 
 
 def is_sound(stripped: bytes, found: Header) -> bool:
     """Whether any decoder will read it. Undoing the rows' filters cannot fail, so that is left out."""
-    (width, height), view, parts = found.size, memoryview(stripped), []
-    for _, start, end in _chunks(stripped):
-        if isal_zlib.crc32(view[start + 4 : end - 4]) != int.from_bytes(view[end - 4 : end]):
+    view = memoryview(stripped)
+    compressed_parts = []
+    for kind, start, end in _chunks(stripped):
+        crc_start = end - _AFTER_CONTENT
+        content = view[start + _BEFORE_CONTENT : crc_start]
+        if isal_zlib.crc32(content, isal_zlib.crc32(kind)) != int.from_bytes(view[crc_start:end]):
             return False
-        parts.append(view[start + 8 : end - 4])
-    packed, stride = b"".join(parts[1:]), 1 + width * (1 if found.grey else 3)
-    rows = _inflated(packed, stride * height)
-    if len(rows) != stride * height:
+        if kind == b"IDAT":
+            compressed_parts.append(content)
+    compressed = b"".join(compressed_parts)
+
+    width, height = found.size
+    row_bytes = 1 + width * (1 if found.grey else 3)
+    rows = _inflated(compressed, row_bytes * height)
+    if len(rows) != row_bytes * height:
         return False
-    window = 256 << (packed[0] >> 4)  # libpng holds a file to the one that it declares
-    return window >= min(stride * height - 1, 1 << 15) and max(rows[::stride]) <= _LAST_FILTER
+    # libpng holds a file to the window that zlib's first byte declares, and our inflater does not.
+    window = 256 << (compressed[0] >> 4)
+    if window < min(len(rows) - 1, _LARGEST_WINDOW):
+        return False
+    return max(rows[::row_bytes]) <= _LAST_FILTER
 
 
 def decode(data: bytes, grey: bool) -> np.ndarray | None:
@@ -124,19 +155,29 @@ def _chunk(kind: bytes, content: bytes) -> bytes:
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     """Each one's kind, and where it starts and ends: with its length and kind before, and its checksum after."""
-    start, kind = len(SIGNATURE), b""
-    while kind != b"IEND" and start + 12 <= len(data):
+    start = len(SIGNATURE)
+    while start + _BEFORE_CONTENT + _AFTER_CONTENT <= len(data):
         length, kind = struct.unpack_from(">I4s", data, start)
-        yield kind, start, (start := start + 12 + length)
+        end = start + _BEFORE_CONTENT + length + _AFTER_CONTENT
+        yield kind, start, end
+        if kind == b"IEND":
+            return
+        start = end
+
+
+def _content(data: bytes, start: int, end: int) -> bytes:
+    return data[start + _BEFORE_CONTENT : end - _AFTER_CONTENT]
 
 
 def _may_turn(data: bytes, kind: bytes, start: int) -> bool:
-    return kind == b"eXIf" or (kind.endswith(b"Xt") and data.startswith(_MAY_TURN, start + 8))
+    return kind == b"eXIf" or (kind.endswith(b"Xt") and data.startswith(_MAY_TURN, start + _BEFORE_CONTENT))
 
 
 @lru_cache(maxsize=64)
-def _embedded_profile(chunk: bytes) -> bytes:
-    return _inflated(chunk.partition(b"\0")[2][1:-4], _MOST_PROFILE_BYTES)
+def _embedded_profile(content: bytes) -> bytes:
+    """An iCCP chunk has a name, a NUL, one byte for the method of compression, and the compressed profile."""
+    _, _, after_name = content.partition(b"\0")
+    return _inflated(after_name[1:], _MOST_PROFILE_BYTES)
 
 
 def _inflated(packed: bytes, most: int) -> bytes:

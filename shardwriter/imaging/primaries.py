@@ -16,6 +16,9 @@ from shardwriter.errors import Rejected
 Primaries = tuple[float, ...]  # x and y of white, red, green and blue
 Curve = Callable[[np.ndarray], np.ndarray]  # from a stored value to linear light, both from 0 to 1
 
+ICC_HEADER_BYTES = 128
+ICC_TAG = struct.Struct(">4sII")  # its name, offset and size
+
 _D65, _ILLUMINANT_C = (0.3127, 0.329), (0.31, 0.316)
 _SRGB = (*_D65, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
 _ADOBE_RGB = (*_D65, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06)
@@ -138,13 +141,16 @@ def _profile(primaries: Primaries, light: np.ndarray, grey: bool) -> bytes:
         for channel, colourant in zip((b"r", b"g", b"b"), _colourants(primaries)):
             tags[channel + b"XYZ"] = _xyz_tag(colourant)
             tags[channel + b"TRC"] = curve
-    table, offset = struct.pack(">I", len(tags)), 128 + 4 + 12 * len(tags)
+    # After the header comes the number of tags, then each one's name, offset and size, and then their contents.
+    table = struct.pack(">I", len(tags))
+    offset = ICC_HEADER_BYTES + len(table) + len(tags) * ICC_TAG.size
     for name, content in tags.items():
-        table += struct.pack(">4sII", name, offset, len(content))
+        table += ICC_TAG.pack(name, offset, len(content))
         offset += len(content)
     space = b"GRAY" if grey else b"RGB "
+    # The header has the size, version, kind of device, the two colour spaces, a signature, and the white.
     header = struct.pack(">I4xB3x4s4s4s12x4s28x", offset, 2, b"mntr", space, b"XYZ ", b"acsp") + _fixed_point(_D50)
-    return header.ljust(128, b"\0") + table + b"".join(tags.values())
+    return header.ljust(ICC_HEADER_BYTES, b"\0") + table + b"".join(tags.values())
 
 
 def _xyz_tag(xyz: np.ndarray) -> bytes:

@@ -1,5 +1,7 @@
 """Which colour space an opened image is in, by whatever means its format has to say so."""
 
+import struct
+
 from PIL import ExifTags, Image
 
 from shardwriter.imaging import colour, heif, png, primaries
@@ -7,7 +9,9 @@ from shardwriter.imaging import colour, heif, png, primaries
 _UNCALIBRATED = 0xFFFF
 _ADOBE_RGB_INDEX = "R03"
 _JP2_SIGNATURE = b"\0\0\0\x0cjP  "
-_BMP_V5_HEADER_BYTES = 124
+_BMP_FILE_HEADER_BYTES = 14  # The image's header follows it, and the profile's offset counts from there.
+_BMP_V5_HEADER = struct.Struct("<I52x4s52xII4x")  # its size, the colour space, and the profile's offset and size
+_BMP_EMBEDDED = b"DEBM"  # the colour space "MBED", as a little-endian number
 UNREPORTED_FORMATS = ("BMP", "JPEG2000")  # whose embedded profiles Pillow does not read
 
 
@@ -22,7 +26,8 @@ def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
     points = None
     if image.format in ("AVIF", "HEIF") and data:
         points = heif.code_points(data)
-    if not points and (nclx := image.info.get("nclx_profile")):
+    nclx = image.info.get("nclx_profile")
+    if not points and nclx:
         points = primaries.CodePoints(nclx["color_primaries"], nclx["transfer_characteristics"])
     if points:
         primaries.refuse_hdr(points.transfer)
@@ -34,8 +39,8 @@ def profile_of(image: Image.Image, data: bytes | None) -> bytes | None:
 
 def copy_of(image: Image.Image) -> Image.Image:
     """Pillow's own copy forgets the format, and the colour that only the file tells. Raises Rejected for HDR."""
-    file, profile = getattr(image, "fp", None), None
-    # Pillow lets go of the file once the image is loaded.
+    file = getattr(image, "fp", None)  # Pillow lets go of it once the image is loaded.
+    profile = None
     if file and image.format in ("PNG", "AVIF", "HEIF", *UNREPORTED_FORMATS):
         position = file.tell()
         file.seek(0)
@@ -51,15 +56,27 @@ def copy_of(image: Image.Image) -> Image.Image:
 def unreported_profile(data: bytes) -> bytes | None:
     """The ICC profile in a BMP or JPEG 2000 file. None for any other file."""
     if data.startswith(b"BM"):
-        header = data[14 : 14 + _BMP_V5_HEADER_BYTES]
-        if int.from_bytes(header[:4], "little") >= _BMP_V5_HEADER_BYTES and header[56:60] == b"DEBM":  # "embedded"
-            start = 14 + int.from_bytes(header[112:116], "little")
-            return data[start : start + int.from_bytes(header[116:120], "little")]
-    elif data.startswith(_JP2_SIGNATURE):
-        box = _jp2_box(_jp2_box(data, b"jp2h"), b"colr")
-        if box[:1] in (b"\2", b"\3"):  # the methods that give a profile, where 1 gives the number of a space
-            return box[3:]
+        return _bmp_profile(data)
+    if data.startswith(_JP2_SIGNATURE):
+        return _jp2_profile(data)
     return None
+
+
+def _bmp_profile(data: bytes) -> bytes | None:
+    """Only version 5 of the header has a place for one."""
+    if len(data) < _BMP_FILE_HEADER_BYTES + _BMP_V5_HEADER.size:
+        return None
+    header_size, space, offset, size = _BMP_V5_HEADER.unpack_from(data, _BMP_FILE_HEADER_BYTES)
+    if header_size < _BMP_V5_HEADER.size or space != _BMP_EMBEDDED:
+        return None
+    start = _BMP_FILE_HEADER_BYTES + offset
+    return data[start : start + size]
+
+
+def _jp2_profile(data: bytes) -> bytes | None:
+    """The colour box starts with three bytes, of which the first is its method. Methods 2 and 3 give a profile."""
+    box = _jp2_box(_jp2_box(data, b"jp2h"), b"colr")
+    return box[3:] if box.startswith((b"\2", b"\3")) else None
 
 
 def _jp2_box(data: bytes, kind: bytes) -> bytes:
