@@ -160,7 +160,7 @@ def _print_summary(
     manifest: Manifest,
     dataset: str,
     index: str | None = None,
-    storage_options: commands.StorageOptions | None = None,
+    storage_options: values.StorageOptions | None = None,
     may_name_files: bool = False,
 ) -> None:
     """`may_name_files` is for `index`, which takes a glob or one shard as well as a folder."""

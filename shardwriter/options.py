@@ -20,6 +20,7 @@ __all__ = [
     "CAPTIONS",
     "CLASSES",
     "ENCODERS",
+    "FILE_KINDS",
     "GEOMETRY",
     "GROUPS",
     "IMAGES",
@@ -57,7 +58,10 @@ GROUPS = GEOMETRY, IMAGES, INPUTS, CAPTIONS, CLASSES, ENCODERS, SHARDS, RUN
 
 LABEL_WORDS = ("auto", "folders", "subfolders", "none")  # Any other value of --labels is a file.
 
-_SOURCE_TYPES = "auto|folder|zip|tar|kohya|imagenet|webdataset|shardwriter|parquet|lmdb|cifar|mnist"
+# Each of these is a module in sources/kinds/. Of several kinds in one folder the earliest wins, so tar stands before
+# parquet: img2dataset puts a Parquet file beside each of its tars.
+FILE_KINDS = ("lmdb", "cifar", "mnist", "tar", "parquet", "zip")
+_SOURCE_TYPES = "|".join(["auto", "folder", "kohya", "imagenet", "webdataset", "shardwriter", *FILE_KINDS])
 
 # Pairs of which at most one may be given.
 _ALTERNATIVES = (("size", "buckets"), ("shard_size", "shard_samples"))

@@ -17,6 +17,7 @@ from shardwriter.errors import OptionError
 
 T = TypeVar("T")
 Parser = Callable[[Any], Any]
+StorageOptions = Mapping[str, Any] | str  # what `mapping` takes: settings for fsspec, or the same as JSON
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

@@ -5,31 +5,22 @@ These docstrings are also the help of the command line, and part of docs/referen
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 from shardwriter import values
+from shardwriter.values import StorageOptions
 
 if TYPE_CHECKING:
     from shardwriter.building.planning.dry_run import DryRun
     from shardwriter.format.dataset import StoredDataset
     from shardwriter.format.manifest import Manifest
-    from shardwriter.sources import Source
+    from shardwriter.sources.source import SourceLike
     from shardwriter.storage import Location, Store
 
 EXPORT_LAYOUTS = ("stylegan", "kohya")
 PREVIEW_SAMPLES = 240
-
-
-class Indexable(Protocol):
-    """A map-style dataset, such as torch's, which need not have `__iter__`."""
-
-    def __getitem__(self, index: int, /) -> object: ...
-
-
-SourceLike: TypeAlias = "Location | Source | Iterable[object] | Indexable"
-StorageOptions: TypeAlias = Mapping[str, Any] | str
 
 
 @dataclass(frozen=True)

@@ -28,12 +28,13 @@ from shardwriter.errors import BuildError
 from shardwriter.format.manifest import Changes, Manifest
 from shardwriter.options import RunOptions
 from shardwriter.progress import Progress
+from shardwriter.sources.source import SourceLike
 from shardwriter.storage import Location
 
 _log = logging.getLogger(__name__)
 
 
-def build(source: object | None, dest: Location, given: Mapping[str, Any]) -> Manifest | DryRun:
+def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -> Manifest | DryRun:
     """What `shardwriter.build` does. A `source` of None stands for those that the dataset remembers."""
     request = read_request(dest, given, without_source=source is None)
     options = request.options

@@ -1,240 +1,174 @@
-"""Tells from its content what a path holds. A new kind of source is one file here and one branch below."""
+"""Tells what a file or a folder holds, and opens it as that.
+
+A file that was named is told by its first bytes. A folder is one of our datasets, or holds files of one kind (such as
+shards) that far outweigh its images, or else is a tree of images. --source-type overrules all this.
+"""
 
 import os
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NamedTuple
 
 from shardwriter.errors import OptionError
 from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import is_image_name
-from shardwriter.options import SourceOptions
+from shardwriter.options import FILE_KINDS, SourceOptions
 from shardwriter.sources.files import FilesSource
-from shardwriter.sources.kinds import cifar, lmdb, mnist, webdataset
+from shardwriter.sources.kinds import HEAD_BYTES, TREE_TYPES, FileKind, images, tar
 from shardwriter.sources.kinds.own import OwnSource, is_ours, refuse_datasets_inside
-from shardwriter.sources.kinds.parquet import ArrowSource
-from shardwriter.sources.kinds.shard_samples import is_main_picture, is_picture
 from shardwriter.sources.source import Source
-from shardwriter.sources.tables.find import is_own_table
 from shardwriter.sources.trees.folder import FolderTree
-from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
-from shardwriter.sources.trees.tree import HIDDEN_IMAGES, Tree, clean_path, is_hidden_image, stem_of
-from shardwriter.sources.trees.zip import ZipTree
+from shardwriter.sources.trees.tree import HIDDEN_IMAGES, is_hidden_image
 from shardwriter.storage import File, Store
 from shardwriter.storage.hidden import is_hidden
 
-# Shards outweigh the odd preview image beside them, and a folder of photos outweighs its one backup.
-_OUTWEIGHS, _ODD_IMAGES = 10, 5
-_TREE_TYPES = ("folder", "kohya", "imagenet")
-_FILE_TYPES = ("zip", "tar", "lmdb", "mnist", "parquet", "webdataset")
-_ARROW_MAGICS = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
+_LISTED_KINDS: list[FileKind] = [import_module(f"shardwriter.sources.kinds.{name}").KIND for name in FILE_KINDS]
+KINDS = {kind.name: kind for kind in (*_LISTED_KINDS, images.KIND)}
+
+# Files of a kind are a folder's source if they are this many times the size of its images. So shards win over the
+# preview image beside them, and photos win over their own backup.
+_OUTWEIGHS_IMAGES = 10
 
 
-def from_folder(store: Store, options: SourceOptions, destination: Store) -> Source:
-    name, wanted = store.name, options.source_type
-    if wanted == "shardwriter" or (wanted == "auto" and is_ours(store)):
-        return OwnSource(name, StoredDataset.at(store), options)
-    inside = os.path.relpath(destination.root, store.root)  # the destination may lie in the source
-    hidden: set[str] = set()
+class _Contents(NamedTuple):
+    """What a folder holds, going by the names of its files."""
 
-    def skipped(path: str) -> bool:
-        if not is_hidden(path):
-            return path == inside
-        if is_hidden_image(path):
-            hidden.add(path)
-        return True
-
-    tree = FolderTree(store, store.walk(skipped))
-    tree.notes[HIDDEN_IMAGES] = len(hidden)
-    images, image_bytes, others = 0, 0, []
-    for file in range(len(tree)):
-        path = tree.stored_name(file)
-        if is_image_name(path):
-            images, image_bytes = images + 1, image_bytes + tree.sizes[file]
-        elif not path.endswith(SIDECAR_EXTENSIONS) and _kind_by_name(path):
-            others.append(tree.file(file))
-    kinds: dict[str | None, list[File]] = {}
-    for other in others:
-        kinds.setdefault(_kind_by_name(other.name), []).append(other)
-    if not cifar.is_cifar(one.name for one in kinds.get("cifar", ())):
-        kinds.pop("cifar", None)
-    for kind in ("lmdb", "cifar", "mnist", "tar", "parquet", "zip"):  # img2dataset puts Parquet beside its tars
-        files = kinds.get(kind, [])
-        asked = wanted == kind or (wanted, kind) == ("webdataset", "tar")
-        outweighs = wanted in ("auto", "imagenet") and sum(file.size for file in files) > _OUTWEIGHS * image_bytes
-        if files and (asked or (outweighs and images <= (0 if kind == "zip" else _ODD_IMAGES))):
-            if kind == "tar" and wanted == "auto":
-                listed = (tree.stored_name(file) for file in range(len(tree)))
-                refuse_datasets_inside(store, listed, "pass each as a source of its own")
-            source = from_files(store, files, options, kind)
-            source.notes["loose images skipped, which --source-type folder would take instead"] = images
-            rest = len(tree) - images - len(files)
-            source.notes["other files skipped"] += rest - _count_companions(tree, source)
-            return source
-    if wanted not in ("auto", *_TREE_TYPES):
-        raise OptionError(f"{store} holds nothing of --source-type {wanted}")
-    return _files_source(name, tree, options)
+    images: int
+    image_bytes: int
+    files: dict[str, list[File]]  # by the name of their kind
 
 
-def from_files(store: Store, files: Sequence[File], options: SourceOptions, kind: str) -> Source:
-    """Files of one kind in the folder `store`."""
-    source = _from_files(store, files, options, kind)
-    if kind != "image":
+def kind_of_file(store: Store, file: File, options: SourceOptions, stored_types: Sequence[str]) -> FileKind:
+    """`stored_types` are those of a dataset's sources, for a file that does not show what it is."""
+    kind = _kind_asked_for([options.source_type]) or _kind_by_content(store, file) or _kind_asked_for(stored_types)
+    if kind:
+        return kind
+    if file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
+        advice = "to use it for captions, pass the images' folder and --captions with this file"
+    else:
+        advice = "sources are folders, or files of these kinds: " + ", ".join(one.title for one in _LISTED_KINDS)
+    raise OptionError(f"cannot tell what {store.describe(file.name)} is: {advice}")
+
+
+def _kind_asked_for(source_types: Sequence[str]) -> FileKind | None:
+    for source_type in source_types:
+        for kind in _LISTED_KINDS:
+            if kind.has_head and kind.is_asked_for(source_type):
+                return kind
+    return None
+
+
+def _kind_by_content(store: Store, file: File) -> FileKind | None:
+    try:
+        with store.open(file.name, buffer=4096) as stored:
+            head = decompressed(stored).read(HEAD_BYTES)
+    except READ_ERRORS as error:
+        raise OptionError(f"{store.describe(file.name)} is cut short or damaged: {error}") from error
+    for kind in _LISTED_KINDS:
+        if kind.has_head and kind.has_head(head):
+            return kind
+    # A damaged image is to be a reject, and the oldest tars have no magic number, so for these the name is enough.
+    for kind in (images.KIND, tar.KIND):
+        if kind.has_name(file.name):
+            return kind
+    return None
+
+
+def _kind_by_name(path: str) -> FileKind | None:
+    for kind in _LISTED_KINDS:
+        if kind.has_name(path):
+            return kind
+    return None
+
+
+def open_files(store: Store, files: Sequence[File], kind: FileKind, options: SourceOptions) -> Source:
+    """Opens files of one kind in the folder `store`."""
+    if kind.one_file_per_source and len(files) > 1:
+        raise OptionError(f"{store} holds {len(files)} {kind.name} files: pass each as a source of its own")
+    source = kind.open(store, sorted(files), options)
+    if kind is not images.KIND:
         source.archives = store, files
     return source
 
 
-def _from_files(store: Store, files: Sequence[File], options: SourceOptions, kind: str) -> Source:
-    files, name = sorted(files), store.name
-    stem = archive_stem(files[0].name)
-    if kind in ("zip", "lmdb") and len(files) > 1:
-        raise OptionError(f"{store} holds {len(files)} {kind} files: pass each as a source of its own")
-    if kind == "image":
-        return FilesSource(name, FolderTree(store, _with_their_captions(store, files)), options)
-    if kind == "lmdb":
-        return lmdb.LmdbSource(name if stem == "data" else stem.removesuffix("/data"), store, files[0])
-    if kind == "mnist":
-        return mnist.MnistSource(name, store, files, options)
-    if kind == "parquet":
-        return ArrowSource(name, store, files, options)
-    if kind == "tar" and _is_webdataset(store, files, options):
-        return webdataset.WebDatasetSource(name, store, files, options)
-    if kind == "tar" and _is_lone_shard(files, options):
-        options = replace(options, caption_per="file")
-    tree: Tree
-    if kind == "zip":
-        tree = ZipTree(store, files[0], options.name_encoding)
-    elif kind == "tar":
-        tree = TarTree(store, files, options.name_encoding)
-    else:
-        tree = FolderTree(store, files)
-    name = stem if len(files) == 1 else name
-    batches = [file for file in range(len(tree)) if cifar.role_of(tree.path(file))]
-    if options.source_type == "cifar" or (options.source_type == "auto" and cifar.is_cifar(map(tree.path, batches))):
-        reads = ((tree.path(file), read) for file, read in tree.stream(batches.__contains__))
-        return cifar.CifarSource(name, reads, " ".join(str(tree.stamps[file]) for file in batches), options)
-    return _files_source(name, tree, options)
+def open_folder(store: Store, options: SourceOptions, destination: Store | None) -> Source:
+    wanted = options.source_type
+    if wanted == "shardwriter" or (wanted == "auto" and is_ours(store)):
+        return OwnSource(store.name, StoredDataset.at(store), options)
+
+    tree = _list_folder(store, destination)
+    contents = _contents_of(tree)
+    kind = _prevailing_kind(contents, wanted)
+    if kind is None:
+        if wanted not in ("auto", *TREE_TYPES):
+            raise OptionError(f"{store} holds nothing of --source-type {wanted}")
+        return FilesSource(store.name, tree, options)
+
+    if kind is tar.KIND and wanted == "auto":
+        refuse_datasets_inside(store, map(tree.stored_name, range(len(tree))), "pass each as a source of its own")
+    files = contents.files[kind.name]
+    source = open_files(store, files, kind, options)
+    read_too = sum(source.also_reads(tree.path(file)) for file in range(len(tree)))
+    source.notes["loose images skipped, which --source-type folder would take instead"] = contents.images
+    source.notes["other files skipped"] += len(tree) - contents.images - len(files) - read_too
+    return source
 
 
-def archive_stem(name: str) -> str:
-    return re.sub(r"\.(zip|parquet|arrow|mdb|lmdb)$", "", TAR_SUFFIX.sub("", name), flags=re.IGNORECASE)
+def _list_folder(store: Store, destination: Store | None) -> FolderTree:
+    """Every file but the hidden ones and those of the destination, which may lie inside the source."""
+    destination_path = os.path.relpath(destination.root, store.root) if destination else None
+    hidden_images: set[str] = set()
+
+    def is_skipped(path: str) -> bool:
+        if not is_hidden(path):
+            return path == destination_path
+        if is_hidden_image(path):
+            hidden_images.add(path)
+        return True
+
+    tree = FolderTree(store, store.walk(is_skipped))
+    tree.notes[HIDDEN_IMAGES] = len(hidden_images)
+    return tree
 
 
-def fits(kind: str | None, source_type: str) -> bool:
-    """Whether files of a kind can be read as this --source-type."""
-    if source_type in _TREE_TYPES:
-        return kind in ("image", "zip", "tar")
-    return source_type == "auto" or kind == source_type.replace("webdataset", "tar")
+def _contents_of(tree: FolderTree) -> _Contents:
+    image_count = image_bytes = 0
+    files: dict[str, list[File]] = {}
+    for file in range(len(tree)):
+        path = tree.stored_name(file)
+        if is_image_name(path):
+            image_count += 1
+            image_bytes += tree.sizes[file]
+        elif not path.endswith(SIDECAR_EXTENSIONS):
+            kind = _kind_by_name(path)
+            if kind:
+                files.setdefault(kind.name, []).append(tree.file(file))
+    return _Contents(image_count, image_bytes, files)
+
+
+def _prevailing_kind(contents: _Contents, source_type: str) -> FileKind | None:
+    """The kind whose files are the folder's source, or None if its images are."""
+    for kind in _LISTED_KINDS:
+        files = contents.files.get(kind.name)
+        if not files or not kind.make_a_source([file.name for file in files]):
+            continue
+        if kind.is_asked_for(source_type):
+            return kind
+        outweighs = sum(file.size for file in files) > _OUTWEIGHS_IMAGES * contents.image_bytes
+        if source_type in ("auto", "imagenet") and outweighs and contents.images <= kind.most_loose_images:
+            return kind
+    return None
 
 
 def folder_holds(store: Store, source_type: str) -> bool:
+    """Whether the folder can be read as this --source-type."""
     if source_type == "auto":
         return True
     if is_ours(store):
         return source_type == "shardwriter"
-    return source_type in _TREE_TYPES or any(
-        fits(_kind_by_name(one.name), source_type) for one in store.walk(is_hidden)
-    )
-
-
-def _files_source(name: str, tree: Tree, options: SourceOptions) -> FilesSource:
-    source = FilesSource(name, tree, options)
-    source.notes.update(tree.notes)
-    return source
-
-
-def _count_companions(tree: Tree, source: Source) -> int:
-    """The files of a folder that go with the source that was found in it."""
-    patterns = {
-        lmdb.LmdbSource: r"lock\.mdb$",
-        mnist.MnistSource: r"labels[-.]idx1-ubyte(\.gz)?$",
-        FilesSource: r"^metadata\.(csv|jsonl|parquet)$",
-    }
-    pattern = patterns.get(type(source))
-    return sum(1 for file in range(len(tree)) if re.search(pattern, tree.path(file))) if pattern else 0
-
-
-def kind_of_file(store: Store, file: File, options: SourceOptions, stored_types: Sequence[str]) -> str:
-    """`stored_types` are those of a dataset's sources, for a file that does not show what it is."""
-    if options.source_type in _FILE_TYPES:
-        return options.source_type.replace("webdataset", "tar")
-    try:
-        with store.open(file.name, buffer=4096) as stored:
-            head = decompressed(stored).read(512)
-    except READ_ERRORS as error:
-        raise OptionError(f"{store.describe(file.name)} is cut short or damaged: {error}") from error
-    tests: dict[str, Callable[[], bool]] = {
-        "tar": lambda: head[257:262] == b"ustar",
-        "zip": lambda: head.startswith((b"PK\3\4", b"PK\5\6")),
-        "parquet": lambda: head.startswith(_ARROW_MAGICS),
-        "lmdb": lambda: head[16:20] == lmdb.MAGIC,
-        "mnist": lambda: head.startswith(mnist.MAGIC),
-        "image": lambda: is_image_name(file.name),
-    }
-    if kind := next((kind for kind, test in tests.items() if test()), None) or (TAR_SUFFIX.search(file.name) and "tar"):
-        return kind
-    if stored_type := next((one for one in stored_types if one in _FILE_TYPES), None):
-        return stored_type.replace("webdataset", "tar")
-    hint = "to use it for captions, pass the images' folder and --captions with this file"
-    if not file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
-        hint = "sources are folders, zips, tars (plain, gzip, bzip2 or xz), Parquet, LMDB, CIFAR and MNIST"
-    raise OptionError(f"cannot tell what {store.describe(file.name)} is: {hint}")
-
-
-def _with_their_captions(store: Store, images: Sequence[File]) -> list[File]:
-    names = {name for image in images for name in (clean_path(image.name), stem_of(clean_path(image.name)))}
-    folders = {name.rsplit("/", up)[0] for name in names for up in range(1, name.count("/") + 1)}
-
-    def unrelated(name: str) -> bool:
-        path = clean_path(name)
-        sidecar = path.rpartition(".")[2].lower() in (*SIDECAR_EXTENSIONS, "json") and stem_of(path) in names
-        return not (sidecar or path in folders or is_own_table(path))
-
-    return [*images, *store.walk(unrelated)]
-
-
-def _kind_by_name(path: str) -> str | None:
-    if TAR_SUFFIX.search(path):
-        return "tar"
-    if path.endswith((".parquet", ".arrow")) and not is_own_table(path) and "cache-" not in path:
-        return "parquet"
-    if path.endswith("data.mdb"):
-        return "lmdb"
-    if path.lower().endswith(".zip"):
-        return "zip"
-    return "mnist" if mnist.IMAGES_NAME.search(path) else "cifar" if cifar.role_of(path) else None
-
-
-def _is_webdataset(store: Store, files: Sequence[File], options: SourceOptions) -> bool:
-    """One tar of images and captions reads the same either way, and is taken as a plain tar, which
-    copes with any order and any names. Tars named by synset are ImageNet's."""
-    if options.source_type != "auto":
-        return options.source_type == "webdataset"
-    if re.search(r"n\d{8}\.tar$", files[0].name):
-        return False
-    samples = webdataset.sniff(store, files)
-    with_image = [suffixes for suffixes in samples.values() if _has_image(suffixes)]
-    if options.image_column:  # a plain tar has no columns
+    if source_type in TREE_TYPES:
         return True
-    if len(files) == 1:
-        return 2 * sum(len(suffixes - set(SIDECAR_EXTENSIONS)) > 1 for suffixes in with_image) > len(samples)
-    if 2 * sum(len(suffixes) > 1 for suffixes in with_image) > len(samples):
-        return True
-    # Images alone: numbered tars without folders are shards, and others are folders, which may be classes.
-    numbered = all(re.search(r"\d$", TAR_SUFFIX.sub("", file.name)) for file in files)
-    return numbered and len(with_image) == len(samples) and not any("/" in key for key in samples)
-
-
-def _is_lone_shard(files: Sequence[File], options: SourceOptions) -> bool:
-    """One of a series, such as 0.tar or shard-000001.tar, gives the captions that it gives beside the others."""
-    numbered = re.search(r"(?:^|/)\d$|(?<!\d)0\d+$", TAR_SUFFIX.sub("", files[0].name))
-    return len(files) == 1 and bool(numbered) and options.source_type == options.caption_per == "auto"
-
-
-def _has_image(suffixes: set[str]) -> bool:
-    """`a.1.jpg` and `a.2.jpg` are two photos with dots in their names, unless they share an `a.json` or the like."""
-    pictures = list(filter(is_picture, suffixes))
-    shared = any("." not in suffix for suffix in suffixes)
-    return len(pictures) == 1 or any(map(is_main_picture, pictures)) or (bool(pictures) and shared)
+    kinds = (_kind_by_name(file.name) for file in store.walk(is_hidden))
+    return any(kind and kind.is_asked_for(source_type) for kind in kinds)

@@ -1,11 +1,15 @@
-"""What a source is: something that lists cheap records, each of which can load its content."""
+"""What a source is: something that lists cheap records, each of which can load its content.
+
+A build lists all records first, to shuffle them and to see which have changed. It then loads only those that it needs,
+on many threads. So listing must be cheap, and the reading belongs in `Record.load`.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, overload
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, overload
 
 import numpy as np
 import xxhash
@@ -13,7 +17,7 @@ from PIL import Image
 
 from shardwriter.errors import Rejected
 from shardwriter.format.sample import Facts
-from shardwriter.storage import File, Store
+from shardwriter.storage import File, Location, Store
 
 MapFiles = Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]]
 """Like `map`, for a function that lists what is in a file. A cluster runs it on several files at once."""
@@ -23,17 +27,29 @@ class Finished(NamedTuple):
     """Marks content that one of our builds has already fitted, so that it need not be decoded."""
 
     facts: Facts
-    digest: bytes
-    path: str  # in its first source
+    digest: bytes  # what `Content.image_digest` gives for it
+    path: str  # in the source that it was first built from
 
 
 @dataclass(slots=True)
 class Content:
-    image: bytes | Image.Image | np.ndarray  # an array is uint8, height × width × 1 or 3
+    """One input, as it was read.
+
+    Attributes:
+        image: The bytes of an image file, a Pillow image, or a uint8 array of height × width × 1 or 3. Bytes are
+            best, since the build then decodes them on every core, and keeps a JPEG that needs no change as it is.
+        captions: Any number of captions.
+        members: Further files to store with the image, by suffix, such as "depth.npy". Every input must have the same.
+        metadata: Anything that JSON can hold. `where=` can filter by its numbers, strings and booleans.
+        original_size: The width and height that the image had at first, if another tool has resized it.
+        finished: Set only for a sample of one of our own datasets.
+    """
+
+    image: bytes | Image.Image | np.ndarray
     captions: Sequence[str] = ()
-    members: Mapping[str, bytes] = field(default_factory=dict)  # by suffix, such as "depth.npy"
-    metadata: Mapping[str, Any] = field(default_factory=dict)  # what JSON can hold
-    original_size: tuple[int, int] | None = None  # (width, height), if another tool resized the image
+    members: Mapping[str, bytes] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    original_size: tuple[int, int] | None = None
     finished: Finished | None = None
 
     def image_digest(self) -> bytes:
@@ -44,11 +60,12 @@ class Content:
         if isinstance(image, bytes):
             return digest_of(image)
         if isinstance(image, np.ndarray):
-            return digest_of(b"%d %b" % (len(image), image.tobytes()))
-        about = [image.info.get(name) for name in ("exif", "icc_profile", "transparency")]
-        return digest_of(
-            digest_of(image.tobytes()) + repr((image.mode, image.size, image.getpalette(), about)).encode()
-        )
+            height = len(image)
+            return digest_of(b"%d %b" % (height, image.tobytes()))
+        # The same bytes look different under another orientation, profile or palette.
+        appearance = [image.info.get(name) for name in ("exif", "icc_profile", "transparency")]
+        description = repr((image.mode, image.size, image.getpalette(), appearance))
+        return digest_of(digest_of(image.tobytes()) + description.encode())
 
 
 def digest_of(data: bytes) -> bytes:
@@ -58,77 +75,135 @@ def digest_of(data: bytes) -> bytes:
 
 @dataclass(slots=True)
 class Record:
-    path: str  # unique within the source, and the same wherever the source is mounted
-    stamp: str  # changes whenever the content does
-    load: Callable[[], Content]  # runs on a worker thread; raises Rejected for a bad input
-    size: int = 0  # roughly the bytes that `load` holds
-    label: int | str | None = None  # a number, or the id of a class
+    """One input, as it was listed.
+
+    Attributes:
+        path: Its name, which the sample's key is made from. It must be unique within the source, and the same wherever
+            the source is mounted.
+        stamp: Any text that changes whenever the content does, such as a file's size and modification time. An update
+            loads only the records whose stamp has changed.
+        load: Reads the content. It runs on a worker thread. If it raises `Rejected`, the input is counted as a reject
+            and the build goes on.
+        size: Roughly how many bytes the content has, by which the build bounds its memory.
+        label: The number of its class, or the class's id, such as a folder's name.
+        repeats: How many times an epoch delivers the sample.
+        key: Set only for a sample that has a key already.
+    """
+
+    path: str
+    stamp: str
+    load: Callable[[], Content]
+    size: int = 0
+    label: int | str | None = None
     repeats: int = 1
-    key: str | None = None  # only for a sample that has one already
+    key: str | None = None
 
     @classmethod
     def holding(cls, path: str, stamp: str, content: Content, size: int, label: int | str | None = None) -> "Record":
-        """Content that a stream has read already. Unlike a lambda, this can be sent to another machine."""
-        return cls(path, stamp, partial(_given, content), size, label)
+        """A record of content that has been read already. Unlike a lambda, this can be sent to another machine."""
+        return cls(path, stamp, partial(_return, content), size, label)
 
     @classmethod
     def rejected(cls, path: str, rejected: Rejected) -> "Record":
+        """A record of an input that is known to be bad, so that it is counted and listed among the rejects."""
         return cls(path, rejected.reason, partial(_raise, rejected.reason, rejected.detail))
 
 
+def _return(content: Content) -> Content:
+    return content
+
+
+def _raise(reason: str, detail: str) -> NoReturn:
+    raise Rejected(reason, detail)
+
+
 class LazyRecords(Sequence[Record]):
-    """Records made on demand, so that a listing costs no object per input."""
+    """`count` records that `make` makes on demand from their positions, so that millions cost no object each."""
 
     def __init__(self, count: int, make: Callable[[int], Record]) -> None:
-        self._numbers, self._make = range(count), make
+        self._positions = range(count)
+        self._make = make
 
     def __len__(self) -> int:
-        return len(self._numbers)
+        return len(self._positions)
 
     @overload
     def __getitem__(self, at: int) -> Record: ...
     @overload
     def __getitem__(self, at: slice) -> Sequence[Record]: ...
     def __getitem__(self, at: int | slice) -> Record | Sequence[Record]:
-        return [*map(self._make, self._numbers[at])] if isinstance(at, slice) else self._make(self._numbers[at])
+        if isinstance(at, slice):
+            return [self._make(position) for position in self._positions[at]]
+        return self._make(self._positions[at])
 
 
 class Source(ABC):
-    """Subclass this to build from anything. `records` may set the attributes before it returns."""
+    """Lists the inputs of a build. To build from anything, subclass this and write `records`:
 
-    kind = "custom source"  # what the summary says it was taken for
-    remote = False  # whether loading waits on a network, so that many loads should be in flight
-    paths_may_repeat = True  # False saves a stream the memory of every path that it has given
+        import shardwriter
+        from functools import partial
+        from pathlib import Path
+        from shardwriter.sources import Content, Record, Rejected, Source
+
+        class Scans(Source):
+            def records(self):
+                return [
+                    Record(path.name, stamp=str(path.stat().st_mtime_ns), load=partial(load_scan, path))
+                    for path in sorted(Path("photos").glob("*.jpg"))
+                ]
+
+        def load_scan(path):
+            if path.name.startswith("draft"):
+                raise Rejected("draft", f"{path.name} is not final")
+            return Content(path.read_bytes(), captions=["a scan"])
+
+        shardwriter.build(Scans("scans"), "scans/", size=256)
+
+    The attributes are optional. Set them in the class, in `__init__`, or in `records` before it returns.
+
+    Attributes:
+        name: Part of every key, so that two sources may have the same paths.
+        kind: What the summary calls the source.
+        remote: Whether loading waits on a network, so that many loads should be in flight.
+        total: How many records an iterator will give, for the progress bar.
+        classes: Each class's name by its id, in the order of their numbers. Without this, the ids that records have
+            as labels are numbered as they appear.
+        metadata_types: "number", "string" or "boolean" by key. Without this, the first samples tell them.
+        split: The split that was chosen, if the source has any.
+        notes: Counts for the summary, by what they count.
+        paths_may_repeat: Set it to False if they cannot. The build then need not remember every path of an iterator.
+        captions_are_classes: Whether an image without a caption gets its class's name as one.
+    """
+
+    kind = "custom source"
+    remote = False
+    paths_may_repeat = True
+    captions_are_classes = False
+
+    # The rest of the class attributes serve the built-in sources.
+    follows: frozenset[str] = frozenset()  # which it follows of the options that `check_use` asks about
     root = ""  # the folder that its paths start from, if there is one
-    captions_are_classes = False  # whether a class's name is the caption of an image without one
-
     archives: tuple[Store, Sequence[File]] | None = None  # the files that hold its records, as they were listed
 
     def __init__(self, name: str) -> None:
-        self.name = name  # part of every key
-        self.total: int | None = None  # how many records a stream will give, if that is known
-        self.classes: Mapping[str, str] = {}  # each class's name by its id, in label order, if known ahead
-        self.metadata_types: dict[str, str] = {}  # "number", "string" or "boolean" by key, if known ahead
-        self.split: str | None = None  # the one that was chosen, if it has any
-        self.notes: Counter[str] = Counter()  # counts for the summary
-
-    @property
-    def description(self) -> str:
-        return self.kind + (f", split {self.split}" if self.split else "")
+        self.name = name
+        self.total: int | None = None
+        self.classes: Mapping[str, str] = {}
+        self.metadata_types: dict[str, str] = {}
+        self.split: str | None = None
+        self.notes: Counter[str] = Counter()
 
     @abstractmethod
     def records(self) -> Sequence[Record] | Iterator[Record]:
-        """Called once. A sequence, sorted by path, is shuffled as a whole. A stream is read in its
-        own order and shuffled within each shard."""
+        """Lists the inputs. A build calls this once.
 
-    def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
-        """What a cluster reads in place of the unread `stream` that `records` gave. A stream of several files may
-        return the same records, listed with `map_files`."""
-        return stream
+        Return a sequence, sorted by path, if you can: it is shuffled as a whole. An iterator is read in its own order
+        and shuffled only within each shard.
+        """
 
-    def other_paths(self) -> Iterable[str]:
-        """Those of files that the source has seen and made no records of."""
-        return ()
+    @property
+    def description(self) -> str:
+        return f"{self.kind}, split {self.split}" if self.split else self.kind
 
     def check_unchanged(self) -> None:
         """Called just before a dataset is published. It raises if the source has changed since it was listed."""
@@ -136,22 +211,47 @@ class Source(ABC):
             store, files = self.archives
             store.check_unchanged(*files)
 
+    def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
+        """What a cluster reads in place of the unread `stream` that `records` gave.
+
+        A source of several files may return the same records, listed side by side with `map_files`.
+        """
+        return stream
+
+    def other_paths(self) -> Iterable[str]:
+        """The paths of files that the source has seen and made no records of, such as those of other splits."""
+        return ()
+
+    def also_reads(self, path: str) -> bool:
+        """Whether it uses this file from the folder of its `archives`, which then does not count as skipped."""
+        return False
+
+    def advice_on(self, option: str) -> str:
+        """What a user could do about an option that it does not follow, if anything."""
+        return ""
+
+
+class Indexable(Protocol):
+    """A map-style dataset, such as torch's, which need not have `__iter__`."""
+
+    def __getitem__(self, index: int, /) -> object: ...
+
+
+SourceLike: TypeAlias = Location | Source | Iterable[object] | Indexable
+"""What a user may give as a source. An iterable holds either dicts, which are samples, or several sources."""
+
 
 def classes_named(names: Iterable[str]) -> list[tuple[str, str]]:
     """Ids and names. ImageNet's names are not unique, so a name that comes again gets its number in its id."""
-    first: dict[str, int] = {}
-    return [(name if first.setdefault(name, at) == at else f"{name} ({at})", name) for at, name in enumerate(names)]
+    classes, seen = [], set()
+    for number, name in enumerate(names):
+        class_id = f"{name} ({number})" if name in seen else name
+        classes.append((class_id, name))
+        seen.add(name)
+    return classes
 
 
 def in_order(class_ids: Iterable[str]) -> list[str]:
     """Sorted, and by value if all are numbers, so that the folder 10 is not class 2."""
     ids = sorted(set(class_ids))
     return sorted(ids, key=int) if all(map(str.isdecimal, ids)) else ids
-
-
-def _given(content: Content) -> Content:
-    return content
-
-
-def _raise(reason: str, detail: str) -> NoReturn:
-    raise Rejected(reason, detail)

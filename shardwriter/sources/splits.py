@@ -14,11 +14,12 @@ _FOLDER = re.compile(
     re.IGNORECASE,
 )
 _IN_FILE_NAME = re.compile(rf"(?:^|[/_. -])({_WORDS})(?=[/_. \d-])", re.IGNORECASE)
-_SAME = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+_SHORT_FORMS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 
 def canonical(split: str) -> str:
-    return _SAME.get(split.lower(), split.lower())
+    """One spelling for each split, so that `validation` is `val`."""
+    return _SHORT_FORMS.get(split.lower(), split.lower())
 
 
 def choose_split(available: Collection[str], asked: str | None, source: str) -> str:
@@ -29,24 +30,30 @@ def choose_split(available: Collection[str], asked: str | None, source: str) -> 
     if wanted in available:
         return wanted
     matches = [name for name in available if canonical(word_of(name) or name) == canonical(wanted)]
-    if len(matches) != 1:
-        has = f"pass --split with one of {', '.join(sorted(available))}" if available else "it has no splits"
-        raise OptionError(f"{source} has {'more than one' if matches else 'no'} split {wanted!r}: {has}")
-    return matches[0]
+    if len(matches) == 1:
+        return matches[0]
+    how_many = "more than one" if matches else "no"
+    advice = f"pass --split with one of {', '.join(sorted(available))}" if available else "it has no splits"
+    raise OptionError(f"{source} has {how_many} split {wanted!r}: {advice}")
 
 
 def word_of(folder: str) -> str | None:
+    """The word for a split in a folder's name, such as `val` in val2017."""
     match = _FOLDER.fullmatch(folder)
-    return match and match["word"]
+    return match["word"] if match else None
 
 
 def split_folders(names: Collection[str]) -> set[str]:
     """Those of these sibling folders that are splits. One `train` among other names is a class."""
-    matches = [match for name in names if (match := _FOLDER.fullmatch(name))]
+    by_surroundings: dict[tuple[str | None, str | None], list[re.Match[str]]] = {}
+    for match in filter(None, map(_FOLDER.fullmatch, names)):
+        by_surroundings.setdefault((match["before"], match["after"]), []).append(match)
+
     splits = set()
-    for form in {match.group("before", "after") for match in matches}:
-        alike = [match for match in matches if match.group("before", "after") == form]
-        if len({canonical(match["word"]) for match in alike}) > 1 or (len(alike) == len(names) and not any(form)):
+    for (before, after), alike in by_surroundings.items():
+        name_several_splits = len({canonical(match["word"]) for match in alike}) > 1
+        all_are_plain_words = len(alike) == len(names) and not before and not after
+        if name_several_splits or all_are_plain_words:
             splits |= {match.string for match in alike}
     return splits
 
@@ -62,6 +69,7 @@ def split_of_file(path: str) -> str:
 
 
 def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tuple[list[str], str | None]:
+    """The paths that belong to the chosen split, and its name, which is None if they name no splits."""
     if asked == EVERY_SPLIT:
         return list(paths), asked
     by_split: dict[str, list[str]] = {}
@@ -69,7 +77,7 @@ def files_of_split(paths: Iterable[str], asked: str | None, source: str) -> tupl
         by_split.setdefault(split_of_file(path), []).append(path)
     if by_split.keys() == {""} and asked is None:
         return by_split[""], None
-    if "" in by_split and len(by_split) > 1:  # beside test.tar, shards without such a name are for training
+    if "" in by_split and len(by_split) > 1:  # Beside test.tar, shards without such a name are for training.
         train = next((name for name in by_split if canonical(name) == "train"), "train")
         by_split[train] = sorted([*by_split.get(train, ()), *by_split.pop("")])
     try:

@@ -7,10 +7,13 @@ python tools/generate --check    only say which are out of date
 import sys
 from pathlib import Path
 
-import build_function
+import signatures
 
 ROOT = Path(__file__).resolve().parents[2]
-GENERATED = {"shardwriter/api/build.py": build_function.source_code}
+GENERATED = {
+    "shardwriter/api/build.py": signatures.build_module,
+    "shardwriter/sources/opening.py": signatures.open_source_module,
+}
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ from shardwriter.building.stored.source_records import PER_SOURCE
 from shardwriter.errors import BuildError, OptionError, ShardwriterError
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
+from shardwriter.sources.source import SourceLike
 
 _log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Inputs:
         return any(source.remote for source in self.sources.sources)
 
 
-def gather_inputs(request: Request, source: object | None) -> Inputs:
+def gather_inputs(request: Request, source: SourceLike | None) -> Inputs:
     """A `source` of None stands for those that the dataset remembers."""
     options = request.options
     opener = SourceOpener(request)

@@ -20,6 +20,7 @@ from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Found, Source, check_use, find_sources, found_files
 from shardwriter.sources.files import FilesSource
+from shardwriter.sources.source import SourceLike
 from shardwriter.storage import redact
 
 _log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class SourceOpener:
     def so_far(self) -> GivenSources:
         return GivenSources(tuple(self._opened), self._records, self._options.append, frozenset(self._inherited))
 
-    def open(self, given: object | None) -> GivenSources:
+    def open(self, given: SourceLike | None) -> GivenSources:
         """`given` is the `source` of `build`. None stands for the sources that the dataset remembers."""
         if given is None:
             self._open_remembered()
@@ -60,7 +61,7 @@ class SourceOpener:
         check_use(opened.sources, replace(self._options, **unflagged))
         return replace(opened, given=tuple(_with_former_places(one, opened.dropped()) for one in opened.given))
 
-    def _find(self, given: object) -> list[Found]:
+    def _find(self, given: SourceLike) -> list[Found]:
         options = self._options
         if "source_type" not in self._flags:
             options = replace(options, source_type="auto")  # The stored one may be another source's.

@@ -24,7 +24,7 @@ from shardwriter.format.names import sample_key
 from shardwriter.options import RunOptions
 from shardwriter.sources import Found, Source
 from shardwriter.sources.files import FilesSource
-from shardwriter.sources.recognise import archive_stem
+from shardwriter.sources.kinds import archive_stem
 from shardwriter.sources.trees.tar import TAR_SUFFIX
 from shardwriter.storage import File
 

@@ -10,7 +10,7 @@ from shardwriter.format.json_values import MAX_RECORD_BYTES
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources.files.sidecars import Sidecar, Sidecars
 
-_PROBED = 64
+_PROBED = 64  # how many sidecars are asked whether there are labels
 _REMOTE_READS = 32
 # In shards and tables these are data that somebody chose to publish. Beside a photo, a program has put them there.
 _COORDINATES = ("latitude", "longitude", "lat", "lon", "lng")
@@ -42,25 +42,36 @@ def read_labels(count: int, sidecars: Sidecars, reading: foreign.Reading) -> lis
 
     def label_at(at: int) -> int | str | None:
         sidecar = next((one for one in sidecars.of(at) if one.is_json), None)
-        try:
-            if sidecar is None:
-                return None
-            described = describe(sidecar, reading, [])
-            if reading.label_column is None and (key := foreign.usual_label_key(described.record)):
-                return foreign.describe_record(described.record, replace(reading, label_column=key)).label
-            return described.label
-        except Rejected:  # its image is rejected when it is loaded
-            return None
+        return _label_in(sidecar, reading) if sidecar else None
 
-    def labels_at(places: Sequence[int]) -> list[int | str | None]:
-        return list(map_on_threads(label_at, places, _REMOTE_READS) if sidecars.remote else map(label_at, places))
+    def labels_at(positions: Sequence[int]) -> list[int | str | None]:
+        if sidecars.remote:
+            return list(map_on_threads(label_at, positions, _REMOTE_READS))
+        return list(map(label_at, positions))
 
-    if reading.label_column is None and set(labels_at(range(0, count, max(1, count // _PROBED)))) <= {None}:
-        return []
+    if reading.label_column is None:
+        spread_out = range(0, count, max(1, count // _PROBED))
+        if all(label is None for label in labels_at(spread_out)):
+            return []
     return labels_at(range(count))
+
+
+def _label_in(sidecar: Sidecar, reading: foreign.Reading) -> int | str | None:
+    try:
+        described = describe(sidecar, reading, [])
+        if reading.label_column is None:
+            # Shards take a class's name for a label only if an option asks for it. Here any usual key will do.
+            key = foreign.usual_label_key(described.record)
+            if key:
+                return foreign.describe_record(described.record, replace(reading, label_column=key)).label
+        return described.label
+    except Rejected:
+        return None  # Its image is rejected when it is loaded.
 
 
 def _without_coordinates(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_coordinates(one) for key, one in value.items() if key.lower() not in _COORDINATES}
-    return [_without_coordinates(one) for one in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_coordinates(one) for one in value]
+    return value

@@ -15,18 +15,20 @@ from shardwriter.sources.files.companions import ONETRAINER_SUFFIXES, CompanionF
 from shardwriter.sources.files.sidecars import ByName
 from shardwriter.sources.tables.find import FoundTable, is_own_table
 from shardwriter.sources.trees.file_count import FileCount
-from shardwriter.sources.trees.tree import Read, Tree, stem_of
+from shardwriter.sources.trees.tree import Tree, stem_of
 
-_ARCHIVES = ("zip", "tar", "tgz", "gz", "7z", "rar")
+_ARCHIVE_EXTENSIONS = ("zip", "tar", "tgz", "gz", "7z", "rar")
 _COMPANION_SUFFIXES = (*ONETRAINER_SUFFIXES.values(), "_mask")
 
 
 class SortedFiles(NamedTuple):
+    """Files go by their numbers in the tree."""
+
     images: np.ndarray  # in the order of their paths
     sidecars: dict[str, ByName]  # by extension
-    tables: list[int]
-    like_companions: list[int]  # images that are named like another's mask
-    shard_folders: set[str]  # those that img2dataset has written statistics for
+    tables: list[int]  # those that are found without an option
+    named_like_companions: list[int]  # the images whose names end as a mask's or a conditioning image's do
+    shard_folders: set[str]  # the names of the folders that img2dataset has written statistics for
 
 
 def sort_files(
@@ -36,56 +38,75 @@ def sort_files(
     options: SourceOptions,
     count: FileCount,
 ) -> SortedFiles:
-    """The `named` tables and the files of these `folders` are spoken for. Files of no use are counted as skipped."""
+    """Passes over the `named` tables and the files of `folders`. Files of no use are counted as skipped."""
     reads_metadata = "none" not in (options.captions or ())
-    images, tables, like_companions, shard_folders, longest = array("q"), [], [], set(), 1
     sidecars = {extension: ByName() for extension in SIDECAR_EXTENSIONS}
     if reads_metadata:
         sidecars["json"] = ByName()
+    images = array("q")
+    tables, named_like_companions, shard_folders = [], [], set()
     skipped: dict[str, array[int]] = defaultdict(lambda: array("q"))
-    spoken_for = np.zeros(len(tree), bool)
-    spoken_for[[one.file for one in named if one.file is not None]] = True
-    inside = [folder for folder in folders if folder.tree is tree]
-    for folder in inside:
-        spoken_for[folder.files] = True
+    longest_path = 1
     # Whatever else lies in a folder of masks is no sample either.
-    apart = tuple(one.inside for one in inside if one.option != "captions" and not one.is_source)
+    mask_folders = tuple(
+        one.prefix for one in folders if one.is_inside and one.option != "captions" and not one.is_source
+    )
 
-    for file in np.flatnonzero(~spoken_for).data:
+    for file in _files_not_named_by_options(tree, named, folders).data:
         path = tree.path(file)
         stem = stem_of(path)
-        if apart and path.startswith(apart):
+        if mask_folders and path.startswith(mask_folders):
             skipped["other files skipped"].append(file)
-        elif is_image_name(path) or (stem == path and not tree.sequential and _is_image(tree.reader(file))):
+        elif is_image_name(path) or (stem == path and _is_image_by_content(tree, file)):
             images.append(file)
-            longest = max(longest, len(_sortable(path)))
+            longest_path = max(longest_path, len(_sortable(path)))
             if stem.endswith(_COMPANION_SUFFIXES):
-                like_companions.append(file)
-        elif (extension := path[len(stem) + 1 :].lower()) in SIDECAR_EXTENSIONS:
-            sidecars[extension].add(stem, file, path.endswith(extension))
-        elif reads_metadata and is_own_table(path):
-            tables.append(file)
-        elif extension in sidecars:
-            sidecars[extension].add(stem, file, path.endswith(extension))
+                named_like_companions.append(file)
         else:
-            skipped["archives skipped" if extension in _ARCHIVES else "other files skipped"].append(file)
+            extension = path[len(stem) + 1 :].lower()
+            if extension not in SIDECAR_EXTENSIONS and reads_metadata and is_own_table(path):
+                tables.append(file)
+            elif extension in sidecars:
+                sidecars[extension].add(stem, file, preferred=path.endswith(extension))  # a.txt wins over a.TXT.
+            elif extension in _ARCHIVE_EXTENSIONS:
+                skipped["archives skipped"].append(file)
+            else:
+                skipped["other files skipped"].append(file)
         if path.endswith("_stats.json"):
             shard_folders.add(path.removesuffix("_stats.json").rpartition("/")[2])
 
     for note, files in skipped.items():
         count.skip(files, note)
-    paths = np.fromiter((_sortable(tree.path(file)) for file in images), f"S{longest}", len(images))
-    in_order_of_paths = np.array(images, np.int32)[np.argsort(paths, kind="stable")]
-    sidecars = {extension: some for extension, some in sidecars.items() if some}
-    return SortedFiles(in_order_of_paths, sidecars, sorted(tables, key=tree.path), like_companions, shard_folders)
+    paths = np.fromiter((_sortable(tree.path(file)) for file in images), f"S{longest_path}", len(images))
+    return SortedFiles(
+        images=np.array(images, np.int32)[np.argsort(paths, kind="stable")],
+        sidecars={extension: files for extension, files in sidecars.items() if files},
+        tables=sorted(tables, key=tree.path),
+        named_like_companions=named_like_companions,
+        shard_folders=shard_folders,
+    )
+
+
+def _files_not_named_by_options(
+    tree: Tree, named: Sequence[FoundTable], folders: Sequence[CompanionFolder]
+) -> np.ndarray:
+    is_named = np.zeros(len(tree), bool)
+    is_named[[table.file for table in named if table.file is not None]] = True
+    for folder in folders:
+        if folder.is_inside:
+            is_named[folder.files] = True
+    return np.flatnonzero(~is_named)
 
 
 def _sortable(path: str) -> bytes:
     return path.encode(errors="surrogatepass")
 
 
-def _is_image(read: Read) -> bool:
+def _is_image_by_content(tree: Tree, file: int) -> bool:
+    """For a file without an extension, in a tree that can read one file by itself."""
+    if tree.sequential:
+        return False
     try:
-        return is_image(read())
+        return is_image(tree.reader(file)())
     except Rejected:
         return False

@@ -1,4 +1,4 @@
-"""A Python iterable of dicts. Parquet files and Hugging Face datasets are read through it too."""
+"""A Python iterable of dicts. The rows of Parquet files and of Hugging Face datasets become such dicts too."""
 
 import io
 import os
@@ -18,86 +18,107 @@ from shardwriter.imaging.profiles import copy_of
 from shardwriter.options import SourceOptions
 from shardwriter.sources.source import Content, Record, Source
 from shardwriter.sources.trees.folder import read_file
-from shardwriter.storage import File, Store, open_store
+from shardwriter.storage import File, Location, Store, open_store
 
-_OWN_KEYS = {"id", "image", "caption", "captions", "label", "metadata"}
+_KEYS_WITH_A_MEANING = {"id", "image", "caption", "captions", "label", "metadata"}
+_MOST_CHANNELS = 4
 
 
 class IterableSource(Source):
-    """Each dict is copied as it arrives, since a generator may reuse its arrays or close its files."""
-
     kind = "Python iterable"
 
     def __init__(self, name: str, items: Iterable[Any], options: SourceOptions) -> None:
         super().__init__(name)
-        self._items, self._options = items, options
+        self._items = items
+        self._options = options
         self.total = len(items) if isinstance(items, Sized) else None
 
     def records(self) -> Iterator[Record]:
         for position, item in enumerate(self._items):
-            path = str(item.get("id", position) if isinstance(item, Mapping) else position)
-            try:
-                yield self._record(path, item)
-            except Rejected as rejected:
-                yield Record.rejected(path, rejected)
-
-    def _record(self, path: str, item: Any) -> Record:
-        if not isinstance(item, Mapping) or item.get("image") is None:
-            found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
-            raise Rejected("bad record", f"expected a dict with an 'image', and found {found}")
-        captions, label = cells.captions(item.get("caption"), item.get("captions")), cells.label(item.get("label"))
-        members, metadata = self._extras(item)
-        stamp = fingerprint([captions, metadata, {name: checksum(data) for name, data in members.items()}])
-        image, original = _unwrapped(item["image"]), self._original_size(item)
-        extra_bytes = sum(map(len, members.values()))
-        if original:
-            stamp += str(original)
-        if isinstance(image, str | os.PathLike):
-            store, file = self._file(image)
-            load = partial(_load, store, file, captions, members, metadata, original)
-            return Record(path, stamp + file.stamp, load, file.size + extra_bytes, label)
-        content = Content(_snapshot(image), captions, members, metadata, original)
-        size = _bytes_in(content.image) + extra_bytes
-        return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
-
-    def _original_size(self, item: Any) -> tuple[int, int] | None:
-        """The size from before another tool resized the image, for sources that know it."""
-        return None
-
-    def _file(self, location: str | os.PathLike[str]) -> tuple[Store, File]:
-        store = open_store(location, self._options.source_access)
-        if (file := store.stat("")) is None:
-            raise Rejected("unreadable", f"there is no file {os.path.basename(store.url)}")
-        return store, file
-
-    def _extras(self, item: Mapping[str, Any]) -> tuple[dict[str, bytes], dict[str, Any]]:
-        """Arrays, pictures and bytes become members, and everything else metadata."""
-        nested = item.get("metadata")
-        others = dict(nested) if isinstance(nested, Mapping) else {} if nested is None else {"metadata": nested}
-        others |= {name: value for name, value in item.items() if name not in _OWN_KEYS}
-        members, metadata = {}, {}
-        for key, value in others.items():
-            name, value = str(key), _unwrapped(value)
-            if name in (self._options.conditioning, self._options.mask) and isinstance(value, str | os.PathLike):
-                store, listed = self._file(value)
-                value = read_file(store, "", listed.size, version=listed.version)
-            try:
-                if isinstance(value, bytes):
-                    members[name if "." in name else f"{name}.bin"] = value
-                elif isinstance(value, Image.Image):
-                    value.save(file := io.BytesIO(), "PNG", compress_level=1)
-                    members[f"{name}.png"] = file.getvalue()
-                elif getattr(value, "ndim", 0):
-                    members[f"{name.removesuffix('.npy')}.npy"] = to_npy(_array(value))
-                else:
-                    metadata[name] = cells.metadata(value)
-            except (OSError, ValueError) as error:
-                raise Rejected("bad record", f"cannot store {name!r}: {error}") from error
-        return members, metadata
+            path = item.get("id", position) if isinstance(item, Mapping) else position
+            yield record_of(str(path), item, self._options)
 
 
-def _load(store: Store, file: File, *rest: Any) -> Content:
-    return Content(read_file(store, "", file.size, version=file.version), *rest)
+def record_of(path: str, item: Any, options: SourceOptions, original_size: tuple[int, int] | None = None) -> Record:
+    """The record of one dict. What it holds is copied, since a generator may reuse its arrays or close its files."""
+    try:
+        return _record_of(path, item, options, original_size)
+    except Rejected as rejected:
+        return Record.rejected(path, rejected)
+
+
+def _record_of(path: str, item: Any, options: SourceOptions, original_size: tuple[int, int] | None) -> Record:
+    if not isinstance(item, Mapping) or item.get("image") is None:
+        found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
+        raise Rejected("bad record", f"expected a dict with an 'image', and found {found}")
+    captions = cells.captions(item.get("caption"), item.get("captions"))
+    label = cells.label(item.get("label"))
+    members, metadata = _members_and_metadata(item, options)
+    member_bytes = sum(map(len, members.values()))
+    stamp = fingerprint([captions, metadata, {name: checksum(data) for name, data in members.items()}])
+    if original_size:
+        stamp += str(original_size)
+
+    image = _unwrapped(item["image"])
+    if isinstance(image, str | os.PathLike):
+        store, file = _find_file(image, options)
+        load = partial(_load_file, store, file, captions, members, metadata, original_size)
+        return Record(path, stamp + file.stamp, load, file.size + member_bytes, label)
+    content = Content(_copy_of_image(image), captions, members, metadata, original_size)
+    size = _bytes_in(content.image) + member_bytes
+    return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
+
+
+def _members_and_metadata(item: Mapping[str, Any], options: SourceOptions) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Of the dict's other values, arrays, pictures and bytes become members, and everything else metadata."""
+    members, metadata = {}, {}
+    for key, value in _other_values(item).items():
+        name, value = str(key), _unwrapped(value)
+        if name in (options.conditioning, options.mask) and isinstance(value, str | os.PathLike):
+            store, file = _find_file(value, options)
+            value = read_file(store, "", file.size, version=file.version)
+        try:
+            if isinstance(value, bytes):
+                members[name if "." in name else f"{name}.bin"] = value
+            elif isinstance(value, Image.Image):
+                members[f"{name}.png"] = _as_png(value)
+            elif getattr(value, "ndim", 0) > 0:
+                members[f"{name.removesuffix('.npy')}.npy"] = to_npy(_as_array(value))
+            else:
+                metadata[name] = cells.metadata(value)
+        except (OSError, ValueError) as error:
+            raise Rejected("bad record", f"cannot store {name!r}: {error}") from error
+    return members, metadata
+
+
+def _other_values(item: Mapping[str, Any]) -> dict[Any, Any]:
+    """Those in its dict `metadata`, and those under keys that have no meaning of their own."""
+    nested = item.get("metadata")
+    others: dict[Any, Any] = {}
+    if isinstance(nested, Mapping):
+        others.update(nested)
+    elif nested is not None:
+        others["metadata"] = nested
+    return others | {name: value for name, value in item.items() if name not in _KEYS_WITH_A_MEANING}
+
+
+def _find_file(location: Location, options: SourceOptions) -> tuple[Store, File]:
+    store = open_store(location, options.source_access)
+    file = store.stat("")
+    if file is None:
+        raise Rejected("unreadable", f"there is no file {os.path.basename(store.url)}")
+    return store, file
+
+
+def _load_file(
+    store: Store,
+    file: File,
+    captions: list[str],
+    members: dict[str, bytes],
+    metadata: dict[str, Any],
+    original_size: tuple[int, int] | None,
+) -> Content:
+    return Content(read_file(store, "", file.size, version=file.version), captions, members, metadata, original_size)
 
 
 def _bytes_in(image: bytes | Image.Image | np.ndarray) -> int:
@@ -107,13 +128,13 @@ def _bytes_in(image: bytes | Image.Image | np.ndarray) -> int:
 
 
 def _unwrapped(value: Any) -> Any:
-    """Hugging Face holds an image as its bytes, or else its path."""
+    """Hugging Face holds an image as a dict with its bytes, or else its path."""
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
         return value["path"] if value["bytes"] is None else value["bytes"]
     return value
 
 
-def _snapshot(image: Any) -> bytes | Image.Image | np.ndarray:
+def _copy_of_image(image: Any) -> bytes | Image.Image | np.ndarray:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, Image.Image):
@@ -123,25 +144,38 @@ def _snapshot(image: Any) -> bytes | Image.Image | np.ndarray:
             raise Rejected("truncated or damaged", one_line(error)) from error
     if not hasattr(image, "__array__"):
         raise Rejected("bad record", f"'image' is a {type(image).__name__}, not bytes, a path, an image or an array")
-    array = _array(image)
-    # torch puts the channels first and numpy last, which settles a shape such as 3×32×4.
-    channels_first = hasattr(image, "permute") or (array.ndim == 3 and array.shape[2] > 4)
-    return picture_of(array.transpose(1, 2, 0) if array.ndim == 3 and channels_first and len(array) <= 4 else array)
+
+    array = _as_array(image)
+    if array.ndim == 3 and array.shape[0] <= _MOST_CHANNELS:
+        # A shape such as 3×32×4 could be either. torch puts the channels first, and numpy last.
+        is_tensor = hasattr(image, "permute")
+        if is_tensor or array.shape[2] > _MOST_CHANNELS:
+            array = array.transpose(1, 2, 0)
+    return picture_of(array)
 
 
 def picture_of(array: np.ndarray) -> Image.Image | np.ndarray:
-    """A copy of an array of height × width, with or without channels."""
+    """A copy of an array of height × width, with or without channels. What needs converting becomes a Pillow image."""
     pixels = array[..., None] if array.ndim == 2 else array
-    if pixels.ndim == 3 and pixels.dtype == np.uint8 and 1 <= pixels.shape[2] <= 4:
-        return pixels.copy() if pixels.shape[2] % 2 else Image.fromarray(pixels.copy())  # 2 and 4 have alpha
-    if pixels.ndim == 3 and pixels.shape[2] == 1 and pixels.dtype in (np.uint16, np.bool_):
+    channels = pixels.shape[2] if pixels.ndim == 3 else None
+    if pixels.dtype == np.uint8 and channels in (1, 3):
+        return pixels.copy()
+    if pixels.dtype == np.uint8 and channels in (2, 4):  # These have alpha.
+        return Image.fromarray(pixels.copy())
+    if pixels.dtype in (np.uint16, np.bool_) and channels == 1:
         return Image.fromarray(pixels[..., 0].copy())
     raise Rejected(
         "bad record", f"an image is {array.dtype} of shape {array.shape}; pass uint8 of height × width × channels"
     )
 
 
-def _array(value: Any) -> np.ndarray:
+def _as_png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _as_array(value: Any) -> np.ndarray:
     try:
         return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
     except TypeError as error:

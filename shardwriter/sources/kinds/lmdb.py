@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from shardwriter.errors import BuildError, OptionError, import_extra
+from shardwriter.options import SourceOptions
+from shardwriter.sources.kinds import FileKind, archive_stem
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
 from shardwriter.storage import File, Store
 
-MAGIC = b"\xde\xc0\xef\xbe"  # at byte 16
+_MAGIC, _MAGIC_OFFSET = b"\xde\xc0\xef\xbe", 16
 
-# A process may have a database open only once.
-_open: dict[str, tuple[str, Any]] = {}
+# LMDB lets a process open a database only once. This holds each open one and its file's stamp, by path.
+_open_databases: dict[str, tuple[str, Any]] = {}
 _opening = threading.Lock()
 
 
@@ -25,39 +27,71 @@ class LmdbSource(Source):
         super().__init__(name)
         if store.remote:
             raise OptionError(f"{store} is an LMDB, which can only be read from a local path: copy it here first")
-        self._path, self._file = f"{store.root}/{file.name}", file
+        self._path = f"{store.root}/{file.name}"
+        self._file = file
+
+    def also_reads(self, path: str) -> bool:
+        return path.endswith("lock.mdb")
 
     def records(self) -> Sequence[Record]:
-        database = _database(self._path, self._file.stamp)
-        joined, ends = bytearray(), np.zeros(database.stat()["entries"] + 1, np.int64)
-        with database.begin() as reading:
-            for at, key in enumerate(reading.cursor().iternext(values=False), 1):
-                joined += key
-                ends[at] = len(joined)
+        stamp = self._file.stamp
+        database = _database(self._path, stamp)
+        count = database.stat()["entries"]
+        # LSUN has millions of keys, so they lie end to end in one buffer.
+        keys, offsets = bytearray(), np.zeros(count + 1, np.int64)
+        with database.begin() as transaction:
+            for at, key in enumerate(transaction.cursor().iternext(values=False)):
+                keys += key
+                offsets[at + 1] = len(keys)
+        mean_size = self._file.size // len(offsets)
 
         def record(at: int) -> Record:
-            key = bytes(joined[ends[at] : ends[at + 1]])
-            path = key.decode() if key.isascii() and key.decode().isprintable() else "0x" + key.hex()
-            return Record(
-                path, self._file.stamp, partial(_load, self._path, self._file.stamp, key), self._file.size // len(ends)
-            )
+            key = bytes(keys[offsets[at] : offsets[at + 1]])
+            return Record(_path_of(key), stamp, partial(_load, self._path, stamp, key), mean_size)
 
-        return LazyRecords(len(ends) - 1, record)
+        return LazyRecords(count, record)
+
+
+def _path_of(key: bytes) -> str:
+    if key.isascii() and key.decode().isprintable():
+        return key.decode()
+    return "0x" + key.hex()
 
 
 def _database(path: str, stamp: str) -> Any:
     with _opening:
-        if path in _open and _open[path][0] != stamp:
-            _open.pop(path)[1].close()
-        if path not in _open:
-            lmdb = import_extra("lmdb", "lmdb", "an LMDB")
-            try:
-                _open[path] = stamp, lmdb.open(path, subdir=False, readonly=True, lock=False)
-            except lmdb.Error as error:
-                raise BuildError(f"cannot open the LMDB: {error}") from error
-        return _open[path][1]
+        if path in _open_databases:
+            opened_stamp, database = _open_databases[path]
+            if opened_stamp == stamp:
+                return database
+            del _open_databases[path]
+            database.close()
+        lmdb = import_extra("lmdb", "lmdb", "an LMDB")
+        try:
+            database = lmdb.open(path, subdir=False, readonly=True, lock=False)
+        except lmdb.Error as error:
+            raise BuildError(f"cannot open the LMDB: {error}") from error
+        _open_databases[path] = stamp, database
+        return database
 
 
 def _load(path: str, stamp: str, key: bytes) -> Content:
-    with _database(path, stamp).begin() as reading:
-        return Content(reading.get(key))
+    with _database(path, stamp).begin() as transaction:
+        return Content(transaction.get(key))
+
+
+def _open(store: Store, files: Sequence[File], options: SourceOptions) -> Source:
+    # A database is usually a folder with a data.mdb, and then goes by the folder's name.
+    stem = archive_stem(files[0].name)
+    name = store.name if stem == "data" else stem.removesuffix("/data")
+    return LmdbSource(name, store, files[0])
+
+
+KIND = FileKind(
+    name="lmdb",
+    title="LMDB",
+    has_name=lambda path: path.endswith("data.mdb"),
+    has_head=lambda head: head.startswith(_MAGIC, _MAGIC_OFFSET),
+    open=_open,
+    one_file_per_source=True,
+)

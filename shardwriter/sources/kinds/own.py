@@ -1,7 +1,7 @@
 """One of our own datasets, to reshard, merge, filter or slim. Samples keep their keys."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -19,62 +19,78 @@ from shardwriter.options import BuildOptions, SourceOptions
 from shardwriter.sources.source import Content, Finished, Record, Source, digest_of
 from shardwriter.storage import Store
 
+_DATASETS_NAMED = 3  # in a message
+
 
 class OwnSource(Source):
     kind = "shardwriter dataset"
     paths_may_repeat = False
+    follows = frozenset(["where"])
 
     def __init__(self, name: str, dataset: StoredDataset, options: SourceOptions) -> None:
         super().__init__(name)
-        if not isinstance(options, BuildOptions):
-            options = BuildOptions(where=options.where)
         manifest = dataset.manifest
-        self.dataset, self.remote, self._options = dataset.for_scanning(), dataset.shards.remote, options
+        self.dataset = dataset.for_scanning()
+        self.remote = dataset.shards.remote
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))
         self.metadata_types = manifest.metadata
         self.total = None if options.where else manifest.samples
         self._where = compile_where(options.where, manifest) if options.where else None
-        self.needs_paths = bool(options.include or options.exclude)
-        if options.class_captions:
+
+        # A few other options of a build bear on this source. Opened alone, it has their defaults.
+        build = options if isinstance(options, BuildOptions) else BuildOptions()
+        self._seed = build.seed
+        # A record's path is its key, unless a filter needs the path in the first source, which costs a read.
+        self.needs_paths = bool(build.include or build.exclude)
+        if build.class_captions:
             raise OptionError(f"{name} is one of our datasets, whose captions stay as they are: drop --class-captions")
 
     def records(self, members: Collection[str] | None = None) -> Iterator[Record]:
         """Their content has only these members, or all of them."""
-        members = self.dataset.manifest.members if members is None else members
-        dataset, ids = self.dataset, self.dataset.manifest.class_ids
-        for shard in range(len(dataset.table.shards)):
-            index = dataset.index(shard)
-            rows = index.rows if self._where is None else index.rows[self._where(index.rows)]
-            checksums = rows[[member_columns(member)[2] for member in index.members]].tolist()
-            size = int(dataset.table.shards["size"][shard]) // len(index.rows)
-            keys = [key.decode() for key in rows["key"].tolist()]
-            # Undoing the grouping by bucket keeps a smaller shard from holding one bucket alone.
-            for at in sorted(range(len(rows)), key=lambda at: shuffle_rank(keys[at], self._options.seed)):
-                one, label = replace(index, rows=rows).only(at), int(rows["label"][at])
-                path = (
-                    _described(one.read_sample(dataset.shards, 0, ["json"]).members)["source"]
-                    if self.needs_paths
-                    else keys[at]
-                )
-                named = None if label == NO_LABEL else ids[label] if label < len(ids) else label
-                load = partial(_load, dataset.shards, one, members)
-                yield Record(
-                    path,
-                    f"{checksum(repr(checksums[at]).encode())}",
-                    load,
-                    size,
-                    named,
-                    int(rows["repeats"][at]),
-                    keys[at],
-                )
+        if members is None:
+            members = self.dataset.manifest.members
+        for shard in range(len(self.dataset.table.shards)):
+            yield from self._records_of(shard, members)
+
+    def _records_of(self, shard: int, members: Collection[str]) -> Iterator[Record]:
+        store, index = self.dataset.shards, self.dataset.index(shard)
+        mean_size = int(self.dataset.table.shards["size"][shard]) // len(index.rows)
+        if self._where:
+            index = replace(index, rows=index.rows[self._where(index.rows)])
+        rows = index.rows
+        checksums = rows[[_checksum_column(member) for member in index.members]].tolist()
+        keys = [key.decode() for key in rows["key"].tolist()]
+        # Undoing the grouping by bucket keeps a smaller shard from holding one bucket alone.
+        for at in sorted(range(len(rows)), key=lambda at: shuffle_rank(keys[at], self._seed)):
+            sample = index.only(at)
+            yield Record(
+                path=_first_path(store, sample) if self.needs_paths else keys[at],
+                stamp=str(checksum(repr(checksums[at]).encode())),
+                load=partial(_load, store, sample, members),
+                size=mean_size,
+                label=self._class_of(int(rows["label"][at])),
+                repeats=int(rows["repeats"][at]),
+                key=keys[at],
+            )
+
+    def _class_of(self, label: int) -> int | str | None:
+        """The class's id, where the dataset has one for this number."""
+        if label == NO_LABEL:
+            return None
+        class_ids = self.dataset.manifest.class_ids
+        return class_ids[label] if label < len(class_ids) else label
 
 
 def refuse_datasets_inside(store: Store, files: Iterable[str], advice: str) -> None:
     """Read as other people's shards, their samples would lose their keys, and their splits would be merged."""
-    folders = sorted(name.removesuffix(MANIFEST).rstrip("/") for name in files if name.endswith("/" + MANIFEST))
-    if ours := [store.describe(folder) for folder in folders if is_ours(store.below(folder))]:
-        shown = ", ".join(ours[:3]) + (" and more" if len(ours) > 3 else "")
-        raise OptionError(f"{store} holds datasets that shardwriter built ({shown}): {advice}")
+    folders = sorted(name.removesuffix(f"/{MANIFEST}") for name in files if name.endswith(f"/{MANIFEST}"))
+    ours = [store.describe(folder) for folder in folders if is_ours(store.below(folder))]
+    if not ours:
+        return
+    shown = ", ".join(ours[:_DATASETS_NAMED])
+    if len(ours) > _DATASETS_NAMED:
+        shown += " and more"
+    raise OptionError(f"{store} holds datasets that shardwriter built ({shown}): {advice}")
 
 
 def is_ours(store: Store) -> bool:
@@ -86,17 +102,25 @@ def is_ours(store: Store) -> bool:
         return False
 
 
-def _described(members: Mapping[str, bytes]) -> dict[str, str]:
-    return dict(json.loads(members["json"]))
+def _checksum_column(member: str) -> str:
+    _, _, column = member_columns(member)
+    return column
+
+
+def _first_path(store: Store, index: Index) -> str:
+    """The path that the index's only sample had in the source that it was first built from."""
+    return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
 
 
 def _load(store: Store, index: Index, wanted: Collection[str]) -> Content:
+    """`index` has one row. The caption and the label are not read, since the JSON and the index have them too."""
     sample = index.read_sample(store, 0, [member for member in wanted if member not in ("txt", "cls")])
-    members, described = sample.members, json.loads(sample.members.pop("json"))
+    members = sample.members
+    described = json.loads(members.pop("json"))
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
-    pixels = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
-    digest = digest_of(np.array([index.rows[member_columns(member)[2]][0] for member in pixels]).tobytes())
-    captions = list(filter(None, described["captions"]))
-    return Content(
-        image, captions, members, user_metadata(described), None, Finished(sample.facts, digest, described["source"])
-    )
+    # The stored checksum stands for the image, which need not be read. Without an image, all members stand for it.
+    telling = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
+    digest = digest_of(np.array([index.rows[_checksum_column(member)][0] for member in telling]).tobytes())
+    captions = [caption for caption in described["captions"] if caption]
+    finished = Finished(sample.facts, digest, described["source"])
+    return Content(image, captions, members, user_metadata(described), finished=finished)

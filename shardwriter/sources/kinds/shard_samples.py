@@ -2,12 +2,16 @@
 
 Members that stand side by side and share a key are one sample. Here each gets its part: the image, a
 caption, the label, or a member that is simply kept. `format/foreign.py` says what they then mean.
+
+The member `00017.depth.png` has the key `00017`, the suffix `depth.png` and the field `depth`. The field of
+`00017.jpg` is empty. A picture is a member of any image format, and the image is the picture that the sample is about.
 """
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from shardwriter.errors import DamagedError, OptionError, Rejected
@@ -62,9 +66,11 @@ class BadSample(NamedTuple):
 
 
 class _Group(NamedTuple):
+    """Members that stand side by side and share a key."""
+
     key: str
     members: dict[str, Member]  # the first of each suffix, without .gz
-    counts: Counter[str]
+    counts: Counter[str]  # how many there are of each suffix
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -97,29 +103,30 @@ class ShardSamples:
         """`reader` is called for a member before the next one is asked for. `companions` name masks and the like."""
         self._members, self._reader, self._shard, self._reading = members, reader, shard, reading
         self._never_images = {*COMPANIONS, *(name.lower() for name in companions)}
-        self._seen: dict[str, frozenset[str]] = {}
+        self._seen: dict[str, frozenset[str]] = {}  # the suffixes of each sample so far, by key
         self._has_two_formats = False  # whether most samples have, say, both a jpg and a png
-        self._repeats: Counter[str] = Counter()
+        self._duplicates: Counter[str] = Counter()  # by key
         self.notes: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[ShardSample | BadSample]:
         groups = self._groups()
         first, damage = _first_groups(groups)
         fields = Counter(field for group in first for field in set(map(_field, group.members)))
-        usual = {field for field, count in fields.items() if 2 * count > len(first)}
-        self._has_two_formats = 2 * sum(len(_plain_pictures(group.members)) > 1 for group in first) > len(first)
+        usual = {field for field, count in fields.items() if count > len(first) / 2}
+        with_two_formats = [group.key for group in first if len(_plain_pictures(group.members)) > 1]
+        self._has_two_formats = len(with_two_formats) > len(first) / 2
         for group in first:
             self._note_companions(group.members)
         for group in first:
             yield from self._samples(group, usual)
         if damage:
             raise damage
-        del first
+        del first  # Their members may have been read, and need not stay in memory for the rest of the shard.
         for group in groups:
             yield from self._samples(group, usual)
 
     def _groups(self) -> Iterator[_Group]:
-        for key, named in groupby(self._named(), lambda pair: pair[0]):
+        for key, named in groupby(self._with_keys(), itemgetter(0)):
             group = _Group(key, {}, Counter())
             for _, member in named:
                 suffix = member.suffix.removesuffix(".gz")
@@ -128,12 +135,12 @@ class ShardSamples:
             _name_sidecars_plainly(group.members)
             yield group
 
-    def _named(self) -> Iterator[tuple[str, Member]]:
+    def _with_keys(self) -> Iterator[tuple[str, Member]]:
         for member in self._members:
             name = member.name.removeprefix("./")
             key, suffix = split_name(name)
             if is_hidden_path(name):
-                self.notes[HIDDEN_IMAGES] += is_hidden_image(name)
+                self.notes[HIDDEN_IMAGES] += int(is_hidden_image(name))
             elif not suffix:
                 self.notes["members without a suffix skipped"] += 1
             else:
@@ -147,23 +154,34 @@ class ShardSamples:
         return self._reader(member)
 
     def _samples(self, group: _Group, usual: Collection[str]) -> Iterator[ShardSample | BadSample]:
-        most = max(group.counts.values())
-        if min(group.counts.values()) < most:
-            detail = f"{group.key} comes {most} times side by side, and its members do not pair up"
-            yield from (self._duplicate(group.key, detail) for _ in range(most))
+        """A group is one sample, unless its key is repeated or its images have dots in their names."""
+        copies = max(group.counts.values())
+        if min(group.counts.values()) < copies:
+            for _ in range(copies):
+                detail = f"{group.key} comes {copies} times side by side, and its members do not pair up"
+                yield self._duplicate(group.key, detail)
             return
-        for key, members in self._apart(group.key, group.members, usual):
+        for key, members in self._split_dotted_names(group.key, group.members, usual):
             self._note_companions(members)
-            namesakes = [] if self._has_two_formats or self._reading.image_column else _plain_pictures(members)[1:]
-            for suffix in [one for one in members if one.partition(".")[0] in namesakes] if namesakes else ():
-                del members[suffix]
+            second_images = self._take_second_images(members)
             yield self._sample(key, members)
-            for suffix in namesakes:
+            for suffix in second_images:
                 yield self._duplicate(key, f"{key}.{suffix} is a second image of that key; {_AS_PLAIN_TARS} takes both")
-            for _ in range(most - 1):
+            for _ in range(copies - 1):
                 yield self._duplicate(key, f"{key} comes twice in the shard")
 
-    def _apart(
+    def _take_second_images(self, members: dict[str, Member]) -> list[str]:
+        """`a.png` beside `a.jpg` is another image, unless most samples have both. It goes, and `a.png.txt` with it."""
+        if self._has_two_formats or self._reading.image_column:
+            return []
+        second_images = _plain_pictures(members)[1:]
+        if second_images:
+            for suffix in list(members):
+                if suffix.partition(".")[0] in second_images:
+                    del members[suffix]
+        return second_images
+
+    def _split_dotted_names(
         self, key: str, members: dict[str, Member], usual: Collection[str]
     ) -> list[tuple[str, dict[str, Member]]]:
         """`v1.5.png` with `v1.5.txt` is an image whose name has a dot, unless most samples have such members."""
@@ -175,14 +193,11 @@ class ShardSamples:
         for field in dict.fromkeys(unusual):
             stands_alone = all_dotted or _has_sidecar(field, members)
             if stands_alone and field not in self._never_images and not self._is_named(field):
-                own = {}
-                for suffix in [suffix for suffix in members if _field(suffix) == field]:
-                    member = members.pop(suffix)
-                    own[suffix[len(field) + 1 :]] = member._replace(suffix=member.suffix[len(field) + 1 :])
-                samples.append((f"{key}.{field}", own))
+                samples.append((f"{key}.{field}", _take_field(field, members)))
         return [(key, members), *samples] if members else samples
 
     def _is_named(self, field: str) -> bool:
+        """Whether --image-column names it."""
         named = (self._reading.image_column or "").lower()
         return field in (named, _field(named))
 
@@ -194,7 +209,8 @@ class ShardSamples:
 
     def _sample(self, key: str, members: dict[str, Member]) -> ShardSample | BadSample:
         suffixes = frozenset(members)
-        if (earlier := self._seen.get(key)) is not None:
+        earlier = self._seen.get(key)
+        if earlier is not None:
             both_pictures = any(map(is_picture, earlier)) and any(map(is_picture, suffixes))
             if earlier.isdisjoint(suffixes) and not both_pictures:
                 raise OptionError(
@@ -219,15 +235,17 @@ class ShardSamples:
         return ShardSample(key, image, texts, members, described)
 
     def _duplicate(self, key: str, detail: str) -> BadSample:
-        self._repeats[key] += 1
-        return BadSample(f"{key}#{self._repeats[key]}", Rejected("duplicate id", detail))
+        self._duplicates[key] += 1
+        return BadSample(f"{key}#{self._duplicates[key]}", Rejected("duplicate id", detail))
 
     def _image_suffix(self, key: str, members: Collection[str]) -> str | None:
         pictures = sorted(filter(is_picture, members))
-        if named := self._reading.image_column:
+        named = self._reading.image_column
+        if named:
             return _named_member(pictures, named) or _named_member(members, named)
-        if main := next(filter(is_main_picture, pictures), None):
-            return main
+        for suffix in pictures:
+            if is_main_picture(suffix):
+                return suffix
         pictures = [one for one in pictures if self._never_images.isdisjoint((one, _field(one)))]
         if len(pictures) > 1:
             raise OptionError(
@@ -238,23 +256,30 @@ class ShardSamples:
         return pictures[0] if pictures else None
 
     def _take_texts(self, members: dict[str, Member], image_field: str) -> dict[str, Member]:
-        """Move the captions, the label and the JSON out of `members`, under their usual suffixes."""
-        texts, caption_column, label_column = {}, self._reading.caption_column, self._reading.label_column
-        if caption_column and (suffix := _named_member(members, caption_column)):
-            texts[JSON_CAPTIONS if suffix.endswith(".json") else "txt"] = members.pop(suffix)
-        if label_column and (suffix := _named_member(members, label_column)):
-            texts["cls"] = members.pop(suffix)
-        for suffix in _SIDECARS if image_field else ():  # input.txt goes with input.jpg
-            if suffix not in members and f"{image_field}.{suffix}" in members:
-                members[suffix] = members.pop(f"{image_field}.{suffix}")
+        """Moves the captions, the label and the JSON out of `members`, under their usual suffixes."""
+        caption_column, label_column = self._reading.caption_column, self._reading.label_column
+        texts = {}
+        named_caption = caption_column and _named_member(members, caption_column)
+        if named_caption:
+            texts[JSON_CAPTIONS if named_caption.endswith(".json") else "txt"] = members.pop(named_caption)
+        named_label = label_column and _named_member(members, label_column)
+        if named_label:
+            texts["cls"] = members.pop(named_label)
+        if image_field:  # input.txt goes with input.jpg.
+            for suffix in _SIDECARS:
+                if suffix not in members and f"{image_field}.{suffix}" in members:
+                    members[suffix] = members.pop(f"{image_field}.{suffix}")
 
         if caption_column is None:
             texts |= {suffix: members.pop(suffix) for suffix in CAPTION_MEMBERS if suffix in members}
         elif "txt" in members:
             members["other_caption.txt"] = members.pop("txt")
-        if label_column is None and (suffix := next(filter(members.__contains__, LABEL_MEMBERS), None)):
-            texts["cls"] = members.pop(suffix)
-        members.pop("cls", None)  # another label was asked for
+        if label_column is None:
+            for suffix in LABEL_MEMBERS:
+                if suffix in members:
+                    texts["cls"] = members.pop(suffix)
+                    break
+        members.pop("cls", None)  # If it is still there, another label was asked for.
         if "json" in members:
             texts["json"] = members.pop("json")
         return texts
@@ -287,7 +312,19 @@ def _first_groups(groups: Iterator[_Group]) -> tuple[list[_Group], DamagedError 
     return first, None
 
 
+def _take_field(field: str, members: dict[str, Member]) -> dict[str, Member]:
+    """Moves the members of one field out of `members`, and takes the field off their suffixes."""
+    prefix = f"{field}."
+    taken = {}
+    for suffix in list(members):
+        if _field(suffix) == field:
+            member = members.pop(suffix)
+            taken[suffix.removeprefix(prefix)] = member._replace(suffix=member.suffix[len(prefix) :])
+    return taken
+
+
 def _plain_pictures(suffixes: Collection[str]) -> list[str]:
+    """Those without a field, such as `jpg`."""
     return sorted(EXTENSIONS.intersection(suffixes))
 
 
@@ -299,15 +336,11 @@ def _name_sidecars_plainly(members: dict[str, Member]) -> None:
     """`a.jpg.txt` is the `txt` of `a.jpg`."""
     for suffix in [one for one in members if "." in one]:
         picture, _, sidecar = suffix.rpartition(".")
+        if sidecar not in _SIDECARS or not is_picture(picture) or picture not in members:
+            continue
         plain = f"{_field(picture)}.{sidecar}".removeprefix(".")
-        is_second = picture in _plain_pictures(members)[1:]
-        if (
-            sidecar in _SIDECARS
-            and is_picture(picture)
-            and picture in members
-            and plain not in members
-            and not is_second
-        ):
+        is_of_a_second_image = picture in _plain_pictures(members)[1:]
+        if plain not in members and not is_of_a_second_image:
             members[plain] = members.pop(suffix)
 
 
@@ -316,7 +349,9 @@ def _named_member(suffixes: Collection[str], name: str) -> str | None:
     name = name.lower().removesuffix(".gz")
     if name == "none":
         return None
-    return name if name in suffixes else next((one for one in suffixes if _field(one) == name), None)
+    if name in suffixes:
+        return name
+    return next((suffix for suffix in suffixes if _field(suffix) == name), None)
 
 
 def _field(suffix: str) -> str:
@@ -325,10 +360,11 @@ def _field(suffix: str) -> str:
 
 
 def _limit(suffix: str) -> int:
-    field, _, kind = suffix.removesuffix(".gz").rpartition(".")
-    if kind not in _TEXT_MEMBERS:
+    """How many bytes a member may have."""
+    field, _, extension = suffix.removesuffix(".gz").rpartition(".")
+    if extension not in _TEXT_MEMBERS:
         return MAX_FILE_BYTES
-    return MAX_RECORD_BYTES if field or kind == "json" else MAX_SIDECAR_BYTES
+    return MAX_RECORD_BYTES if field or extension == "json" else MAX_SIDECAR_BYTES
 
 
 @lru_cache(maxsize=64)

@@ -1,17 +1,20 @@
-"""Other people's WebDataset shards, such as img2dataset's."""
+"""Other people's WebDataset shards, such as img2dataset's. `shard_samples` finds the samples in each."""
 
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
+from operator import itemgetter
 
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
 from shardwriter.format.tar_reader import TarMember, TarReader
+from shardwriter.messages import counted
 from shardwriter.options import SourceOptions
 from shardwriter.parallel import map_on_threads
+from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, MapFiles, Record, Source, in_order
 from shardwriter.sources.splits import files_of_split
@@ -22,63 +25,74 @@ from shardwriter.storage.hidden import is_hidden_path
 
 _SNIFFED_MEMBERS = 60
 _CAMERA_RECORDS = frozenset(["exif", "xmp", "exif.json"])
-_SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10  # up to these sizes, reading at once beats coming back for it
+# Up to these sizes, reading a member while the shard is listed beats coming back for it.
+_SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10
 
 
 class WebDatasetSource(Source):
+    paths_may_repeat = False
+    follows = frozenset(["caption_per", "image_column"])
+
     def __init__(self, name: str, store: Store, shards: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)
-        self._store, self._options = store, options
         by_name = {shard.name: shard for shard in shards}
         names, self.split = files_of_split(sorted(by_name), options.split, name)
-        self._every_shard = shards
-        self._other_splits = sorted(by_name.keys() - set(names))
-        self._shards = [by_name[one] for one in names]
-        self.kind = f"WebDataset of {len(names):,} shard{'s' * (len(names) > 1)}"
+        self.kind = f"WebDataset of {counted(len(names), 'shard')}"
         self.notes[f"shards outside the split {self.split}"] = len(shards) - len(names)
-        self.paths_may_repeat = False
+        self._store = store
+        self._options = options
+        self._every_shard = shards
+        self._shards = [by_name[one] for one in names]
+        self._other_splits = sorted(by_name.keys() - set(names))
+        self._noted: set[str] = set()  # the shards whose notes are counted, which a second pass must not add again
 
     def other_paths(self) -> list[str]:
         return self._other_splits
 
+    def advice_on(self, option: str) -> str:
+        return "--source-type tar reads its shards as plain tars" if option in FilesSource.follows else ""
+
     def records(self) -> Iterator[Record]:
-        if self._options.labels != "none" and self._has_named_labels():
+        if self._options.labels != "none" and self._has_class_names():
             labels = labels_in(self._store, self._every_shard, self._options)
             self.classes = {name: name for name in in_order(labels)}
         return self._stream()
 
-    def _has_named_labels(self) -> bool:
-        named = self._options.label_column
-        if named == "none":
+    def _has_class_names(self) -> bool:
+        """Whether the first samples have text for labels. All shards must then be read ahead to number the classes."""
+        if self._options.label_column == "none":
             return False
-        if not named and all(
-            suffixes.isdisjoint(LABEL_MEMBERS) for suffixes in sniff(self._store, self._shards).values()
-        ):
-            return False
-        with closing(_scan(self._store, self._options, True, self._shards[0])) as found:
-            return any(
-                isinstance(one, Record) and isinstance(one.label, str) for one in islice(found, _SNIFFED_MEMBERS)
-            )
+        if self._options.label_column is None:
+            first_samples = sniff(self._store, self._shards).values()
+            if all(suffixes.isdisjoint(LABEL_MEMBERS) for suffixes in first_samples):
+                return False
+        with closing(_scan(self._store, self._options, self._shards[0], defers_reads=True)) as scanned:
+            first = islice(scanned, _SNIFFED_MEMBERS)
+            return any(isinstance(one, Record) and isinstance(one.label, str) for one in first)
 
     def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
         return self._stream(map_files)
 
     def _stream(self, map_files: MapFiles | None = None) -> Iterator[Record]:
-        # On a cluster the images are left where they are, for its workers to read.
-        scan = partial(_scan, self._store, self._options, map_files is not None or not self._store.remote)
-        for found in chain.from_iterable((map_files or map)(scan, self._shards)):
-            if isinstance(found, Record):
-                yield found
-            else:
-                self.notes.update(found)
+        # A remote shard is best read in one pass. But on a cluster its images are left for the workers to read.
+        defers_reads = not self._store.remote or map_files is not None
+        scan = partial(_scan, self._store, self._options, defers_reads=defers_reads)
+        map_shards = map_files or map
+        for scanned, shard in zip(map_shards(scan, self._shards), self._shards):
+            for one in scanned:
+                if isinstance(one, Record):
+                    yield one
+                elif shard.name not in self._noted:
+                    self._noted.add(shard.name)
+                    self.notes.update(one)
 
 
 def labels_in(store: Store, shards: Sequence[File], options: SourceOptions) -> set[str]:
-    """Names are numbered in sorted order over every split, so that all splits number their classes alike."""
+    """All the labels in these shards. Pass those of every split, so that all splits number their classes alike."""
 
     def of_shard(shard: File) -> set[str]:
-        found = _scan(store, options, True, shard)
-        return {str(one.label) for one in found if isinstance(one, Record) and one.label is not None}
+        scanned = _scan(store, options, shard, defers_reads=True)
+        return {str(one.label) for one in scanned if isinstance(one, Record) and one.label is not None}
 
     return set().union(*map_on_threads(of_shard, shards, 8 if store.remote else 1))
 
@@ -87,39 +101,41 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
     """The suffixes of each of the first samples, by key."""
     names: list[str] = []
     for shard in shards:
-        with store.open(shard.name) as file, suppress(DamagedError):  # that is reported when it is read
+        with store.open(shard.name) as file, suppress(DamagedError):  # Damage is reported when the shard is read.
             for member in islice(TarReader(file, shard.name), _SNIFFED_MEMBERS):
                 names.append(member.name)
-        if len(names) > 2:
+        if len(names) > 2:  # A shard with fewer members says too little.
             break
-    named = [split_name(name) for name in names if not is_hidden_path(name.removeprefix("./"))]
-    groups = [
-        (key, {suffix.removesuffix(".gz") for _, suffix in members})
-        for key, members in groupby((pair for pair in named if pair[1]), lambda pair: pair[0])
-    ]
-    return dict(groups[:-1] if len(names) >= _SNIFFED_MEMBERS and len(groups) > 1 else groups)
+
+    visible = [split_name(name) for name in names if not is_hidden_path(name.removeprefix("./"))]
+    with_suffix = [(key, suffix.removesuffix(".gz")) for key, suffix in visible if suffix]
+    samples = [(key, {suffix for _, suffix in members}) for key, members in groupby(with_suffix, itemgetter(0))]
+    if len(names) >= _SNIFFED_MEMBERS and len(samples) > 1:
+        samples.pop()  # The last may have members that were not read.
+    return dict(samples)
 
 
-def _scan(store: Store, options: SourceOptions, by_range: bool, shard: File) -> Generator[Record | Counter[str]]:
-    """The shard's records, and then its notes."""
-    store, where, count = store.pinned(shard), store.describe(shard.name), 0
+def _scan(store: Store, options: SourceOptions, shard: File, defers_reads: bool) -> Generator[Record | Counter[str]]:
+    """The shard's records, and then its notes. With `defers_reads`, a large member is read when its record loads."""
+    shown = store.describe(shard.name)
+    store = store.pinned(shard)
     reading = Reading.of(options)
     if options.labels == "none":
         reading = replace(reading, label_column="none")
-
     companions = [name for name in (options.conditioning, options.mask) if name]
 
     def reader(tar: TarReader, member: TarMember) -> Read:
         small = _SMALL_PICTURE if is_picture(member.name.lower()) else _SMALL_MEMBER
-        if by_range and not tar.compressed and member.size > small:
+        if defers_reads and not tar.compressed and member.size > small:
             return partial(read_span, store, shard.name, member.offset, member.size)
         return read_now(tar, member, shard.size)
 
+    count = 0
     notes: Counter[str] = Counter()
     try:
         with store.open(shard.name) as file:
-            tar = TarReader(file, where, options.name_encoding)
-            samples = ShardSamples(tar, partial(reader, tar), where, reading, companions)
+            tar = TarReader(file, shown, options.name_encoding)
+            samples = ShardSamples(tar, partial(reader, tar), shown, reading, companions)
             notes = samples.notes
             for sample in samples:
                 count += 1
@@ -129,14 +145,15 @@ def _scan(store: Store, options: SourceOptions, by_range: bool, shard: File) -> 
                         notes[f"{suffix} members dropped, which may say where a photo was taken"] += 1
                 yield _record(shard, sample)
     except DamagedError as error:
-        cause = str(error).removeprefix(where)
+        cause = str(error).removeprefix(shown)
         yield Record.rejected(shard.name, Rejected("damaged shard", f"after {count:,} samples, it{cause}"))
     yield notes
 
 
 def _record(shard: File, sample: ShardSample | BadSample) -> Record:
     if isinstance(sample, ShardSample) and sample.image:
-        load = partial(_load, sample.image, sample.others, sample.described._replace(record={}))
+        described = sample.described._replace(record={})  # A waiting record need not hold the whole JSON.
+        load = partial(_load, sample.image, sample.others, described)
         size = sample.image.size + sum(member.size for member in sample.others.values())
         return Record(f"{shard.name}/{sample.path}", shard.stamp, load, size, sample.described.label)
     bad = sample if isinstance(sample, BadSample) else sample.no_image()
