@@ -8,7 +8,7 @@ from PIL import Image
 
 from shardwriter.errors import Rejected
 from shardwriter.imaging.buckets import Buckets
-from shardwriter.imaging.geometry import Geometry
+from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
 
 # The answers of kohya's sd-scripts. A case is a size, a bucket and a resized size, or a size that it fails on.
@@ -110,3 +110,10 @@ def test_any_size_fits_any_geometry():
         pixels = Picture(Image.new("RGB", size, (9, 9, 9))).render(geometry.place(size), geometry)
         assert pixels.shape == (target[1], target[0], 3)
         assert (pixels == 9).all(), (size, target, fit, filter)
+
+
+def test_two_placements_make_one():
+    first = Placement.cut((150, 100), (25, 0), (100, 100))
+    second = Placement.cut((50, 50), (5, 10), (40, 30))
+    assert second.after(first) == Placement.cut((75, 50), (18, 10), (40, 30))  # 12.5 rounds up
+    assert Placement.whole((100, 100)).after(first) == first

@@ -148,7 +148,7 @@ KNOWN_FIELDS: Mapping[str, Field] = {field.name: field for field in _TABLE}
 # The three pairs of numbers that SDXL is conditioned on.
 SIZE_FIELDS = ("original_size", "crop_top_left", "target_size")
 # The names that a user's own member or metadata key cannot have as a field.
-BATCH_FIELDS = ("image", *(field.name for field in _TABLE if field.origin not in (Origin.MEMBER, Origin.TRANSFORM)))
+RESERVED_NAMES = ("image", *(field.name for field in _TABLE if field.origin not in (Origin.MEMBER, Origin.TRANSFORM)))
 
 # These members hold the captions, the label and the metadata. They are not fields under their own names.
 _DESCRIBING_MEMBERS = ("txt", "cls", "json", JSON_CAPTIONS)
@@ -181,7 +181,7 @@ def fields_of(members: Sequence[str], labelled: bool, named: bool, metadata: Ite
         names.append("label_name")
     names += ["source", *SIZE_FIELDS]
     if metadata is not None:
-        names += ["metadata", *(key for key in metadata if key not in BATCH_FIELDS)]
+        names += ["metadata", *(key for key in metadata if key not in RESERVED_NAMES)]
     return list(dict.fromkeys(names))
 
 
@@ -194,7 +194,7 @@ def stored_fields(manifest: Manifest) -> dict[str, Field]:
 
 def _stored_field(name: str, member: str | None, manifest: Manifest) -> Field:
     # Other people's shards may have a member with a reserved name. Only one called "metadata" is delivered.
-    if name in BATCH_FIELDS and not (member and name in ("image", "metadata")):
+    if name in RESERVED_NAMES and not (member and name in ("image", "metadata")):
         return KNOWN_FIELDS[name]
     if member is None:
         kind = Kind.TEXT if manifest.metadata.get(name) == "string" else Kind.NUMBER

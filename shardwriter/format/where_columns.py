@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwriter.errors import OptionError, did_you_mean
-from shardwriter.format.fields import BATCH_FIELDS, field_of
+from shardwriter.format.fields import RESERVED_NAMES, field_of
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import NO_LABEL, Facts, string_code
 
@@ -50,7 +50,7 @@ def built_in_or_metadata(name: str, manifest: Manifest) -> Column:
     if name in _BUILT_IN:
         return replace(_built_in(name, manifest, hint), built_in=True, hint=hint)
     members = [field_of(member) for member in manifest.members if member not in ("txt", "cls", "json")]
-    if name in BATCH_FIELDS or name in members:
+    if name in RESERVED_NAMES or name in members:
         raise OptionError(f"the field {name!r} is not in the index, so a filter cannot test it{hint}")
     return from_metadata(name, manifest)
 
@@ -84,7 +84,7 @@ def _as_metadata(key: str) -> str:
 
 
 def _as_written(key: str) -> str:
-    return key if key.isidentifier() and key not in (*_BUILT_IN, *BATCH_FIELDS) else _as_metadata(key)
+    return key if key.isidentifier() and key not in (*_BUILT_IN, *RESERVED_NAMES) else _as_metadata(key)
 
 
 def _built_in(name: str, manifest: Manifest, hint: str) -> Column:

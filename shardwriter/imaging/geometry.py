@@ -19,7 +19,7 @@ Colour = tuple[int, int, int]
 Pixels = TypeVar("Pixels", int, np.ndarray)  # one length, or an array of them for a whole batch
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Crop(Generic[Pixels]):
     """Along one axis, the part of the original image that a picture shows, in the picture's own pixels."""
 
@@ -72,6 +72,8 @@ class Placement(NamedTuple):
 
     def after(self, earlier: "Placement") -> "Placement":
         """The one placement of the original that equals `earlier` followed by this one."""
+        if self == Placement.whole(earlier.size):  # Copying a dataset asks this for every sample.
+            return earlier
         across, down = (earlier._crop(axis).then(self._crop(axis), nearest) for axis in (0, 1))
         return self._replace(resized=(across.whole, down.whole), corner=(across.start, down.start))
 

@@ -24,7 +24,6 @@ from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
 from shardwriter.imaging import codec, formats
-from shardwriter.imaging.buckets import nearest
 from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
@@ -225,14 +224,15 @@ def _captions(job: Job, content: Content, picture: Picture, options: SampleOptio
 
 
 def _facts(content: Content, picture: Picture, placement: Placement, job: Job, captions: int) -> Facts:
-    original, resized, corner = content.original_size or picture.size, placement.resized, placement.corner
+    original = content.original_size or picture.size
     if content.finished:  # it was resized and cropped before, and that crop is part of the true one
         before = content.finished.facts
-        x, y = resized[0] / before.width, resized[1] / before.height
         original = before.original_width, before.original_height
-        resized = nearest(before.resized_width * x), nearest(before.resized_height * y)
-        corner = nearest(before.crop_left * x) + corner[0], nearest(before.crop_top * y) + corner[1]
-    return Facts(*placement.size, *original, *resized, *corner, job.label, captions, job.record.repeats)
+        resized = before.resized_width, before.resized_height
+        earlier = Placement.cut(resized, (before.crop_left, before.crop_top), (before.width, before.height))
+        placement = placement.after(earlier)
+    resized, corner, _, size = placement
+    return Facts(*size, *original, *resized, *corner, job.label, captions, job.record.repeats)
 
 
 def _notes(picture: Picture, facts: Facts, captioned: bool, with_metadata: bool) -> Counter[str]:

@@ -12,7 +12,7 @@ from shardwriter.building.pipeline.prepare import kept_metadata
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError, did_you_mean
-from shardwriter.format.fields import BATCH_FIELDS, field_of
+from shardwriter.format.fields import RESERVED_NAMES, field_of
 from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, NO_LABEL, add_types, even_keys
 from shardwriter.imaging import formats
 from shardwriter.options import BuildOptions, SourceOptions, flag_of
@@ -98,7 +98,7 @@ def _format_for(content: Content) -> str | None:
 
 
 def _check_names(members: Sequence[str]) -> None:
-    taken = {*BATCH_FIELDS, *IMAGE_MEMBERS, "txt", "cls", "json"}
+    taken = {*RESERVED_NAMES, *IMAGE_MEMBERS, "txt", "cls", "json"}
     for member in members:
         if not re.fullmatch(r"[\w-][\w.-]{0,69}", member, re.ASCII):
             raise OptionError(f"{member!r} cannot name a member: use up to 70 letters, digits, _ and -")
