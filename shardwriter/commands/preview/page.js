@@ -27,8 +27,10 @@ function bars(rows) {
 // Whole numbers stop one short of the next bin's edge.
 function histogram(bins, unit, whole) {
   return bars(bins.map(([from, value], at) => {
-    const to = bins[at + 1] && bins[at + 1][0] - (whole ? 1 : 0);
-    return [to === undefined ? `${from}${unit}+` : to === from ? `${from}${unit}` : `${from}–${to}${unit}`, value];
+    if (at === bins.length - 1) return [`${from}${unit}+`, value];
+    const [nextEdge] = bins[at + 1];
+    const to = whole ? nextEdge - 1 : nextEdge;
+    return [to === from ? `${from}${unit}` : `${from}–${to}${unit}`, value];
   }));
 }
 
@@ -87,9 +89,12 @@ find("#bucket").append(...sizes.map((size) => element("option", { value: size },
 
 function filter() {
   const words = find("#search").value.toLowerCase().split(/\s+/);
+  const bucket = find("#bucket").value;
   data.cards.forEach((sample, at) => {
     const text = [...sample.captions, sample.source, sample.label].join("\n").toLowerCase();
-    figures[at].hidden = !["", sample.bucket].includes(find("#bucket").value) || !words.every((word) => text.includes(word));
+    const inBucket = bucket === "" || bucket === sample.bucket;
+    const hasWords = words.every((word) => text.includes(word));
+    figures[at].hidden = !(inBucket && hasWords);
   });
   const shown = figures.filter((figure) => !figure.hidden).length;
   find("#shown").textContent = `${number(shown)} of ${number(figures.length)} shown` +
