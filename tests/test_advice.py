@@ -73,14 +73,14 @@ def test_an_append_with_other_settings_or_models(photos, more, out):
     assert build(more, out, append=True, encoders=[Counting(version=2)]).samples == 14
 
 
-def test_namesakes_in_an_append(photos, more, tmp_path, out):
+def test_a_folder_of_the_same_name_in_an_append(photos, more, tmp_path, out):
     build(photos, out)
-    namesake = write(tmp_path / "elsewhere/photos", {"000.jpg": jpeg(99)})
+    same_name = write(tmp_path / "elsewhere/photos", {"000.jpg": jpeg(99)})
     with pytest.raises(BuildError, match="one source at a time with --source-name"):
-        build([namesake, more], out, append=True)
+        build([same_name, more], out, append=True)
     with pytest.raises(BuildError, match="another --source-name"):
-        build(namesake, out, append=True, source_name="photos")
-    assert build(namesake, out, append=True, source_name="second").samples == 13
+        build(same_name, out, append=True, source_name="photos")
+    assert build(same_name, out, append=True, source_name="second").samples == 13
 
 
 @pytest.mark.parametrize("harm", ["lost shard", "edited rejects"])

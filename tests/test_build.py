@@ -279,7 +279,7 @@ def test_a_build_that_loses_an_input_publishes_nothing(photos, out, monkeypatch,
     prepare = Preparer.__call__
 
     def leaky(preparer, work):
-        return [outcome for outcome in prepare(preparer, work) if outcome.path != "007.jpg"]
+        return [draft for draft in prepare(preparer, work) if draft.path != "007.jpg"]
 
     monkeypatch.setattr(Preparer, "__call__", leaky)
     with pytest.raises(BuildError, match="photos listed 12 inputs, but gave 11 samples and 0 rejects"):

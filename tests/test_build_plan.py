@@ -9,7 +9,7 @@ import pytest
 from helpers import Counting, build, jpeg, photo_folder, picture, stored, tree, write
 from kills import kill
 
-from shardwriter.building.build import read_stored_samples
+from shardwriter.building.context import read_context
 from shardwriter.building.inputs.gather import gather_inputs
 from shardwriter.building.planning.diff import Rule
 from shardwriter.building.planning.plan import PlannedWork, listed_jobs, plan_build
@@ -23,7 +23,7 @@ def planned(source, dest, options):
     """The plan, with the listing and the stored samples that it was made from."""
     request = read_request(dest, options)
     inputs = gather_inputs(request, source)
-    samples = read_stored_samples(request, inputs, [], request.destination)
+    samples = read_context(request, inputs, [], request.destination).stored
     rule = Rule(request.options.update, request.options.append, request.rereads)
     return plan_build(inputs.listing, samples, rule), inputs.listing, samples
 

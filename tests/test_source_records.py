@@ -63,7 +63,7 @@ def test_each_source_keeps_its_own(pets, tmp_path, out, option, value):
     assert members(out) == before
 
 
-def test_a_table_that_fits_namesakes_of_one_command(pets, out):
+def test_a_table_that_fits_equal_file_names_in_one_command(pets, out):
     with pytest.raises(OptionError, match="--append the other with its own table"):
         build(["cats", "dogs"], out, captions="cats.csv")
 
@@ -114,35 +114,35 @@ def test_sources_of_one_command_share_its_limit(pets, out):
 
 
 @pytest.fixture
-def namesakes(tmp_path, out):
+def same_named(tmp_path, out):
     folders = [write(tmp_path / "in" / side / "images", {"1.jpg": jpeg(n)}) for n, side in enumerate("ab")]
     build(folders, out)
     write(folders[1], {"1.txt": "of b"})
     return folders
 
 
-def test_folders_of_one_name_are_told_apart_by_their_place(namesakes, tmp_path, out):
-    assert build(namesakes[1], out, update=True, append=True).changes == (0, 1, 0)
-    assert build(namesakes[::-1], out, update=True).changes == UNCHANGED
+def test_folders_of_one_name_are_told_apart_by_their_place(same_named, tmp_path, out):
+    assert build(same_named[1], out, update=True, append=True).changes == (0, 1, 0)
+    assert build(same_named[::-1], out, update=True).changes == UNCHANGED
     moved = shutil.move(tmp_path / "in", tmp_path / "moved")
     assert build([moved / "b/images", moved / "a/images"], out, update=True).changes == UNCHANGED
     assert described(out, "images-2")["captions"] == ["of b"]
 
 
-def test_namesakes_of_the_first_release_are_not_guessed_at(namesakes, out):
+def test_two_of_one_name_from_the_first_release_are_not_guessed_at(same_named, out):
     as_the_first_release_kept_it(out)
     with pytest.raises(BuildError, match="--source-name images or --source-name images-2"):
-        build(namesakes[1], out, update=True, append=True)
-    build(namesakes[1], out, update=True, append=True, source_name="images-2")
-    assert build(namesakes[::-1], out, update=True).changes == UNCHANGED
+        build(same_named[1], out, update=True, append=True)
+    build(same_named[1], out, update=True, append=True, source_name="images-2")
+    assert build(same_named[::-1], out, update=True).changes == UNCHANGED
     assert described(out, "images-2")["captions"] == ["of b"]
 
 
-def test_namesakes_of_the_first_release_are_not_swapped(namesakes, out):
+def test_two_of_one_name_from_the_first_release_are_not_swapped(same_named, out):
     as_the_first_release_kept_it(out)
     with pytest.raises(BuildError, match="b/images as its source images-2"):
-        build(namesakes[::-1], out, update=True)
-    assert build(namesakes, out, update=True).changes == (0, 1, 0)
+        build(same_named[::-1], out, update=True)
+    assert build(same_named, out, update=True).changes == (0, 1, 0)
 
 
 def test_a_source_that_the_first_release_appended_under_a_name_is_not_added_again(pets, out):
@@ -300,8 +300,8 @@ def test_the_advice_for_a_renamed_folder_adds_nothing(pets, tmp_path, out):
     assert build("kittens", out, update=True, append=True, source_name="cats").changes == UNCHANGED
 
 
-def test_namesakes_whose_parents_were_renamed_are_not_swapped(namesakes, tmp_path, out):
-    moved = [folder.parent.rename(tmp_path / f"new{n}") / "images" for n, folder in enumerate(namesakes)]
+def test_two_of_one_name_whose_parents_were_renamed_are_not_swapped(same_named, tmp_path, out):
+    moved = [folder.parent.rename(tmp_path / f"new{n}") / "images" for n, folder in enumerate(same_named)]
     with pytest.raises(BuildError, match="--source-name images-2"):
         build(moved[::-1], out, update=True)
     build(moved[1], out, update=True, append=True, source_name="images-2")

@@ -176,10 +176,10 @@ def test_append_leaves_the_rest_alone(run, photos, tmp_path, out):
     assert all(tree(out)[name] == data for name, data in before.items() if "shard-" in name)
     with pytest.raises(BuildError, match="other settings"):
         run(more, append=True, size=64)
-    namesake = write(tmp_path / "elsewhere" / "more", {"020.jpg": jpeg(99)})
+    same_name = write(tmp_path / "elsewhere" / "more", {"020.jpg": jpeg(99)})
     with pytest.raises(BuildError, match="--source-name"):
-        run(namesake, append=True)
-    run(namesake, append=True, source_name="second")
+        run(same_name, append=True)
+    run(same_name, append=True, source_name="second")
     assert run.manifest.samples == 16
 
 
@@ -201,10 +201,10 @@ def test_classes_keep_their_numbers(tmp_path, out):
     assert build(write(source, {"ant/3.jpg": jpeg(2)}), out, update=True).class_names == ["cat", "dog", "ant"]
 
 
-def test_a_dry_run_forecasts_and_writes_nothing(cli, photos, out):
-    forecast = build(photos, out, size=32, dry_run=True)
+def test_a_dry_run_estimates_and_writes_nothing(cli, photos, out):
+    dry = build(photos, out, size=32, dry_run=True)
     assert not out.exists()
-    assert forecast.bytes == pytest.approx(build(photos, out, size=32).bytes, rel=0.15)
+    assert dry.bytes == pytest.approx(build(photos, out, size=32).bytes, rel=0.15)
     before = tree(out)
     write(photos, {"new.jpg": jpeg(50), "001.txt": "edited"}).joinpath("002.jpg").unlink()
     assert "add 1, redo 1, keep 10 and remove 1" in cli("build", photos, out, "--update", "--dry-run").out
@@ -352,7 +352,7 @@ def test_an_appended_source_has_its_own_table_and_no_limit(photos, tmp_path, out
     assert [column(out, "caption")[name] for name in ("000.jpg", "050.jpg")] == ["of p", "of m"]
 
 
-def test_merged_copies_overlap_once_and_namesakes_stay_apart(tmp_path, out):
+def test_merged_copies_overlap_once_and_other_images_of_one_key_stay_apart(tmp_path, out):
     for side, start in (("a", 0), ("b", 10)):
         build(
             write(tmp_path / side / "img", {f"{n}.jpg": jpeg(start + n) for n in range(4)}),

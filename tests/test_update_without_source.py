@@ -54,7 +54,7 @@ def test_it_gives_what_naming_the_source_gives(cli, tmp_path, out, monkeypatch):
     write(source, {"001.txt": "edited", "new.jpg": jpeg(50)})
     assert "add 1, redo 1" in cli("build", out, "--update", "--dry-run").out
     result = cli("build", out, "--update")
-    assert (result.status, f"Updating in from {source}" in result.err) == (0, True)
+    assert (result.status, f"Reading in from {source}" in result.err) == (0, True)
     build(source, named, update=True)
     assert tree(out) == tree(named)
 

@@ -8,7 +8,7 @@
     engines/    Where the pipeline runs: in this process, or on Ray.
     publish.py  The last checks, the shard table and the manifest.                               Manifest
 
-Each stage returns the value on the right, and no later stage changes it.
+Each stage returns the value on the right, and no later stage changes it. A `Context` carries those of the first three.
 
 An input takes three forms on its way. A source lists a `Record`. The listing makes that a `Job`, which has a key and a
 label. The pipeline turns the job into a `Draft` of a sample, or into a `Reject`. A sample that the destination already

@@ -1,16 +1,17 @@
 """The outline of a build. `build` names each step once, and the package's docstring says where each one lives."""
 
 import logging
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping
 from contextlib import closing, contextmanager
 from itertools import chain
 from typing import Any
 
+from shardwriter.building.context import Context, read_context
 from shardwriter.building.engines.local import Engine, LocalEngine
 from shardwriter.building.inputs.gather import Inputs, gather_inputs
 from shardwriter.building.inputs.inherited_fields import Fields, settle_fields
 from shardwriter.building.inputs.listing import open_streams
-from shardwriter.building.pipeline.setup import set_up_pipeline
+from shardwriter.building.pipeline.factory import set_up_pipeline
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.planning import refusals
 from shardwriter.building.planning.diff import Rule
@@ -20,10 +21,8 @@ from shardwriter.building.planning.up_to_date import is_up_to_date, refuse_chang
 from shardwriter.building.publish import publish, rejects_of_other_sources
 from shardwriter.building.settings.request import Request, read_request
 from shardwriter.building.stored.destination import Destination
-from shardwriter.building.stored.recipe import recipe_of
 from shardwriter.building.stored.revision import PRESENT
-from shardwriter.building.stored.samples import StoredSamples, ledgers_for_append
-from shardwriter.encoders import MODEL_OPTIONS, Encoder
+from shardwriter.encoders import MODEL_OPTIONS
 from shardwriter.errors import BuildError
 from shardwriter.format.manifest import Changes, Manifest
 from shardwriter.options import RunOptions
@@ -49,23 +48,22 @@ def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -
         refusals.check_merge(request, inputs)
 
         with _locked_if_written(request) as destination:
-            stored = read_stored_samples(request, inputs, encoders, destination)
-            refusals.check_sources(request, inputs, stored)
-            plan = plan_build(inputs.listing, stored, Rule(options.update, options.append, request.rereads))
+            context = read_context(request, inputs, encoders, destination)
+            refusals.check_sources(context)
+            plan = plan_build(inputs.listing, context.stored, Rule(options.update, options.append, request.rereads))
             streams = open_streams(inputs.listing, members_to_read, engine.map_files)
-            work = PlannedWork(plan, inputs.listing, stored, streams)
+            work = PlannedWork(plan, inputs.listing, context.stored, streams)
 
             if options.dry_run:
-                pipeline, jobs = set_up_pipeline(request, inputs, encoders, stored, plan.layout, work.jobs())
-                return dry_run(plan, work, pipeline, jobs, inputs, stored)
+                return dry_run(context, plan, work)
             if request.only_checks:
-                refuse_changed_inputs(request, inputs, stored, work)
+                refuse_changed_inputs(context, work)
                 return _leave_as_is(request)
 
-            earlier_rejects = rejects_of_other_sources(request, inputs, destination)
-            refusals.check_plan(request, inputs, stored, plan)
-            committed = _write_shards(request, inputs, encoders, stored, plan, work, engine, destination)
-            return publish(request, inputs, encoders, stored, work.finish(), committed, earlier_rejects, destination)
+            earlier_rejects = rejects_of_other_sources(context)
+            refusals.check_plan(context, plan)
+            committed = _write_shards(context, plan, work, engine)
+            return publish(context, work.finish(), committed, earlier_rejects)
 
 
 def _warn_of_earlier_release(request: Request) -> None:
@@ -116,38 +114,15 @@ def _locked_if_written(request: Request) -> Generator[Destination]:
         yield destination
 
 
-def read_stored_samples(
-    request: Request, inputs: Inputs, encoders: Sequence[Encoder], destination: Destination
-) -> StoredSamples:
-    options, published_below = request.options, destination.published_below
-    ledgers = destination.ledgers
-    recipe = recipe_of(options, encoders, inputs.metadata_types, request.revision)
-    if options.append and request.old:
-        ledgers = ledgers_for_append(ledgers, published_below, inputs.sources.names, options.update)
-        # The published shards fix the columns. A lost one has no recipe.
-        recipes = [one.recipe for one in ledgers.values() if one.number < published_below and one.recipe]
-        recipe = {**recipe, "columns": recipes[0]["columns"] if recipes else ""}
-    return StoredSamples(request.store, ledgers, published_below, recipe)
-
-
-def _write_shards(
-    request: Request,
-    inputs: Inputs,
-    encoders: Sequence[Encoder],
-    stored: StoredSamples,
-    plan: BuildPlan,
-    work: PlannedWork,
-    engine: Engine,
-    destination: Destination,
-) -> list[Committed]:
+def _write_shards(context: Context, plan: BuildPlan, work: PlannedWork, engine: Engine) -> list[Committed]:
     # The first inputs may still show an option to be a slip, so nothing is written until the pipeline is set up.
-    pipeline, jobs = set_up_pipeline(request, inputs, encoders, stored, plan.layout, work.jobs())
-    numbers = destination.claim()
-    with closing(Progress(plan.expected_work, request.options.quiet)) as progress:
+    pipeline, jobs = set_up_pipeline(context, plan.layout, work.jobs())
+    numbers = context.destination.claim()
+    with closing(Progress(plan.expected_work, context.request.options.quiet)) as progress:
         committed = engine.run(pipeline, chain(jobs, work.copies()), numbers, progress.advance)
         if not work.has_retries():
             return committed
         # If there is no sample yet, as after a build of nothing but rejects, the retries settle the layout.
         layout = next((shard.ledger.layout for shard in committed if shard.ledger.entry), plan.layout)
-        pipeline, jobs = set_up_pipeline(request, inputs, encoders, stored, layout, work.retries())
+        pipeline, jobs = set_up_pipeline(context, layout, work.retries())
         return committed + engine.run(pipeline, jobs, numbers, progress.advance)

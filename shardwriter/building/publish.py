@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shardwriter.building.context import Context
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE
 from shardwriter.building.pipeline.prepare import REPEATS, SKIPPED, WITH_METADATA, WITHOUT_LABEL
@@ -22,7 +23,7 @@ from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.building.stored.source_records import InputsLedger
-from shardwriter.encoders import Encoder, empty_caption
+from shardwriter.encoders import empty_caption
 from shardwriter.errors import BuildError
 from shardwriter.format import names
 from shardwriter.format.fields import fields_of
@@ -36,12 +37,13 @@ _MOST_NAMED_SHARDS = 1000
 _NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
 
 
-def rejects_of_other_sources(request: Request, inputs: Inputs, destination: Destination) -> list[Reject]:
+def rejects_of_other_sources(context: Context) -> list[Reject]:
     """Those that an append must carry over."""
-    others = {record.name for record in inputs.sources.not_given()}
+    request = context.request
+    others = {record.name for record in context.inputs.sources.not_given()}
     if not request.options.append or not others:
         return []
-    rejects = destination.rejects()
+    rejects = context.destination.rejects()
     if rejects is None:
         raise BuildError(
             f"{request.store.describe(names.REJECTS)} is missing or was edited: {UPDATE_FIRST}, which writes it again"
@@ -50,16 +52,10 @@ def rejects_of_other_sources(request: Request, inputs: Inputs, destination: Dest
 
 
 def publish(
-    request: Request,
-    inputs: Inputs,
-    encoders: Sequence[Encoder],
-    stored: StoredSamples,
-    findings: Findings,
-    committed: Sequence[Committed],
-    earlier_rejects: Sequence[Reject],
-    destination: Destination,
+    context: Context, findings: Findings, committed: Sequence[Committed], earlier_rejects: Sequence[Reject]
 ) -> Manifest:
-    """`committed` are this run's shards, and `destination` is as it was before them. The caller holds the lock."""
+    """`committed` are the shards of this run. The caller holds the lock."""
+    request, inputs, stored = context.request, context.inputs, context.stored
     diff = findings.diff
     written = [shard.ledger for shard in committed if shard.ledger.entry]
     standing = [stored.ledgers[number] for number in diff.standing_shards]
@@ -71,13 +67,10 @@ def publish(
         source.check_unchanged()
     _check_counts(stored, findings, committed, samples)
     _check_share_of_rejects(request, rejects, samples - diff.left_alone)
-    check_result(request, inputs, stored, findings, written)
+    check_result(context, findings, written)
 
-    next_shard = destination.next_shard_after(written)
     inputs_ledger = _inputs_ledger(request, inputs, findings)
-    manifest, files = _describe(
-        inputs, findings, encoders, ledgers, [*rejects, *earlier_rejects], inputs_ledger, next_shard
-    )
+    manifest, files = _describe(context, findings, ledgers, [*rejects, *earlier_rejects], inputs_ledger)
     write_dataset_files(request.store, {names.inputs_name(manifest.checksum): inputs_ledger.to_bytes(), **files})
     Destination(request.store).clear_away(unpublished=True)
     if not request.old:
@@ -149,15 +142,14 @@ def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings) -> Inpu
 
 
 def _describe(
-    inputs: Inputs,
+    context: Context,
     findings: Findings,
-    encoders: Sequence[Encoder],
     ledgers: Sequence[Ledger],
     rejects: Sequence[Reject],
     inputs_ledger: InputsLedger,
-    next_shard: int,
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files that readers need."""
+    inputs, encoders = context.inputs, context.encoders
     bucketed, layout, report = inputs.geometry.bucketed, ledgers[0].layout, findings.report
     table = Table.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
     samples = sum(ledger.samples for ledger in ledgers)
@@ -182,7 +174,7 @@ def _describe(
         notes=_without_zeros(notes),
         settings=inputs.settings,
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
-        next_shard=next_shard,
+        next_shard=context.destination.next_shard_after(ledgers),
         repeats=notes[REPEATS] > 0,
     )
 

@@ -80,7 +80,7 @@ class SourceOpener:
         found_at = {some: self._find(list(some)) for some in dict.fromkeys(locations.values())}
         to_open: dict[tuple[Found, str | None], None] = {}
         for record in records:
-            _log.info(f"Updating {record.name} from {source_locations.shown(locations[record.name])}")
+            _log.info(f"Reading {record.name} from {source_locations.shown(locations[record.name])}")
             found = found_at[locations[record.name]]
             for one in found:
                 needs_its_name = record.renamed and (len(found) == 1 or record.own_name in one.names)

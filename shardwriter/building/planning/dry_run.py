@@ -1,13 +1,11 @@
 """What a dry run says: the plan's counts, and a size that is estimated from a few samples."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from shardwriter.building.inputs.gather import Inputs
-from shardwriter.building.inputs.job import Job
-from shardwriter.building.pipeline.stages import Pipeline, reader_count
+from shardwriter.building.context import Context
+from shardwriter.building.pipeline.factory import set_up_pipeline
 from shardwriter.building.planning.plan import BuildPlan, PlannedWork
 from shardwriter.building.planning.removals import foreseen_removals
 from shardwriter.building.stored.samples import StoredSamples
@@ -40,10 +38,9 @@ class DryRun:
         return "\n".join(map(printable, lines))
 
 
-def dry_run(
-    plan: BuildPlan, work: PlannedWork, pipeline: Pipeline, jobs: Iterator[Job], inputs: Inputs, stored: StoredSamples
-) -> DryRun:
-    """`jobs` are those of `work`, as the pipeline would get them."""
+def dry_run(context: Context, plan: BuildPlan, work: PlannedWork) -> DryRun:
+    stored = context.stored
+    pipeline, jobs = set_up_pipeline(context, plan.layout, work.jobs())
     first = list(islice(jobs, MEASURED_SAMPLES))
     diff = work.finish().diff
     first += islice(work.retries(), MEASURED_SAMPLES - len(first))
@@ -53,9 +50,9 @@ def dry_run(
 
     removed = diff.missing
     if len(stored) and not plan.streams:
-        removed = len(foreseen_removals(plan, inputs, stored, reader_count(pipeline.remote, pipeline.workers)))
+        removed = len(foreseen_removals(context, plan))
     return DryRun(
-        sources=inputs.source_kinds,
+        sources=context.inputs.source_kinds,
         new=diff.new,
         changed=diff.jobs - diff.new,
         unchanged=diff.kept,

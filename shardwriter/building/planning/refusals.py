@@ -3,17 +3,16 @@
 import json
 from collections.abc import Sequence
 
+from shardwriter.building.context import Context
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.key_clashes import refuse_differing_copies
 from shardwriter.building.inputs.source_matching import refuse_known_under_another_name
 from shardwriter.building.inputs.source_tables import refuse_borrowed_for_other_images
-from shardwriter.building.pipeline.stages import reader_count
 from shardwriter.building.planning.plan import BuildPlan, Findings
 from shardwriter.building.planning.removals import foreseen_removals, refuse_removals, removals
 from shardwriter.building.settings.local_paths import own_encoder_name
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.ledger import Ledger
-from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError
 
@@ -62,39 +61,35 @@ def check_merge(request: Request, inputs: Inputs) -> None:
         refuse_differing_copies(inputs.sources.given)
 
 
-def check_sources(request: Request, inputs: Inputs, stored: StoredSamples) -> None:
+def check_sources(context: Context) -> None:
     """No source is taken for another, or read with another's table."""
-    if request.only_checks:
+    request, inputs = context.request, context.inputs
+    if not request.old or request.only_checks:
         return
     if request.options.append:
-        refuse_borrowed_for_other_images(request, inputs.sources, stored)
-    if request.old:
-        refuse_known_under_another_name(request, inputs.sources, inputs.listing, stored)
+        refuse_borrowed_for_other_images(request, inputs.sources, context.stored)
+    refuse_known_under_another_name(request, inputs.sources, inputs.listing, context.stored)
 
 
-def check_plan(request: Request, inputs: Inputs, stored: StoredSamples, plan: BuildPlan) -> None:
+def check_plan(context: Context, plan: BuildPlan) -> None:
     """Before any work, what `check_result` would refuse after it. With streams, nothing can be told yet."""
-    options = request.options
-    if not plan.findings or not request.old:
+    options = context.request.options
+    if not plan.findings or not context.request.old:
         return
-    _check_append(request, inputs, plan.findings)
+    _check_append(context.request, context.inputs, plan.findings)
     # Foreseeing reads every changed input on this machine, which on Ray is only worth it if some input is gone.
     if not options.prune and (plan.findings.diff.missing or not options.ray):
-        rows = foreseen_removals(plan, inputs, stored, reader_count(inputs.remote, options.workers))
-        refuse_removals(rows, stored, inputs.sources, request.store, options, after_work=False)
+        refuse_removals(context, foreseen_removals(context, plan), after_work=False)
 
 
-def check_result(
-    request: Request, inputs: Inputs, stored: StoredSamples, findings: Findings, written: Sequence[Ledger]
-) -> None:
+def check_result(context: Context, findings: Findings, written: Sequence[Ledger]) -> None:
     """A published sample is replaced only with --update, and removed only with --prune."""
-    if not request.old:
+    if not context.request.old:
         return
-    _check_append(request, inputs, findings)
-    if not request.options.prune:
+    _check_append(context.request, context.inputs, findings)
+    if not context.request.options.prune:
         made = [sample for ledger in written for sample in ledger.rows[["key", "digest"]].tolist()]
-        rows = removals(stored, findings.diff, made)
-        refuse_removals(rows, stored, inputs.sources, request.store, request.options, after_work=True)
+        refuse_removals(context, removals(context.stored, findings.diff, made), after_work=True)
 
 
 def _check_append(request: Request, inputs: Inputs, findings: Findings) -> None:

@@ -12,33 +12,32 @@ from itertools import chain
 
 import numpy as np
 
-from shardwriter.building.inputs.gather import Inputs
-from shardwriter.building.inputs.given_sources import GivenSources
+from shardwriter.building.context import Context
 from shardwriter.building.inputs.job import Job
+from shardwriter.building.pipeline.stages import reader_count
 from shardwriter.building.planning.diff import Diff
 from shardwriter.building.planning.plan import BuildPlan, listed_jobs
 from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.errors import BuildError, Rejected, ShardwriterError
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
-from shardwriter.options import RunOptions
 from shardwriter.parallel import map_on_threads
-from shardwriter.storage import Store
 
 _NAMED_IN_ERROR = 3
 
 KeyAndDigest = tuple[bytes, bytes]
 
 
-def foreseen_removals(plan: BuildPlan, inputs: Inputs, stored: StoredSamples, readers: int) -> np.ndarray:
+def foreseen_removals(context: Context, plan: BuildPlan) -> np.ndarray:
     """The rows of the samples that a plan without streams would remove."""
     assert plan.findings
-    diff = plan.findings.diff
+    inputs, stored, diff = context.inputs, context.stored, plan.findings.diff
     jobs: Iterable[Job] = chain(
         listed_jobs(plan, inputs.listing, plan.to_make), listed_jobs(plan, inputs.listing, plan.to_retry)
     )
     if not diff.missing:  # New files matter only as the new names of missing ones.
         jobs = (job for job in jobs if stored.find(job.key) is not None)
+    readers = reader_count(inputs.remote, context.request.options.workers)
     foreseen = map_on_threads(partial(_foresee, stored, inputs.geometry), jobs, readers)
     return removals(stored, diff, [sample for sample in foreseen if sample])
 
@@ -88,9 +87,8 @@ def removals(stored: StoredSamples, diff: Diff, made: Sequence[KeyAndDigest]) ->
     return np.flatnonzero(stored.has_published_key)[removed]
 
 
-def refuse_removals(
-    rows: np.ndarray, stored: StoredSamples, sources: GivenSources, store: Store, options: RunOptions, after_work: bool
-) -> None:
+def refuse_removals(context: Context, rows: np.ndarray, after_work: bool) -> None:
+    stored, sources, options = context.stored, context.inputs.sources, context.request.options
     if not len(rows):
         return
     named = [_path_of(stored, row) for row in rows[:_NAMED_IN_ERROR]]
@@ -107,8 +105,8 @@ def refuse_removals(
     if after_work:
         remedy += "; the shards written so far are kept for that run"
     raise BuildError(
-        f"this would remove {len(rows):,} of the samples in {store}, whose inputs are gone or now rejected "
-        f"({', '.join(named)}), so the dataset is unchanged: {remedy}"
+        f"this would remove {len(rows):,} of the samples in {context.request.store}, whose inputs are gone or now "
+        f"rejected ({', '.join(named)}), so the dataset is unchanged: {remedy}"
     )
 
 

@@ -4,6 +4,7 @@ The inputs ledger answers that with a fingerprint for each source, so a rerun lo
 ledger. A stream has a fingerprint only once it has been read, and so needs the plan's one pass first.
 """
 
+from shardwriter.building.context import Context
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.selection import ListingReport
@@ -11,7 +12,6 @@ from shardwriter.building.planning.plan import PlannedWork
 from shardwriter.building.settings import local_paths
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.revision import PRESENT
-from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.building.stored.source_records import PER_SOURCE
 from shardwriter.errors import BuildError
 
@@ -60,8 +60,9 @@ def _has_same_inputs(request: Request, inputs: Inputs, report: ListingReport) ->
     return now == before and same_classes and not request.destination.lost_files()
 
 
-def refuse_changed_inputs(request: Request, inputs: Inputs, stored: StoredSamples, work: PlannedWork) -> None:
+def refuse_changed_inputs(context: Context, work: PlannedWork) -> None:
     """For a command that only checks. It goes through the work, and says what an update would find."""
+    request, inputs, stored = context.request, context.inputs, context.stored
     assert request.old
     rejected = {reject.key for reject in request.destination.rejects() or ()}
     new = 0

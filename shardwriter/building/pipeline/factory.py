@@ -1,31 +1,23 @@
 """Puts a pipeline together for some jobs, from what the earlier steps of a build have settled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
-from shardwriter.building.inputs.gather import Inputs
+from shardwriter.building.context import Context
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.companions import OwnMembers
 from shardwriter.building.pipeline.prepare import Preparer
 from shardwriter.building.pipeline.probe import layout_for, load_first
 from shardwriter.building.pipeline.stages import Pipeline, reader_count
-from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.building.stored.samples import StoredSamples
-from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError
 from shardwriter.parallel import drained, map_on_threads
 
 
-def set_up_pipeline(
-    request: Request,
-    inputs: Inputs,
-    encoders: Sequence[Encoder],
-    stored: StoredSamples,
-    layout: Layout | None,
-    jobs: Iterator[Job],
-) -> tuple[Pipeline, Iterator[Job]]:
+def set_up_pipeline(context: Context, layout: Layout | None, jobs: Iterator[Job]) -> tuple[Pipeline, Iterator[Job]]:
     """The pipeline, and the jobs as it is to get them. Without a `layout`, the first of the jobs settle one."""
+    request, inputs, encoders, stored = context.request, context.inputs, context.encoders, context.stored
     options = request.options
     readers = reader_count(inputs.remote, options.workers)
     own_members = {one.name: OwnMembers.of(one.options, one.options) for one in inputs.sources.given}
