@@ -14,12 +14,13 @@ Notation = tuple[re.Pattern[str], dict[int, str]]  # what a number looks like, a
 
 
 def _notation(point: str, thousands: str = "", digits: int = 18) -> Notation:
-    """007 and 12e345 are codes, not numbers."""
+    """Numbers with this decimal point, and any of these separators of thousands. 007 and 12e345 are codes instead."""
     whole = rf"0|[1-9]\d{{0,{digits - 1}}}"
     if thousands:
         whole += rf"|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}}){{1,5}}"
     pattern = rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d{{1,2}})?"
-    return re.compile(pattern, re.ASCII), {ord(point): "."} | dict.fromkeys(map(ord, thousands), "")
+    to_python = {ord(point): "."} | {ord(separator): "" for separator in thousands}
+    return re.compile(pattern, re.ASCII), to_python
 
 
 # How a table writes numbers as text. In JSON, "10,20" is more likely a pair, and Parquet declares its types.
@@ -47,6 +48,7 @@ class ColumnTypes:
         return list(self._spellings)
 
     def converter(self, column: str, table: str) -> Callable[[Any], Any]:
+        """A function from a cell of this column to its value, which is None for a missing one."""
         values = self._values(column, table)
         if values:
             return lambda cell: values.get(cell) if isinstance(cell, str) else cell
@@ -57,7 +59,8 @@ class ColumnTypes:
     def _add(self, column: str, cell: str, seen: dict[str, str]) -> None:
         if _MISSING.fullmatch(cell.strip()):
             return
-        plain = seen[cell] = unicodedata.normalize("NFKC", cell).replace("−", "-").strip()
+        plain = unicodedata.normalize("NFKC", cell).replace("−", "-").strip()
+        seen[cell] = plain
         if plain.lower() not in _BOOLEANS and not any(pattern.fullmatch(plain) for pattern, _ in self._notations):
             self._spellings[column] = None
 
@@ -82,7 +85,10 @@ class ColumnTypes:
 
 
 def _may_group_by_points(numbers: Collection[str]) -> bool:
-    """Without a comma anywhere, 1.234 is what it seems. But who writes 3 beside 1.200 does not mean 1.2."""
+    """Whether a point may separate thousands in this column.
+
+    Without a comma anywhere, 1.234 is usually what it seems. But someone who writes both 3 and 1.200 does not mean 1.2.
+    """
     padded = any("." in number and number.endswith("0") for number in numbers)
     return any("," in number for number in numbers) or (padded and not all("." in number for number in numbers))
 

@@ -1,9 +1,12 @@
-"""CSV and TSV, as programs write them and as spreadsheets save them."""
+"""CSV and TSV, as programs write them and as spreadsheets save them.
+
+Nothing says which delimiter a file has, whether it has a header, or whether titles stand above that. So its first rows
+are split by every delimiter, and the layout is the one in which a column of images shows up.
+"""
 
 import csv
 import importlib.util
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import ModuleType
@@ -16,9 +19,9 @@ from shardwriter.sources.tables.table import MAX_CELL, Entry, NoFileColumnError,
 
 _DELIMITERS = ",;\t|"
 _RARE_IN_TEXT = "\t|"  # so files with these often do without quoting
-_TOP_ROWS = 20  # the header is looked for in these
+_FIRST_ROWS = 20  # the header is looked for in these
 
-Tops = Mapping[str, list[list[str]]]  # the first rows, as each delimiter splits them
+FirstRows = Mapping[str, list[list[str]]]  # as each delimiter splits them
 
 
 class _Layout(NamedTuple):
@@ -50,13 +53,7 @@ def read_delimited(text: str, table: Table) -> Iterator[Entry]:
     text = re.sub(r"\r\n?", "\n", text)
     name = table.name
     delimiter, header, first_row = _find_layout(text, table)
-    quoting = True
-    try:
-        deque(_parse(text, delimiter, name), 0)
-    except _StrayQuoteError:
-        if delimiter not in _RARE_IN_TEXT:
-            raise
-        quoting = False
+    quoting = _uses_quotes(text, delimiter, name)
     for column in header:
         if column and header.count(column) > 1:
             raise OptionError(f"{name} has two columns named {column!r}: rename one")
@@ -69,7 +66,7 @@ def read_delimited(text: str, table: Table) -> Iterator[Entry]:
         short_lines.clear()
         for number, (line, cells) in enumerate(_parse(text, delimiter, name, quoting=quoting)):
             # Above the header are titles, or rows that sorting has put there.
-            is_title = number < first_row and not (len(cells) == len(header) and any(map(names_an_image, cells)))
+            is_title = number < first_row and not _is_about_an_image(cells, header)
             if is_title or not any(cells) or cells == header:
                 continue
             if any(cells[len(header) :]):
@@ -91,26 +88,42 @@ def read_delimited(text: str, table: Table) -> Iterator[Entry]:
         table.notes[note] += len(short_lines)
 
 
+def _is_about_an_image(cells: list[str], header: list[str]) -> bool:
+    return len(cells) == len(header) and any(map(names_an_image, cells))
+
+
+def _uses_quotes(text: str, delimiter: str, name: str) -> bool:
+    """False for a file of tabs or bars whose quotes make sense only as part of the text."""
+    try:
+        for _ in _parse(text, delimiter, name):
+            pass
+    except _StrayQuoteError:
+        if delimiter not in _RARE_IN_TEXT:
+            raise
+        return False
+    return True
+
+
 def _find_layout(text: str, table: Table) -> _Layout:
     start = text[: 1 << 16]
-    tops = {
-        delimiter: [cells for _, cells in islice(_parse(start, delimiter, table.name, strict=False), _TOP_ROWS)]
+    first_rows = {
+        delimiter: [cells for _, cells in islice(_parse(start, delimiter, table.name, strict=False), _FIRST_ROWS)]
         for delimiter in _DELIMITERS
     }
     given = table.options.file_column
     if given and given.isdecimal():
-        layout = _by_number(tops, int(given) - 1, table)
+        layout = _by_number(first_rows, int(given) - 1, table)
     elif given:  # a name, or a path with names in it
-        layout = _by_header(tops, [columns.plain(given)])
+        layout = _by_header(first_rows, [columns.plain(given)])
         if not layout and "(" in given:
-            layout = _by_header(tops, [columns.plain(word) for word in re.findall(r"\w+", given)])
+            layout = _by_header(first_rows, [columns.plain(word) for word in re.findall(r"\w+", given)])
     else:
-        layout = _by_header(tops, list(columns.FILE)) or _by_image_names(tops, table)
+        layout = _by_header(first_rows, list(columns.FILE)) or _by_image_names(first_rows, table)
     if layout:
         return layout
 
     first = start.lstrip().partition("\n")[0].strip()[:100]
-    if not any(_filled(cells) > 1 for top in tops.values() for cells in top):
+    if not any(_filled(cells) > 1 for top in first_rows.values() for cells in top):
         raise NoFileColumnError(
             f"{table.name} has no columns (it starts {first!r}): "
             "put a tab or a comma after each image's name, and then its caption or label"
@@ -121,10 +134,10 @@ def _find_layout(text: str, table: Table) -> _Layout:
     )
 
 
-def _by_header(tops: Tops, wanted: list[str]) -> _Layout | None:
+def _by_header(first_rows: FirstRows, wanted: list[str]) -> _Layout | None:
     """The header is the first row that has one of these names."""
-    for row in range(_TOP_ROWS):
-        for delimiter, top in tops.items():
+    for row in range(_FIRST_ROWS):
+        for delimiter, top in first_rows.items():
             cells = top[row] if row < len(top) else []
             is_header = _filled(cells) > 1 and not any(map(names_an_image, cells))
             if is_header and any(columns.plain(cell) in wanted for cell in cells):
@@ -132,38 +145,43 @@ def _by_header(tops: Tops, wanted: list[str]) -> _Layout | None:
     return None
 
 
-def _by_image_names(tops: Tops, table: Table) -> _Layout | None:
+def _by_image_names(first_rows: FirstRows, table: Table) -> _Layout | None:
     """A table has no header if its first row names an image."""
     found = []
-    for delimiter, top in tops.items():
+    for delimiter, top in first_rows.items():
         row = _first_full_row(top)
-        for at, cell in enumerate(top[row] if row is not None else ()):
-            if row is not None and names_an_image(cell) and not set(cell) & set(_RARE_IN_TEXT):
+        if row is None:
+            continue
+        for at, cell in enumerate(top[row]):
+            if names_an_image(cell) and not set(cell) & set(_RARE_IN_TEXT):
                 found.append((row, at, len(cell), delimiter))
     if not found:
         return None
+    # The first such cell wins. Of two in one place, the longer has been split by the wrong delimiter.
     row, at, _, delimiter = min(found)
-    return _without_header(delimiter, tops[delimiter], row, at, table)
+    return _without_header(delimiter, first_rows[delimiter], row, at, table)
 
 
-def _by_number(tops: Tops, at: int, table: Table) -> _Layout | None:
+def _by_number(first_rows: FirstRows, at: int, table: Table) -> _Layout | None:
     """The user has said that the column `at` names the images. There may be a header or not."""
     found = []
     for delimiter in reversed(_DELIMITERS):  # on a tie, commas are the likeliest to be part of the text
-        top = tops[delimiter]
+        top = first_rows[delimiter]
         row = _first_full_row(top)
         if row is not None and at < len(top[row]):
-            named = sum(at < len(cells) and names_an_image(cells[at]) for cells in top)
-            found.append((named, sum(len(cells) == len(top[row]) for cells in top), delimiter, row))
+            naming_rows = sum(at < len(cells) and names_an_image(cells[at]) for cells in top)
+            even_rows = sum(len(cells) == len(top[row]) for cells in top)
+            found.append(((naming_rows, even_rows), delimiter, row))
     if not found:
         return None
-    named, _, delimiter, row = max(found, key=lambda one: one[:2])
-    cells = tops[delimiter][row]
+    (naming_rows, _), delimiter, row = max(found, key=lambda candidate: candidate[0])
+    cells = first_rows[delimiter][row]
+    # pandas writes the columns' numbers where they have no names.
     is_pandas_header = cells[-2:] == [str(len(cells) - 2), str(len(cells) - 1)] and cells[0] == "0"
     is_usual_header = any(columns.plain(cell) in columns.FILE for cell in cells)
-    if not any(map(names_an_image, cells)) and (named or is_pandas_header or is_usual_header):
+    if not any(map(names_an_image, cells)) and (naming_rows or is_pandas_header or is_usual_header):
         return _Layout(delimiter, cells, row + 1)
-    return _without_header(delimiter, tops[delimiter], row, at, table)
+    return _without_header(delimiter, first_rows[delimiter], row, at, table)
 
 
 def _without_header(delimiter: str, top: list[list[str]], row: int, file_at: int, table: Table) -> _Layout:
@@ -174,7 +192,7 @@ def _without_header(delimiter: str, top: list[list[str]], row: int, file_at: int
 
 
 def _first_full_row(top: list[list[str]]) -> int | None:
-    """Titles have one cell."""
+    """The first that has several cells, as a title does not."""
     return next((row for row, cells in enumerate(top) if _filled(cells) > 1), None)
 
 
@@ -201,7 +219,7 @@ def _parse(
             yield line, [cell.strip() for cell in cells]
             line = reader.line_num + 1
     except _own_csv.Error as error:
-        too_long = "field limit" in str(error)
+        too_long = "field limit" in str(error)  # csv has one class for all its errors
         if too_long and reader.line_num == line:
             raise OptionError(f"line {line} of {name} has a cell of more than {MAX_CELL:,} characters") from None
         if too_long:
@@ -216,6 +234,8 @@ def _parse(
 def _holds_a_row(cells: list[str], delimiter: str) -> bool:
     """Whether a quoted cell has swallowed the lines up to the next quote."""
     text = "".join(cells)
-    if delimiter in _RARE_IN_TEXT and text.count(delimiter) >= text.count("\n") * max(1, len(cells) - 1):
+    delimiters_of_a_row = max(1, len(cells) - 1)
+    if delimiter in _RARE_IN_TEXT and text.count(delimiter) >= text.count("\n") * delimiters_of_a_row:
         return True
-    return any(map(names_an_image, re.findall(rf"\n([^\n]*?)[{delimiter}]", text)))
+    first_cells = re.findall(rf"\n([^\n]*?)[{delimiter}]", text)
+    return any(map(names_an_image, first_cells))

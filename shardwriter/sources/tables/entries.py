@@ -24,7 +24,8 @@ def entries_of(rows: Rows, table: Table, kind: str, header: Sequence[str] = ()) 
     if not types.names:
         raise OptionError(f"{table.name} has no rows")
     file, caption, label = _roles(rows, types.names, header or types.names, table)
-    tags = None  # kohya's text is the caption and the tags together
+    # In kohya's tables, which name their images under image_path, the text is the caption and the tags together.
+    tags = None
     if "tags" in types.names and (file == "image_path" or not caption) and not table.options.caption_column:
         tags = "tags"
     convert = {name: types.converter(name, table.name) for name in types.names if name not in (file, caption, tags)}
@@ -48,13 +49,19 @@ def entries_of(rows: Rows, table: Table, kind: str, header: Sequence[str] = ()) 
     for number, row in enumerate(rows(), 1):
         try:
             captions = captions_in(caption_in(row), caption or "")
-            if tags and (tagged := captions_in(row.get(tags), tags)):
-                captions = [", ".join([one, *tagged]) for one in captions] or [", ".join(tagged)]
+            if tags:
+                captions = _with_tags(captions, captions_in(row.get(tags), tags))
             values = ((name, parse(row.get(name))) for name, parse in others.items())
             metadata = {name: cells.metadata(value) for name, value in values if value is not None}
             yield Entry(_file_name(file_in(row)), captions, class_of(row), metadata)
         except Rejected as rejected:
             raise OptionError(f"row {number} of {table.name}: {rejected.detail}") from None
+
+
+def _with_tags(captions: list[str], tags: list[str]) -> list[str]:
+    if tags and not captions:
+        return [", ".join(tags)]
+    return [", ".join([caption, *tags]) for caption in captions]
 
 
 def is_companion_column(column: str, given: str | None) -> bool:
@@ -63,7 +70,7 @@ def is_companion_column(column: str, given: str | None) -> bool:
 
 
 def _roles(rows: Rows, names: list[str], numbered: Sequence[str], table: Table) -> tuple[str, str | None, str | None]:
-    """Each is one of the names, or a path."""
+    """The columns of the file, the caption and the label. Each is one of the `names`, or a JMESPath."""
 
     def choose(usual: Sequence[str], given: str | None, flag: str) -> str | None:
         if given is None or given == "none" or columns.plain(given) in map(columns.plain, names):
@@ -110,7 +117,8 @@ def captions_in(value: Any, column: str) -> list[str]:
     try:
         captions = cells.captions(value)
     except Rejected as rejected:
-        if paths := _offer(list(_texts(value, column if compile_path(column) else _key(column)))):
+        path = column if compile_path(column) else _key(column)
+        if paths := _offer(list(_texts(value, path))):
             raise Rejected(
                 rejected.reason, f"{column} is not text: pass --caption-column with one of {paths}"
             ) from None
@@ -156,11 +164,15 @@ def _texts(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _speaker_filter(turn: Any) -> str:
-    for key in _SPEAKER_KEYS if isinstance(turn, Mapping) else ():
+    """The JMESPath filter for the turns of a conversation that have this one's speaker, or "" if it is no turn."""
+    if not isinstance(turn, Mapping):
+        return ""
+    for key in _SPEAKER_KEYS:
         if isinstance(turn.get(key), str) and turn[key].isalnum():
             return f"?{key}=='{turn[key]}'"
     return ""
 
 
 def _key(name: str) -> str:
+    """As a JMESPath writes it."""
     return name if name.isascii() and name.isidentifier() else json.dumps(name, ensure_ascii=False)

@@ -13,7 +13,7 @@ from shardwriter.sources.trees.folder import FolderTree, path_in
 from shardwriter.sources.trees.tree import Read, Tree, clean_path
 from shardwriter.storage import Store, open_store, redact
 
-_HUGGING_FACES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 class FoundTable(NamedTuple):
@@ -30,8 +30,8 @@ class FoundTable(NamedTuple):
 
 
 def is_own_table(path: str) -> bool:
-    """Hugging Face's and StyleGAN's, which are found without a flag."""
-    return path.rpartition("/")[2].lower() in (*_HUGGING_FACES, "dataset.json")
+    """Whether it has the name of Hugging Face's or StyleGAN's table, which are read without any option."""
+    return path.rpartition("/")[2].lower() in (*_HUGGING_FACE_TABLES, "dataset.json")
 
 
 def named_tables(tree: Tree, captions: Sequence[str], options: SourceOptions) -> Iterator[FoundTable]:
@@ -40,29 +40,37 @@ def named_tables(tree: Tree, captions: Sequence[str], options: SourceOptions) ->
     if options.labels not in LABEL_WORDS:
         named.append(("labels", options.labels))
     for option, location in named:
-        store = open_store(location, options.source_access)
-        path = path_in(tree, store)
-        exists = store.remote or store.stat("")
-        if path is None and not exists:
-            path = clean_path(location)
-        file = next((file for file in range(len(tree)) if tree.path(file) == path), None) if path else None
-        if file is None:
-            yield FoundTable(redact(location), option, partial(read_bytes, store), location)
-        else:
-            read = partial(read_bytes, store) if exists else partial(_read_in_tree, tree, file)
-            folder = tree.path(file).rpartition("/")[0] if is_own_table(tree.path(file)) else ""
-            yield FoundTable(redact(location), option, read, location, file, folder or None)
+        yield _named_table(tree, option, location, open_store(location, options.source_access))
+
+
+def _named_table(tree: Tree, option: str, location: str, store: Store) -> FoundTable:
+    table = FoundTable(redact(location), option, partial(read_bytes, store), location)
+    exists = store.remote or store.stat("") is not None
+    path = path_in(tree, store)
+    if path is None and not exists:
+        path = clean_path(location)
+    file = _file_at(tree, path) if path else None
+    if file is None:
+        return table
+    if not exists:
+        table = table._replace(read=partial(_read_in_tree, tree, file))
+    folder = tree.path(file).rpartition("/")[0]
+    return table._replace(file=file, folder=folder if folder and is_own_table(tree.path(file)) else None)
+
+
+def _file_at(tree: Tree, path: str) -> int | None:
+    return next((file for file in range(len(tree)) if tree.path(file) == path), None)
 
 
 def own_table(tree: Tree, file: int) -> FoundTable:
     path = tree.path(file)
     read = partial(_read_in_tree, tree, file)
-    return FoundTable(path, None, read, None, file, path.rpartition("/")[0])
+    return FoundTable(path, None, read, file=file, folder=path.rpartition("/")[0])
 
 
 def tables_beside(store: Store) -> Iterator[FoundTable]:
     """Hugging Face's tables in the folder that holds an archive."""
-    for name in _HUGGING_FACES:
+    for name in _HUGGING_FACE_TABLES:
         with suppress(AccessError):  # a signed URL opens one file only
             if store.stat(name):
                 yield FoundTable(store.describe(name), None, partial(read_bytes, store, name))
@@ -70,7 +78,7 @@ def tables_beside(store: Store) -> Iterator[FoundTable]:
 
 def _read_in_tree(tree: Tree, file: int) -> bytes:
     try:
-        if isinstance(tree, FolderTree) and tree.sizes[file] > MAX_CELL:
+        if isinstance(tree, FolderTree) and tree.sizes[file] > MAX_CELL:  # `read_bytes` allows it more than an image.
             return read_bytes(tree.store, tree.stored_name(file))
         return tree.reader(file)()
     except Rejected as rejected:

@@ -30,19 +30,23 @@ from shardwriter.sources.trees.tree import Tree
 
 
 class Row(NamedTuple):
+    """All that the tables say of one image."""
+
     captions: Sequence[str] = ()
     label: int | str | None = None
     metadata: Mapping[str, Any] = {}
     companions: Mapping[str, int] = {}  # file numbers
-    stamp: int = 0
+    stamp: int = 0  # changes when any of the above does, and is 0 if no table names the image
 
 
 class TableUse(NamedTuple):
-    matched: np.ndarray  # for each row
-    complaint: str  # for when no source matches any
+    """What one source made of a table that an option names. A build's sources may share such a table."""
+
+    matched: np.ndarray  # for each row, whether it names an image of this source
+    complaint: str  # the error to raise if no source matches any row
 
 
-class _Outcome(NamedTuple):
+class _JoinedTable(NamedTuple):
     found: FoundTable
     images: np.ndarray  # those that it has rows for
     error: OptionError | None = None
@@ -55,23 +59,28 @@ class Joined:
     def __init__(
         self, tree: Tree, images: np.ndarray, source: str, options: SourceOptions, notes: Counter[str]
     ) -> None:
-        self._tree, self._images, self._source, self._options, self._notes = tree, images, source, options, notes
+        self._tree = tree
+        self._images = images
+        self._source = source
+        self._options = options
+        self._notes = notes
         self._rows: list[bytes] = []  # as JSON, which takes a fraction of the memory of objects
-        self._outcomes: list[_Outcome] = []
-        self._not_tables: list[int] = []
+        self._tables: list[_JoinedTable] = []
+        self._not_tables: list[int] = []  # files called dataset.json that are not StyleGAN's
         self._labelled = np.zeros(len(images), bool)
         self._is_stylegans = False
         self._companions: set[int] = set()  # images that the column of --mask or --conditioning names
         self._named_by: dict[int, str] = {}  # images that another column names, with that column
         self.uses: dict[str, TableUse] = {}  # of the tables that options name
         self.other_sources: Collection[str] = ()  # of the same build, which a table's paths may name
-        self.names: list[str] = []
-        self.types: dict[str, str] = {}
+        self.names: list[str] = []  # of the tables that were joined
+        self.types: dict[str, str] = {}  # of the metadata
         self.has_labels = False
         self.labels: set[int | str] = set()
         self.companion_options: set[str] = set()  # "mask" and "conditioning", if they name a column
 
     def join(self, tables: Iterable[FoundTable]) -> None:
+        """A fault in a table that no option names waits for `settle`, since the table may belong to another split."""
         for found in tables:
             try:
                 self._join_table(found)
@@ -80,16 +89,19 @@ class Joined:
             except OptionError as error:
                 if found.option:
                     raise
-                self._outcomes.append(_Outcome(found, np.empty(0, int), error))
-        vars(self).pop("_matcher", None)
+                self._tables.append(_JoinedTable(found, np.empty(0, int), error))
+        vars(self).pop("_matcher", None)  # This frees the cached matcher, which has an entry for every image.
 
     @property
     def has_tables(self) -> bool:
-        return bool(self._outcomes)
+        return bool(self._tables)
 
     def row(self, at: int) -> Row:
         stored = self._rows[at] if self._rows else None
-        return Row(*json.loads(stored))._replace(stamp=checksum(stored)) if stored else Row()
+        if not stored:
+            return Row()
+        captions, label, metadata, companions = json.loads(stored)
+        return Row(captions, label, metadata, companions, checksum(stored))
 
     def companions(self) -> list[int]:
         """The images that serve only as masks or conditioning. In a chain of edits, one is also a sample."""
@@ -104,29 +116,39 @@ class Joined:
         return by_column
 
     def settle(self, in_split: np.ndarray, split: str | None, count: FileCount) -> None:
-        """`in_split` says of each image whether it is."""
+        """Count the tables' files, and raise their faults. `in_split` says of each image whether it is built."""
         self.has_labels = self._is_stylegans or bool(self._labelled[in_split].any())
         count.skip(self._not_tables, "other files skipped")
-        serving = {one.found.option for one in self._outcomes if in_split[one.images].any()}
-        for found, images, error in self._outcomes:
-            files = [] if found.file is None else [found.file]
-            folders = (found.folder or "").split("/")
-            if error and split and split not in folders and any(map(word_of, folders)):
-                count.skip(files, f"tables outside the split {split}")
-            elif error and not files and isinstance(error, NoFileColumnError | _NoMatchError):
-                self._notes["tables beside the archive that name none of its images"] += 1
-            elif error:
-                raise OptionError(f"{error}; --captions none ignores this table")
-            else:
-                count.companions(files)
-            if found.location and len(images) and found.option not in serving and split:
-                example = self._tree.path(self._images[images[0]])
-                other = next(filter(word_of, example.split("/")), None)
-                self.uses[found.location] = TableUse(
-                    np.zeros_like(self.uses[found.location].matched),
-                    f"{found.name} names only images outside the split {split}, such as {example}: "
-                    + (f"pass --split {other}" if other else "build from that image's folder"),
-                )
+        options_in_use = {table.found.option for table in self._tables if in_split[table.images].any()}
+        for table in self._tables:
+            self._count_or_raise(table, split, count)
+            if split and len(table.images) and table.found.option not in options_in_use:
+                self._mark_as_unused(table, split)
+
+    def _count_or_raise(self, table: _JoinedTable, split: str | None, count: FileCount) -> None:
+        files = [] if table.found.file is None else [table.found.file]
+        folders = (table.found.folder or "").split("/")
+        if table.error is None:
+            count.companions(files)
+        elif split and split not in folders and any(map(word_of, folders)):
+            count.skip(files, f"tables outside the split {split}")
+        elif not files and isinstance(table.error, NoFileColumnError | _NoMatchError):
+            self._notes["tables beside the archive that name none of its images"] += 1
+        else:
+            raise OptionError(f"{table.error}; --captions none ignores this table")
+
+    def _mark_as_unused(self, table: _JoinedTable, split: str) -> None:
+        """The table names only images of other splits, so it has matched nothing that is built."""
+        location = table.found.location
+        if not location:
+            return
+        example = self._tree.path(self._images[table.images[0]])
+        its_split = next(filter(word_of, example.split("/")), None)
+        remedy = f"pass --split {its_split}" if its_split else "build from that image's folder"
+        self.uses[location] = TableUse(
+            np.zeros_like(self.uses[location].matched),
+            f"{table.found.name} names only images outside the split {split}, such as {example}: {remedy}",
+        )
 
     @cached_property
     def _matcher(self) -> Matcher:
@@ -147,81 +169,91 @@ class Joined:
             if options.labels not in LABEL_WORDS and options.label_column:
                 options = replace(options, label_column="none")  # that column is in the file of labels
             entries = read_table(data, found.name, options, found.option is not None, self._notes)
-        del data
-        self._outcomes.append(_Outcome(found, self._join_entries(entries, found)))
+        del data  # The reader can then free it once it has the text.
+        self._tables.append(_JoinedTable(found, self._join_entries(entries, found)))
 
     def _join_entries(self, entries: Iterable[Entry], found: FoundTable) -> np.ndarray:
-        table, folder = found.name, found.folder
-        tables_split = split_named_in(table) or self._options.split or "train"
-        names, splits, packed = [], [], deque[bytes]()
+        """Add the entries to their images' rows, and give those images."""
+        # Which image a name means can depend on all the other names, so the entries wait here, packed as JSON.
+        names, splits = [], []
+        waiting: deque[bytes] = deque()
+        split_of_table = split_named_in(found.name) or self._options.split or "train"
         for entry in entries:
             names.append(entry.file)
-            splits.append(_split_of_row(entry.metadata) or tables_split)
-            packed.append(json.dumps(entry[1:]).encode())
+            splits.append(_split_of_row(entry.metadata) or split_of_table)
+            waiting.append(json.dumps([entry.captions, entry.label, entry.metadata]).encode())
         if not names:
             return np.empty(0, int)
         self._rows = self._rows or [b""] * len(self._images)
-        pairs = self._matcher.find_all(names, splits, table, folder)
-        bounds = pairs[:, 0].searchsorted(np.arange(len(names) + 1))
-        matched, example = np.diff(bounds) > 0, self._tree.path(self._images[0])
-        complaint = (
-            f"{table} matches no image: it names {names[0]!r:.200}, and {self._source} has paths such as {example!r}"
-        )
-        if found.location:
-            self.uses[found.location] = TableUse(matched, complaint)
-        elif not matched.any():
-            raise _NoMatchError(complaint)
-        else:
-            self._notes["table rows without an image"] += int((~matched).sum())
+        pairs = self._matcher.find_all(names, splits, found.name, found.folder)
+        name_of_pair, image_of_pair = pairs.T
+        bounds = name_of_pair.searchsorted(np.arange(len(names) + 1))  # where each name's pairs start
+        self._note_use(found, np.diff(bounds) > 0, names[0])
 
-        called = {}  # what the table calls each image that has a row
+        name_of_image = {}
         if self._options.mask or self._options.conditioning:
-            called = {at: names[number] for number, at in pairs.tolist()}
+            name_of_image = {at: names[number] for number, at in pairs.tolist()}
         for name, split, start, stop in zip(names, splits, bounds, bounds[1:]):
-            entry, images = Entry(name, *json.loads(packed.popleft())), pairs[start:stop, 1].tolist()
-            metadata = dict(entry.metadata)
-            companions = self._take_companions(metadata, images, called, found, split)
-            self._add(entry._replace(metadata=metadata), images, companions, found)
-        class_ids = sorted((label for label in self.labels if isinstance(label, str)), key=_spelt_plainly)
-        for _, ids in groupby(class_ids, _spelt_plainly):
-            if len(spellings := sorted(ids)) > 1:
-                raise OptionError(
-                    f"{table} has the labels {spellings[0]!r} and {spellings[1]!r}: spell a class one way"
-                )
+            captions, label, metadata = json.loads(waiting.popleft())
+            images = image_of_pair[start:stop].tolist()
+            companions = self._take_companions(metadata, images, name_of_image, found, split)
+            self._add(Entry(name, captions, label, metadata), images, companions, found)
+        _refuse_two_spellings(self.labels, found.name)
         self.names.append(found.base_name)
-        return np.array(pairs[:, 1])
+        return np.array(image_of_pair)
+
+    def _note_use(self, found: FoundTable, matched: np.ndarray, first_name: str) -> None:
+        example = self._tree.path(self._images[0])
+        complaint = (
+            f"{found.name} matches no image: it names {first_name!r:.200}, "
+            f"and {self._source} has paths such as {example!r}"
+        )
+        if found.location:  # The rows that are left may be for another source.
+            self.uses[found.location] = TableUse(matched, complaint)
+        elif matched.any():
+            self._notes["table rows without an image"] += int((~matched).sum())
+        else:
+            raise _NoMatchError(complaint)
 
     def _add(self, entry: Entry, images: Sequence[int], companions: Mapping[str, int], found: FoundTable) -> None:
         table, metadata = found.name, entry.metadata
         for column in filter(_names_other_images, metadata):
             value = metadata[column]
             for name in filter(names_an_image, value if isinstance(value, list) else [value]):
-                self._named_by.update(dict.fromkeys(self._matcher.best(name, found.folder)[0], column))
+                self._named_by.update(dict.fromkeys(self._matcher.best(name, found.folder).images, column))
         add_types(self.types, metadata)
         label = None if self._options.labels in ("none", "folders", "subfolders") else entry.label
         for at in images:
             row = self.row(at)
-            if None not in (label, row.label) and label != row.label:
+            if label is not None and row.label is not None and label != row.label:
                 raise OptionError(f"{table} gives {entry.file} two labels, {row.label!r} and {label!r}")
             captions = list(dict.fromkeys([*row.captions, *entry.captions]))
-            merged = [captions, row.label if label is None else label, {**metadata, **row.metadata}]
-            self._rows[at] = json.dumps([*merged, {**row.companions, **companions}]).encode()
+            merged_label = row.label if label is None else label
+            merged = [captions, merged_label, {**metadata, **row.metadata}, {**row.companions, **companions}]
+            self._rows[at] = json.dumps(merged).encode()
             if label is not None:
                 self._labelled[at] = True
                 self.labels.add(label)
 
     def _take_companions(
-        self, metadata: dict[str, Any], images: Sequence[int], called: Mapping[int, str], found: FoundTable, split: str
+        self,
+        metadata: dict[str, Any],
+        images: Sequence[int],
+        name_of_image: Mapping[int, str],
+        found: FoundTable,
+        split: str,
     ) -> dict[str, int]:
         """The files that the columns of --mask and --conditioning name. Those columns leave the metadata."""
         companions = {}
         for option in COMPANIONS:
             given = getattr(self._options, option)
-            for column in [one for one in metadata if is_companion_column(one, given)] if given else ():
+            if not given:
+                continue
+            for column in [one for one in metadata if is_companion_column(one, given)]:
                 self.companion_options.add(option)
                 name = str(metadata.pop(column))
                 for at in self._matcher.find(name, split, found.name, found.folder).images:
-                    if called.get(at, name) != name:
+                    if name_of_image.get(at, name) != name:
                         continue  # masks/a.jpg is not there, and the image a.jpg must not stand in for it
                     if at in images and option == "mask":
                         raise OptionError(
@@ -237,6 +269,14 @@ class _NoMatchError(OptionError):
     pass
 
 
+def _refuse_two_spellings(labels: Iterable[int | str], table: str) -> None:
+    class_ids = sorted((label for label in labels if isinstance(label, str)), key=_spelt_plainly)
+    for _, alike in groupby(class_ids, _spelt_plainly):
+        spellings = sorted(alike)
+        if len(spellings) > 1:
+            raise OptionError(f"{table} has the labels {spellings[0]!r} and {spellings[1]!r}: spell a class one way")
+
+
 def _spelt_plainly(label: str) -> str:
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
@@ -244,7 +284,7 @@ def _spelt_plainly(label: str) -> str:
 def _split_of_row(metadata: Mapping[str, Any]) -> str | None:
     for column, value in metadata.items():
         if column.lower() in ("split", "set", "subset", "partition") and isinstance(value, str) and word_of(value):
-            return sys.intern(value)
+            return sys.intern(value)  # Millions of rows then share a few strings.
     return None
 
 

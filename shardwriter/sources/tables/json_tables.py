@@ -12,24 +12,24 @@ from shardwriter.format.json_values import key_of, lookup, parse_json_at
 from shardwriter.sources.tables.entries import captions_in, entries_of
 from shardwriter.sources.tables.table import Entry, Rows, Table, names_an_image, numbered_header
 
-_BLANK = re.compile(r"\s*")
+_NOT_BLANK = re.compile(r"\S")
 
 
 def read_json(text: str, table: Table) -> Iterator[Entry]:
-    top = list(islice(_values(text, table.name), 2))
+    first_two = list(islice(_values(text, table.name), 2))
+    is_json_lines = len(first_two) > 1
+
+    def values() -> Iterable[Any]:
+        """JSON Lines are parsed again for each pass, so that they need not all be in memory."""
+        return _values(text, table.name) if is_json_lines else first_two
+
     try:
         if table.option and table.options.rows:
-            rows = rows_at_path(lambda: top if len(top) == 1 else _values(text, table.name), table)
-            yield from entries_of(rows, table, "json")
-        elif len(top) > 1:
-            yield from entries_of(lambda: (_as_row(row, table) for row in _values(text, table.name)), table, "json")
-        elif isinstance(top[0], dict) and {"images", "annotations"} <= top[0].keys() and _are_rows(top[0]["images"]):
-            yield from _coco(top[0], table)
-        elif isinstance(top[0], dict) and _has_stylegans_labels(top[0]):
-            yield from (_stylegan(file, label) for file, label in top[0]["labels"] or ())
+            yield from entries_of(rows_at_path(values, table), table, "json")
+        elif is_json_lines:
+            yield from entries_of(lambda: (_as_row(row, table) for row in values()), table, "json")
         else:
-            found = _rows_under_a_key(top[0], table) or top[0]
-            yield from entries_of(lambda: _rows_of(found, table), table, "json")
+            yield from _entries_of_document(first_two[0], table)
     except OptionError:
         raise
     except Rejected as rejected:
@@ -38,6 +38,15 @@ def read_json(text: str, table: Table) -> Iterator[Entry]:
         raise OptionError(
             f"{table.name} is not laid out as rows, or as COCO's, kohya's or StyleGAN's JSON ({error!r:.200})"
         ) from None
+
+
+def _entries_of_document(whole: Any, table: Table) -> Iterator[Entry]:
+    if isinstance(whole, dict) and "annotations" in whole and _are_rows(whole.get("images")):
+        return _coco(whole, table)
+    if isinstance(whole, dict) and _has_stylegans_labels(whole):
+        return (_stylegan(file, label) for file, label in whole["labels"] or ())
+    found = _rows_under_a_key(whole, table) or whole
+    return entries_of(lambda: _rows_of(found, table), table, "json")
 
 
 def rows_at_path(values: Callable[[], Iterable[Any]], table: Table) -> Rows:
@@ -57,7 +66,7 @@ def rows_at_path(values: Callable[[], Iterable[Any]], table: Table) -> Rows:
 
 
 def is_stylegans(data: bytes) -> bool:
-    """Other tools write a dataset.json too."""
+    """Whether a dataset.json has StyleGAN's labels. Other tools write a file of that name too."""
     return bool(re.search(rb'"labels"\s*:\s*(null|\[\s*\[\s*")', data))
 
 
@@ -65,8 +74,8 @@ def _values(text: str, name: str) -> Iterator[Any]:
     """One value for JSON, and one for each line of JSON Lines."""
     at = 0
     try:
-        while (blank := _BLANK.match(text, at)) and blank.end() < len(text):
-            value, at = parse_json_at(text, blank.end())
+        while start := _NOT_BLANK.search(text, at):
+            value, at = parse_json_at(text, start.start())
             yield value
     except json.JSONDecodeError as error:
         raise OptionError(f"line {error.lineno} of {name} is not valid JSON: {error.msg}") from None
@@ -87,12 +96,19 @@ def _rows_of(value: Any, table: Table) -> Iterable[Mapping[str, Any]]:
         return [value]
     # A key for each image, as kohya writes it.
     role = "label" if table.option == "labels" else "caption"
-    return ((one if isinstance(one, dict) else {role: one}) | {"image_path": file} for file, one in value.items())
+    return (_with_file(file, about, role) for file, about in value.items())
+
+
+def _with_file(file: str, about: Any, role: str) -> dict[str, Any]:
+    """A bare value is the image's caption or label, as `role` says."""
+    row = about if isinstance(about, dict) else {role: about}
+    return row | {"image_path": file}
 
 
 def _as_row(value: Any, table: Table) -> Mapping[str, Any]:
     if isinstance(value, list):
-        return dict(zip(numbered_header(len(value), None if table.options.file_column else 0, table), value))
+        file_at = None if table.options.file_column else 0
+        return dict(zip(numbered_header(len(value), file_at, table), value))
     if not isinstance(value, dict):
         raise TypeError(f"{value!r:.60} is no row")
     return value
@@ -106,7 +122,7 @@ def _file_key(row: Mapping[str, Any], table: Table) -> str | None:
 
 
 def _is_one_row(value: Mapping[str, Any], file_key: str, table: Table) -> bool:
-    """As against a key for each image, of which one happens to be called `image`."""
+    """Whether the object is a single row, and not one with a key for each image, one of them called `image`."""
     file = value[file_key]
     if table.options.file_column or names_an_image(file):
         return True
@@ -132,8 +148,10 @@ def _rows_under_a_key(whole: Any, table: Table) -> list[Any] | None:
     keys = [key for key in lists if _file_key(whole[key][0], table) is not None]
     if len(keys) > 1 and table.option:
         raise OptionError(f"{table.name} has rows under several keys: pass --rows with one of {', '.join(keys[:20])}")
-    if len(keys) == 1 or (len(lists) == 1 and len(whole) > 1):
-        return list(whole[(keys or lists)[0]])
+    if len(keys) == 1:
+        return list(whole[keys[0]])
+    if len(lists) == 1 and len(whole) > 1:  # Its rows name their images under an unusual key.
+        return list(whole[lists[0]])
     return None
 
 
@@ -160,16 +178,8 @@ def _coco(whole: Mapping[str, Any], table: Table) -> Iterator[Entry]:
     options, annotations = table.options, whole["annotations"]
     column = options.caption_column or "caption"
     captions: dict[str, list[Any]] = {}
-    for annotation in annotations if column != "none" else ():
-        if (caption := lookup(annotation, column)) is not None:
-            captions.setdefault(str(annotation["image_id"]), []).extend(
-                caption if isinstance(caption, list) else [caption]
-            )
-    if annotations and not captions and column != "none":
-        raise OptionError(
-            f"{table.name} has COCO annotations without {column!r}: pass the captions_*.json file, "
-            f"or --caption-column with one of {_text_keys(annotations[0])}"
-        )
+    if column != "none":
+        captions = _captions_by_image_id(annotations, column, table)
     for image in whole["images"]:
         file = lookup(image, options.file_column or "file_name")
         if file is None:
@@ -181,6 +191,20 @@ def _coco(whole: Mapping[str, Any], table: Table) -> Iterator[Entry]:
         yield Entry(str(file), captions_in(captions.get(str(image["id"])), column), None, metadata)
     listed = {str(image["id"]) for image in whole["images"]}
     table.notes["table rows without an image"] += sum(len(captions[one]) for one in captions.keys() - listed)
+
+
+def _captions_by_image_id(annotations: list[Any], column: str, table: Table) -> dict[str, list[Any]]:
+    captions: dict[str, list[Any]] = {}
+    for annotation in annotations:
+        found = lookup(annotation, column)
+        if found is not None:
+            captions.setdefault(str(annotation["image_id"]), []).extend(found if isinstance(found, list) else [found])
+    if annotations and not captions:
+        raise OptionError(
+            f"{table.name} has COCO annotations without {column!r}: pass the captions_*.json file, "
+            f"or --caption-column with one of {_text_keys(annotations[0])}"
+        )
+    return captions
 
 
 def _text_keys(row: Mapping[str, Any]) -> str:

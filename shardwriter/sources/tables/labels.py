@@ -10,11 +10,18 @@ from shardwriter.imaging.formats import EXTENSIONS
 from shardwriter.sources.tables.table import Entry, Table
 
 _NUMBER = r"-?\d+(?:\.\d+)?"
+_NUMBER_OR_SYNSET = rf"(?:{_NUMBER}|n\d{{8}})"
 _GAP = r"[\s,;]+"
 _CLASS_AND_BOX = re.compile(rf"([^,;\t]{{1,200}}?)(?:{_GAP}{_NUMBER}){{4}}(?:{_GAP}|$)")
-# Several numbers, or a name with a score or with two numbers. "Boeing 737" is a name.
-_SEVERAL_FIELDS = re.compile(rf"(?:{_NUMBER}|n\d{{8}})(?:\s+(?:{_NUMBER}|n\d{{8}}))+|.+\s0\.\d+|.+(?:\s+\d+){{3}}")
-_IMAGE_AND_REST = re.compile(rf"(.+?\.(?:{'|'.join(EXTENSIONS)})|[^\s,;]+(?=\s+n?\d+(?:\s|$))){_GAP}(.+)", re.I)
+# What cannot be one class. A name with one number, such as "Boeing 737", can.
+_SEVERAL_FIELDS = re.compile(
+    rf"{_NUMBER_OR_SYNSET}(?:\s+{_NUMBER_OR_SYNSET})+"  # several numbers
+    r"|.+\s0\.\d+"  # a name and a score
+    r"|.+(?:\s+\d+){3}"  # a name and three numbers
+)
+_NAME_WITH_EXTENSION = rf".+?\.(?:{'|'.join(EXTENSIONS)})"
+_WORD_BEFORE_A_CLASS_NUMBER = r"[^\s,;]+(?=\s+n?\d+(?:\s|$))"
+_IMAGE_AND_REST = re.compile(rf"({_NAME_WITH_EXTENSION}|{_WORD_BEFORE_A_CLASS_NUMBER}){_GAP}(.+)", re.IGNORECASE)
 _LONGEST_LINE = 10_000  # the patterns take too long on more
 
 
@@ -24,19 +31,17 @@ def class_in(value: Any) -> int | str | None:
     if not isinstance(label, str) or not label[-1].isdecimal() or len(label) > _LONGEST_LINE:
         return label
     classes = _classes_before_boxes(label)
+    name = classes[0] if classes else label
     # Of five numbers, the class may be the first or the last, or they may be a one-hot row.
-    if (
-        len(classes) > 1
-        or re.fullmatch(_NUMBER, "".join(classes))
-        or _SEVERAL_FIELDS.fullmatch(classes[0] if classes else label)
-    ):
+    is_five_numbers = bool(classes) and re.fullmatch(_NUMBER, name)
+    if len(classes) > 1 or is_five_numbers or _SEVERAL_FIELDS.fullmatch(name):
         raise Rejected("bad record", f"the label {label!r:.100} has several fields, and an image has one class")
     return _number_or_name(classes[0]) if classes else label
 
 
 def read_label_lines(lines: Sequence[str], table: Table) -> list[Entry] | None:
     """Lines of a file and its class, as in ImageNet's validation list. None if they are a table of another kind."""
-    lines = [line for line in lines if line.strip(",;") and not (line.startswith("#") and " " in line)]
+    lines = [line for line in lines if line.strip(",;") and not _is_comment(line)]
     if not lines or lines[0].startswith(("{", "[", '"')) or max(map(len, lines)) > _LONGEST_LINE:
         return None
     file_column, label_column = table.options.file_column or "1", table.options.label_column or ""
@@ -50,8 +55,12 @@ def read_label_lines(lines: Sequence[str], table: Table) -> list[Entry] | None:
     return [Entry(match[1], label=_class_in_line(match[2].rstrip(",; \t"), match[0], table)) for match in matches]
 
 
+def _is_comment(line: str) -> bool:
+    return line.startswith("#") and " " in line
+
+
 def _is_delimited(line: str) -> bool:
-    """As against fields between spaces, one of which may be a box with commas."""
+    """Whether it is a line of a CSV. Fields between spaces are not, even if one of them is a box with commas."""
     match = _IMAGE_AND_REST.fullmatch(line)
     has_box = match and line[match.end(1)] == " " and re.fullmatch(r"[\d., ]+", match[2])
     return bool(re.search(r"[,;\t|]", line)) and not has_box
@@ -73,7 +82,8 @@ def _class_in_line(rest: str, line: str, table: Table) -> int | str | None:
 
 def _numbered_fields(line: str, file_column: int, label_column: int, table: Table) -> Entry:
     match = _IMAGE_AND_REST.fullmatch(line) if file_column == 1 else None  # the image's name may have spaces
-    fields = dict(enumerate([match[1], *re.split(r"[\s,]+", match[2])] if match else line.split(), 1))
+    words = [match[1], *re.split(r"[\s,]+", match[2])] if match else line.split()
+    fields = dict(enumerate(words, start=1))
     for number in (file_column, label_column):
         if number not in fields:
             raise OptionError(f"the line {line!r:.100} of {table.name} has no field {number}; the first is 1")

@@ -1,4 +1,9 @@
-"""Finds the image that a name in a table stands for."""
+"""Finds the image that a name in a table stands for.
+
+A table was often written on another machine, so `/data/train/cats/a.jpg`, `cats/a.jpg` and `a` may all mean the
+source's `cats/a.jpg`. A name fits a path if one ends with the other, and the longest fit wins. Images go by their
+positions in the `images` that a `Matcher` is given.
+"""
 
 import re
 from array import array
@@ -20,54 +25,79 @@ class Match(NamedTuple):
     above: str = ""  # the folders of the name that lie above the source
 
 
-class Matcher:
-    """A name may be a whole path from another machine, a part of the path, or lack the extension."""
+class _Fit(NamedTuple):
+    """How well a name fits a path. The greater of two is the better."""
 
+    shared_parts: int
+    has_extension: bool
+    is_whole_path: bool
+    same_case: bool
+
+
+class Matcher:
     def __init__(self, tree: Tree, images: np.ndarray, source: str, other_sources: Collection[str]) -> None:
+        """`source` is the name of the tree's source, and `other_sources` are those of the same build."""
+        self._tree = tree
+        self._images = images
+        self._source = source
         self._other_sources = {name.casefold() for name in other_sources}
-        self._tree, self._images, self._source = tree, images, source
-        stems = (string_code(stem_of(tree.path(file).rpartition("/")[2]).casefold()) for file in images)
-        codes = np.fromiter(stems, np.uint64, len(images))
+        # Images are looked up by the checksums of their stems, which take far less memory than a dict of names.
+        stems = (stem_of(tree.path(file).rpartition("/")[2]).casefold() for file in images)
+        codes = np.fromiter(map(string_code, stems), np.uint64, len(images))
         order = np.argsort(codes, kind="stable")
-        self._order, self._codes = order.data, codes[order].data
+        self._order, self._codes = order.data, codes[order].data  # Bisecting a memoryview is faster than an array.
 
     def find_all(self, names: Sequence[str], splits: Sequence[str], table: str, folder: str | None) -> np.ndarray:
-        """Pairs of a name's number and an image, in order. val/a.jpg is not the a.jpg of the source train/,
-        although it ends with that path."""
-        found, aboves = array("i"), {"": 0}
+        """Pairs of a name's number and an image, in order. `splits` has the split of each name's row.
+
+        val/a.jpg is not the a.jpg of the source train/, although it ends with that path. So the part of a name that
+        lies above the source, its prefix, must fit the source too."""
+        flat = array("i")
+        prefix_numbers = {"": 0}
         for number, name in enumerate(names):
             match = self.find(name, splits[number], table, folder)
             for at in match.images:
-                found.extend((number, at, aboves.setdefault(match.above, len(aboves))))
-        triples = np.frombuffer(found, np.int32).reshape(-1, 3)
-        parents = {number: above.rpartition("/")[2] for above, number in aboves.items() if above}
-        own = {above for above, parent in parents.items() if parent.casefold() == self._source.casefold()}
-        if not own:
-            split = canonical(word_of(self._source) or "")
-            parents = {above: one for above, one in parents.items() if one.casefold() not in self._other_sources}
-            own = {
-                above for above, parent in parents.items() if not split or canonical(word_of(parent) or split) == split
-            }
-            first: dict[int, tuple[int, int]] = {}
-            for number, at, above in triples.tolist() if len(own) > 1 else ():
-                if above in own and first.setdefault(at, (above, number))[0] != above:
-                    raise OptionError(
-                        f"{names[first[at][1]]!r} and {names[number]!r} in {table} could both be {self._path(at)}: "
-                        "build from the folder above them"
-                    )
-        return triples[np.isin(triples[:, 2], [0, *own]), :2]
+                flat.extend((number, at, prefix_numbers.setdefault(match.above, len(prefix_numbers))))
+        matches = np.frombuffer(flat, np.int32).reshape(-1, 3)  # a name, an image and a prefix in each row
+
+        last_folders = {number: prefix.rpartition("/")[2] for prefix, number in prefix_numbers.items() if prefix}
+        fitting = {number for number, last in last_folders.items() if last.casefold() == self._source.casefold()}
+        if not fitting:  # The source has been renamed since the table was written.
+            fitting = {number for number, last in last_folders.items() if self._may_be_earlier_name(last)}
+            if len(fitting) > 1:
+                self._refuse_two_prefixes(matches, fitting, names, table)
+        kept = np.isin(matches[:, 2], [prefix_numbers[""], *fitting])
+        return matches[kept, :2]
+
+    def _may_be_earlier_name(self, folder: str) -> bool:
+        """Whether the source may have been called so. It was not if that is another source, or another split."""
+        if folder.casefold() in self._other_sources:
+            return False
+        own_split, its_split = word_of(self._source), word_of(folder)
+        return not own_split or not its_split or canonical(own_split) == canonical(its_split)
+
+    def _refuse_two_prefixes(self, matches: np.ndarray, prefixes: set[int], names: Sequence[str], table: str) -> None:
+        """Raise if names with two of these prefixes fit one image."""
+        first_by_image: dict[int, tuple[int, int]] = {}
+        for number, at, prefix in matches.tolist():
+            if prefix not in prefixes:
+                continue
+            first_prefix, first_number = first_by_image.setdefault(at, (prefix, number))
+            if first_prefix != prefix:
+                raise OptionError(
+                    f"{names[first_number]!r} and {names[number]!r} in {table} could both be {self._path(at)}: "
+                    "build from the folder above them"
+                )
 
     def find(self, name: str, split: str, table: str, folder: str | None) -> Match:
-        """Where each split has an image of that name, it is the one in `split`."""
+        """The image that a name stands for. If each split has one of that name, it is the one in `split`."""
         found, above = self.best(name, folder)
-        if self._are_several(found) and all(any(map(word_of, self._folders(at))) for at in found):
+        if self._are_several(found) and all(map(self._lies_in_a_split, found)):
             exactly = [at for at in found if split in self._folders(at)]
             found = exactly or [at for at in found if split_word(split) in map(split_word, self._folders(at))]
         if self._are_several(found):
-            paths = self._path(found[0]), self._path(found[-1])
-            raise OptionError(
-                f"{name!r} in {table} could be {paths[0]} or {paths[1]}: give the folder in the table too"
-            )
+            one, other = self._path(found[0]), self._path(found[-1])
+            raise OptionError(f"{name!r} in {table} could be {one} or {other}: give the folder in the table too")
         return Match(found, above)
 
     def best(self, name: str, folder: str | None) -> Match:
@@ -76,16 +106,21 @@ class Matcher:
         if "#" in name:
             name = without_caption_number(name)
         last = name.rpartition("/")[2].casefold()
-        nearby = dict.fromkeys([*self._with_stem(last), *self._with_stem(stem_of(last))])
-        scored = {at: _agreement(name, self._path(at), folder) for at in nearby}
-        if not (best := max(filter(None, scored.values()), default=None)):
+        candidates = dict.fromkeys([*self._with_stem(last), *self._with_stem(stem_of(last))])
+        fits = {at: _fit(name, self._path(at), folder) for at in candidates}
+        best = max(filter(None, fits.values()), default=None)
+        if best is None:
             return Match()
-        found = [at for at, score in scored.items() if score == best]
-        return Match(found, "" if folder else "/".join(name.split("/")[: -best[0]]))
+        found = [at for at, fit in fits.items() if fit == best]
+        above = "" if folder else "/".join(name.split("/")[: -best.shared_parts])
+        return Match(found, above)
 
     def _are_several(self, found: Sequence[int]) -> bool:
         """a.jpg and a.png may share a row."""
         return len(found) > 1 and len({stem_of(self._path(at)) for at in found}) > 1
+
+    def _lies_in_a_split(self, at: int) -> bool:
+        return any(map(word_of, self._folders(at)))
 
     def _folders(self, at: int) -> list[str]:
         return self._path(at).split("/")[:-1]
@@ -111,16 +146,16 @@ def split_word(name: str) -> str:
     return canonical(word_of(name) or name)
 
 
-def _agreement(name: str, path: str, folder: str | None) -> tuple[int, bool, bool, bool] | None:
-    """How well a name fits a path, if one ends with the other. The first is the number of parts in common."""
+def _fit(name: str, path: str, folder: str | None) -> _Fit | None:
+    """None unless one ends with the other. `folder` is that of the tree from which the table's names start."""
     if folder and not name.startswith(".."):
         if not path.startswith(folder + "/"):
             return None
         path = path[len(folder) + 1 :]
     named = name.split("/")
-    for whole in (True, False):
-        parts = (path if whole else stem_of(path)).split("/")
+    for has_extension in (True, False):
+        parts = (path if has_extension else stem_of(path)).split("/")
         shared = min(len(named), len(parts))
         if [one.casefold() for one in named[-shared:]] == [one.casefold() for one in parts[-shared:]]:
-            return shared, whole, len(named) == len(parts), named[-shared:] == parts[-shared:]
+            return _Fit(shared, has_extension, len(named) == len(parts), named[-shared:] == parts[-shared:])
     return None

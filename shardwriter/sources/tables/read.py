@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from shardwriter.errors import OptionError, Rejected, import_extra
 from shardwriter.format.captions import decode_text, lines_of
@@ -16,11 +17,14 @@ from shardwriter.sources.tables.delimited import read_delimited
 from shardwriter.sources.tables.entries import entries_of
 from shardwriter.sources.tables.json_tables import read_json, rows_at_path
 from shardwriter.sources.tables.labels import read_label_lines
-from shardwriter.sources.tables.table import MAX_CELL, Entry, Table
+from shardwriter.sources.tables.table import MAX_CELL, Entry, Rows, Table
 from shardwriter.storage import Store
 
 _PARQUET = b"PAR1"
+# In bytes, JSON starts with a bracket, after any byte order mark, blanks, or the NULs of UTF-16.
 _JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{[]")
+_JSON_BEHIND_A_COMMENT = re.compile(r"\s*(```|//|#).*\s+(\{\s*\"|\[\s*[{[])")
+_ZIP, _OLD_EXCEL, _GZIP = b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b"
 _LONGEST_LINE = 4 * MAX_CELL  # in bytes, of which a character takes up to four
 
 
@@ -61,9 +65,8 @@ def text_of(data: bytes, name: str, options: SourceOptions) -> str:
 def read_table(
     data: bytes, name: str, options: SourceOptions, named_by_user: bool, notes: Counter[str] | None = None
 ) -> Iterator[Entry]:
-    return _read(
-        data, Table(name, "captions" if named_by_user else None, options, Counter() if notes is None else notes)
-    )
+    option: Literal["captions"] | None = "captions" if named_by_user else None
+    return _read(data, Table(name, option, options, Counter() if notes is None else notes))
 
 
 def read_labels(data: bytes, name: str, options: SourceOptions, notes: Counter[str] | None = None) -> list[Entry]:
@@ -80,25 +83,25 @@ def read_labels(data: bytes, name: str, options: SourceOptions, notes: Counter[s
 def _read(data: bytes, table: Table) -> Iterator[Entry]:
     """The content decides the kind: Parquet, JSON, JSON Lines, or delimited text."""
     if data.startswith(_PARQUET):
+        rows: Rows = partial(_parquet_rows, data, table.name)
         if table.option and table.options.rows:
-            return entries_of(rows_at_path(lambda: _parquet_rows(data, table.name), table), table, "parquet")
-        return entries_of(lambda: _parquet_rows(data, table.name), table, "parquet")
-    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            rows = rows_at_path(rows, table)
+        return entries_of(rows, table, "parquet")
+    if data.startswith((_ZIP, _OLD_EXCEL)):
         raise OptionError(f"{table.name} is a zip or a spreadsheet's own file: unpack it, or save it as CSV UTF-8")
-    if data.startswith(b"\x1f\x8b"):
+    if data.startswith(_GZIP):
         raise OptionError(f"{table.name} is compressed: unpack it with gunzip")
     text = text_of(data, table.name, table.options)
     if not text or text.isspace():
         raise OptionError(f"{table.name} has no rows")
-    if re.match(r"\s*(```|//|#).*\s+(\{\s*\"|\[\s*[{[])", text):
+    if _JSON_BEHIND_A_COMMENT.match(text):
         raise OptionError(f"{table.name} is not valid JSON, which has no comments or fences: remove those lines")
     if re.match(r"\s*[{[]", text):
         return read_json(text, table)
     if table.option == "captions" and table.options.rows and len(table.options.captions or ()) == 1:
         raise OptionError(f"--rows goes with JSON and Parquet, and {table.name} is neither: leave it out")
-    if table.option == "labels" and (entries := read_label_lines(lines_of(text), table)):
-        return iter(entries)
-    return read_delimited(text, table)
+    entries = read_label_lines(lines_of(text), table) if table.option == "labels" else None
+    return iter(entries) if entries else read_delimited(text, table)
 
 
 def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
