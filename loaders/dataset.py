@@ -1,4 +1,8 @@
-"""Random access to samples."""
+"""The Dataset, which gives random access to samples.
+
+It has no plan of its own. The samples are numbered shard after shard, and each look-up becomes a small chunk that goes
+through the same `Pipeline` as a Loader's chunks do.
+"""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,19 +13,17 @@ import torch
 
 from shardwriter import values
 from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
-from shardwriter.loaders.io.descriptors import most_requests
-from shardwriter.loaders.io.outages import waiting_out
-from shardwriter.loaders.io.reader import Reader
-from shardwriter.loaders.pipeline import Feed
-from shardwriter.loaders.plan.epoch_plan import Stretch
-from shardwriter.parallel import threads
+from shardwriter.loaders.io.on_damage import make_batch
+from shardwriter.loaders.pipeline import Pipeline
+from shardwriter.loaders.plan.arithmetic import parts_holding, running_totals
+from shardwriter.loaders.plan.epoch_plan import Chunk
 from shardwriter.storage import Location
 
 
-class _Keys(NamedTuple):
+class _KeyLookup(NamedTuple):
     epoch: int
     keys: np.ndarray  # sorted
-    positions: np.ndarray
+    numbers: np.ndarray  # of the first sample that has each key
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -91,19 +93,20 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         read_through: int | str | None = None,
         retry_seconds: float = 600,
     ) -> None:
-        self._feed = Feed(DataConfig.from_arguments(data, locals()))
-        self._starts = np.concatenate([[0], np.cumsum(self._feed.view.counts.sum(axis=1, dtype=np.int64))])
-        self._shared_epoch = torch.zeros((), dtype=torch.int64).share_memory_()  # persistent workers see it too
-        self._keys: _Keys | None = None
+        self._pipeline = Pipeline(DataConfig.from_arguments(data, locals()))
+        self._shard_starts = running_totals(self._pipeline.mix.counts.sum(axis=1, dtype=np.int64))
+        # The epoch lies in shared memory, so that a DataLoader's persistent workers see it change.
+        self._shared_epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+        self._key_lookup: _KeyLookup | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._shared_epoch.share_memory_()  # a plain pickle or a deep copy has made it private
+        self._shared_epoch.share_memory_()  # A plain pickle or a deep copy has made it private.
 
     @property
     def class_names(self) -> list[str]:
         """The name of each class, in the order of the numbers in the field `label`."""
-        return list(self._feed.datasets[0].manifest.class_names)
+        return self._pipeline.class_names
 
     def set_epoch(self, epoch: int) -> None:
         """Has random transforms draw anew. It reaches a `DataLoader`'s persistent workers too.
@@ -115,7 +118,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __len__(self) -> int:
         """The number of samples, in which a repeated sample counts each time."""
-        return int(self._starts[-1])
+        return int(self._shard_starts[-1])
 
     def __getitem__(self, which: SupportsIndex | str) -> dict[str, Any]:
         """Reads one sample.
@@ -131,46 +134,52 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         return self.__getitems__([which])[0]
 
     def __getitems__(self, several: Sequence[SupportsIndex | str]) -> list[dict[str, Any]]:
-        """A DataLoader calls this with a whole batch, whose reads can then overlap."""
+        """Reads several samples, whose requests can then overlap. A `DataLoader` calls this for each batch."""
         if not len(several):
             return []
-        epoch = int(self._shared_epoch)  # once, since another process may set it at any moment
-        numbers = np.array([self._number(which, epoch) for which in several], np.int64)
-        shards = np.searchsorted(self._starts, numbers, "right") - 1
-        feed = self._feed
-        # Samples that must all have one size are made as one batch, which costs less than a batch for each.
-        alike = len(feed.view.buckets) == 1 and not feed.view.any_size and not feed.assembler.transforms
-        sizes = np.array([len(numbers)] if alike else [1] * len(numbers))
-        stretch = Stretch(shards, numbers - self._starts[shards], sizes, buckets=0 * sizes, padding=sizes < 0)
-        with threads(most_requests()) as requests, waiting_out(feed.datasets, feed.retry_seconds) as datasets:
-            opened = Reader(feed, datasets, epoch, requests).open(stretch)
-            batches = [opened.batch(step, feed.assembler) for step in range(len(sizes))]
+        epoch = int(self._shared_epoch)  # It is read once, since another process may set it at any moment.
+        chunk = self._chunk(np.array([self._number(which, epoch) for which in several], np.int64))
+        with self._pipeline.reader.session(epoch) as session:
+            opened = session.open(chunk)
+            batches = [make_batch(opened, step, self._pipeline.assembler) for step in range(len(chunk.sizes))]
+        samples = []
         for batch in batches:
             batch.pop("padding", None)
-        return [dict(zip(batch, row)) for batch in batches for row in zip(*batch.values())]
+            samples += [dict(zip(batch, sample)) for sample in zip(*batch.values())]
+        return samples
+
+    def _chunk(self, numbers: np.ndarray) -> Chunk:
+        """A step for each of these samples, or one step for all if they must have one size, which costs less."""
+        mix = self._pipeline.mix
+        one_size = len(mix.buckets) == 1 and not mix.any_size and not self._pipeline.assembler.transforms
+        sizes = np.array([len(numbers)] if one_size else [1] * len(numbers))
+        shards = parts_holding(self._shard_starts, numbers)
+        positions = numbers - self._shard_starts[shards]
+        # Only prefetching and substituting look at a step's bucket, and a Dataset does neither.
+        return Chunk(shards, positions, sizes, buckets=np.zeros_like(sizes), padding=np.zeros(len(sizes), bool))
 
     def _number(self, which: SupportsIndex | str, epoch: int) -> int:
         if isinstance(which, str):
-            _, keys, positions = self._keys_in(epoch)
-            at = int(np.searchsorted(keys, which.encode()))
-            if at == len(keys) or keys[at] != which.encode():
-                raise KeyError(f"no sample has the key {which!r}")
-            return int(positions[at])
+            return self._number_of_key(which, epoch)
         number = operator.index(which)
         if not -len(self) <= number < len(self):
             raise IndexError(f"there is no sample {number} among {len(self):,}")
         return number % len(self)
 
-    def _keys_in(self, epoch: int) -> _Keys:
-        """This reads all indexes: once, or once an epoch for a weighted mix, whose samples change places."""
-        if not self._feed.weights:
+    def _number_of_key(self, key: str, epoch: int) -> int:
+        _, keys, numbers = self._key_lookup_for(epoch)
+        at = int(np.searchsorted(keys, key.encode()))
+        if at == len(keys) or keys[at] != key.encode():
+            raise KeyError(f"no sample has the key {key!r}")
+        return int(numbers[at])
+
+    def _key_lookup_for(self, epoch: int) -> _KeyLookup:
+        """Making one reads all indexes. Only a weighted mix needs a new one each epoch, since its samples move."""
+        if not self._pipeline.weights:
             epoch = 0
-        known = self._keys
-        if known is None or known.epoch != epoch:
-            feed, parts = self._feed, []
-            with waiting_out(feed.datasets, feed.retry_seconds) as datasets:
-                for shard, count in enumerate(np.diff(self._starts).tolist()):
-                    places = feed.view.resolve(np.full(count, shard), np.arange(count), epoch)
-                    parts.append(feed.rows.take(datasets, *places, None)["key"].copy())
-            known = self._keys = _Keys(epoch, *np.unique(np.concatenate(parts), return_index=True))
-        return known
+        lookup = self._key_lookup
+        if lookup is None or lookup.epoch != epoch:
+            with self._pipeline.reader.session(epoch) as session:
+                keys, numbers = np.unique(session.keys(), return_index=True)
+            lookup = self._key_lookup = _KeyLookup(epoch, keys, numbers)
+        return lookup

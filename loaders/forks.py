@@ -1,4 +1,8 @@
-"""A forked child inherits locks that other threads held, but not the threads that would release them."""
+"""Keeps objects with locks usable in other processes, such as a DataLoader's workers.
+
+A forked child inherits the locks that other threads held, but not the threads that would release them. A spawned child
+gets its objects by pickle, which cannot hold a lock at all. Either way the child needs new ones.
+"""
 
 import os
 from typing import Any
@@ -8,17 +12,18 @@ from weakref import WeakSet
 class PerProcess:
     """An object whose locks, and what they guard, are made anew after a fork or a pickle."""
 
-    _unshared: tuple[str, ...]  # the attributes that `_start_afresh` sets
+    _per_process: tuple[str, ...]  # the attributes that `_start_afresh` sets
 
     def __init__(self) -> None:
         self._start_afresh()
         _instances.add(self)
 
     def _start_afresh(self) -> None:
+        """Sets those attributes as they are before any use."""
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._unshared}
+        return {name: value for name, value in vars(self).items() if name not in self._per_process}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,4 +1,8 @@
-"""The Loader, which takes the place of torch's DataLoader."""
+"""The Loader, which takes the place of torch's DataLoader.
+
+For each pass it asks the `PassTracker` where to begin, makes the `EpochPlan` from there, and has the `Prefetcher` run
+this rank's chunks of it through the `Pipeline`. It tells the tracker of every batch as it hands it over.
+"""
 
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -10,15 +14,16 @@ import torch
 from shardwriter import values
 from shardwriter.errors import OptionError
 from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
-from shardwriter.loaders.pipeline import Feed
+from shardwriter.loaders.decode.damage import DamagedSample
+from shardwriter.loaders.pipeline import Pipeline
 from shardwriter.loaders.plan import state
 from shardwriter.loaders.plan.assign_ranks import steps_per_rank
-from shardwriter.loaders.plan.epoch_plan import Plan
-from shardwriter.loaders.plan.order import Order, batch_count
-from shardwriter.loaders.plan.passes import Epochs
-from shardwriter.loaders.plan.state import Position
+from shardwriter.loaders.plan.epoch_plan import EpochPlan
+from shardwriter.loaders.plan.order import EpochOrder, batch_count
+from shardwriter.loaders.plan.passes import PassTracker
+from shardwriter.loaders.plan.state import Cursor
 from shardwriter.loaders.runtime.device import checked_device, on_device, resolved_device
-from shardwriter.loaders.runtime.prefetch import Delivery
+from shardwriter.loaders.runtime.prefetch import Prefetcher
 from shardwriter.loaders.runtime.ranks import find_rank, warn_if_tasks_are_ignored
 from shardwriter.storage import Location
 
@@ -94,7 +99,7 @@ class Loader:
         StorageError: The dataset cannot be read.
     """
 
-    batch_sampler = None  # Lightning reads it from a validation loader that has a `sampler`
+    batch_sampler = None  # Lightning reads this from any validation loader that has a `sampler`.
 
     @explains_unknown_keywords
     def __init__(
@@ -133,57 +138,51 @@ class Loader:
         config = DataConfig.from_arguments(data, locals())
         self.batch_size: int = values.checked("batch_size", batch_size, values.whole(1))
         self.accumulate: int = values.checked("accumulate", accumulate, values.whole(1))
-        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._given_rank = rank, world_size
-        self._substitutes = values.checked("on_damage", on_damage, values.one_of("raise", "substitute")) == "substitute"
-        self.substituted: list[str] = []  # the keys of the damaged samples that were replaced
+        self.substituted: list[str] = []
+        self._shuffle = bool(shuffle)
+        self._drop_last = bool(drop_last)
+        self._given_rank = rank
+        self._given_world_size = world_size
+        self._on_damage = values.checked("on_damage", on_damage, values.one_of("raise", "substitute"))
         self._device = None if device is None else checked_device(device)
-        self._feed = feed = Feed(config)
-        if feed.schema.any_size and feed.schema.pictures and self.batch_size > 1:
-            raise OptionError(
-                "the images differ in size, so they cannot share a batch: pass size= or buckets=, or a crop "
-                "among the transforms, or build with --size or --buckets"
-            )
-        self._delivery = Delivery(
-            feed,
-            None if workers is None else max(1, values.checked("workers", workers, values.whole(0))),
-            values.checked("processes", processes, values.whole(0)),
-            start_method and values.checked("start_method", start_method, values.one_of("fork", "spawn", "forkserver")),
-        )
-        self._epochs = Epochs(self._shuffle)
-        len(self)
-        small = [size for size, total in zip(feed.view.buckets, feed.view.totals) if 0 < total < self.batch_size]
-        if drop_last and small:
-            warnings.warn(
-                f"with drop_last=True, buckets of fewer than {self.batch_size} samples never train: "
-                + ", ".join(f"{width}x{height}" for width, height in small),
-                stacklevel=3,  # the caller of the constructor's wrapper
-            )
+        if workers is not None:  # To torch's DataLoader, 0 means no processes. Here one thread is the least.
+            workers = max(1, values.checked("workers", workers, values.whole(0)))
+        processes = values.checked("processes", processes, values.whole(0))
+        if start_method:
+            values.checked("start_method", start_method, values.one_of("fork", "spawn", "forkserver"))
+
+        self._pipeline = Pipeline(config)
+        self._prefetcher = Prefetcher(self._pipeline, workers, processes, start_method)
+        self._passes = PassTracker(self._shuffle)
+        self._check_images_can_share_a_batch()
+        self._checked_steps()
+        if drop_last:
+            self._warn_of_small_buckets()
 
     @property
     def rank(self) -> int:
         """This process's rank. It is looked up on each use, so a process group may start after the loader is made."""
-        return find_rank(*self._given_rank)[0]
+        return find_rank(self._given_rank, self._given_world_size).rank
 
     @property
     def world_size(self) -> int:
         """The number of ranks that share an epoch. It is looked up on each use, as `rank` is."""
-        return find_rank(*self._given_rank)[1]
+        return find_rank(self._given_rank, self._given_world_size).world_size
 
     @property
     def epoch(self) -> int:
         """The epoch that is under way, or that the next pass delivers."""
-        return self._epochs.epoch(self.world_size)
+        return self._passes.epoch(self.world_size)
 
     @property
     def samples(self) -> int:
         """The number of samples in an epoch on all ranks together, before `drop_last` leaves any out."""
-        return int(self._feed.view.totals.sum())
+        return int(self._pipeline.mix.totals.sum())
 
     @property
     def class_names(self) -> list[str]:
         """The name of each class, in the order of the numbers in the field `label`."""
-        return list(self._feed.datasets[0].manifest.class_names)
+        return self._pipeline.class_names
 
     @property
     def sampler(self) -> "Loader":
@@ -192,15 +191,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of steps that each rank takes in a whole epoch, also when a loaded state has done some."""
-        batches = batch_count(self._feed.view.totals, self.batch_size, self._drop_last)
-        steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
-        if not steps:
-            raise OptionError(
-                f"an epoch would have no steps: {self.samples:,} samples make {batches:,} full batches of "
-                f"{self.batch_size}, and world_size × accumulate is {self.world_size * self.accumulate}. "
-                "Lower batch_size or pass drop_last=False"
-            )
-        return steps
+        return self._checked_steps()
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the epoch that the next pass delivers.
@@ -211,7 +202,7 @@ class Loader:
         Args:
             epoch: The number of the epoch, from 0.
         """
-        self._epochs.set_epoch(values.checked("epoch", epoch, values.whole(0)))
+        self._passes.set_epoch(values.checked("epoch", epoch, values.whole(0)))
 
     def state_dict(self) -> dict[str, Any]:
         """Describes the batches that have been handed over so far.
@@ -222,7 +213,7 @@ class Loader:
         Returns:
             A small dict that JSON can hold, for `load_state_dict`.
         """
-        return state.save(self._epochs.position, self._settings(), self.samples)
+        return state.save(self._passes.cursor, self._settings(), self.samples)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Has the next pass go on after the last batch that the state counts, without reading any batch again.
@@ -236,14 +227,14 @@ class Loader:
         Raises:
             OptionError: The state is from another dataset, batch size, seed or selection. The message says which.
         """
-        position = state.load(saved, self._settings(), self.samples)
-        # On another world size, all that was left of the epoch may have been padding.
-        plan = self._plan(continued := position.continued_on(self.world_size, self.accumulate))
-        if continued.legs[-1].steps > plan.steps:
-            raise OptionError(f"the state is at step {continued.legs[-1].steps} of an epoch of {plan.steps}")
-        if continued.legs[-1].steps == plan.steps:
-            position = Position(position.epoch + 1)
-        self._epochs.resume_at(position)
+        cursor = state.load(saved, self._settings(), self.samples)
+        continued = cursor.continued_on(self.world_size, self.accumulate)
+        steps = self._plan(continued).steps
+        if continued.steps > steps:
+            raise OptionError(f"the state is at step {continued.steps} of an epoch of {steps}")
+        if continued.steps == steps:  # On another world size, all that was left of the epoch may have been padding.
+            cursor = cursor.next_epoch()
+        self._passes.resume_at(cursor)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Begins a pass, which delivers this rank's batches up to the end of the epoch.
@@ -257,44 +248,82 @@ class Loader:
                 "a Loader takes the place of torch's DataLoader and cannot run inside one: iterate it "
                 "directly and set workers=, or give the DataLoader a shardwriter Dataset"
             )
-        len(self)
-        if self._given_rank == (None, None):
+        self._checked_steps()  # The world size may have changed since the loader was made.
+        if self._given_rank is None and self._given_world_size is None:
             warn_if_tasks_are_ignored()
         return self._pass()
 
     def _pass(self) -> Iterator[dict[str, Any]]:
-        # Not in `__iter__`: Lightning makes its iterator before it loads a state and sets the epoch.
-        current = self._epochs.begin(self.world_size)
+        # The pass begins with the first `next` and not in `__iter__`, because Lightning makes its iterator before it
+        # loads a state and sets the epoch.
+        current = self._passes.begin(self.world_size)
         try:
-            with closing(self._batches_from(current.origin)) as batches:
+            with closing(self._batches_from(current.start)) as batches:
                 for batch, reached in batches:
-                    self._epochs.hand_over(current, reached)
+                    self._passes.hand_over(current, reached)
                     yield batch
         finally:
-            self._epochs.end(current)
+            self._passes.end(current)
 
-    def _batches_from(self, origin: Position) -> Generator[tuple[dict[str, Any], Position]]:
-        """The rest of an epoch, each batch with the position after it."""
-        start = origin.continued_on(self.world_size, self.accumulate)
+    def _batches_from(self, cursor: Cursor) -> Generator[tuple[dict[str, Any], Cursor]]:
+        """The rest of an epoch, each batch with the cursor after it."""
+        start = cursor.continued_on(self.world_size, self.accumulate)
         plan = self._plan(start)
-        stretches = plan.stretches(self.rank, first_alone=self._feed.remote)
-        substituted = self.substituted if self._substitutes else None
+        chunks = plan.chunks(self.rank, first_step_alone=self._pipeline.reader.remote)
+        on_substitute = self._note_substitute if self._on_damage == "substitute" else None
         device = None if self._device is None else resolved_device(self._device)
-        with closing(self._delivery.run(stretches, start.epoch, substituted, device)) as made:
-            batches = made if device is None else on_device(made, device)
-            for done, batch in enumerate(batches, start.legs[-1].steps + 1):
+        with closing(self._prefetcher.run(chunks, start.epoch, on_substitute, device)) as prefetched:
+            batches = prefetched if device is None else on_device(prefetched, device)
+            for done, batch in enumerate(batches, start.steps + 1):
                 if done < plan.steps:
                     yield batch, start.at_step(done)
                 else:
-                    made.close()  # Lightning takes exactly len() batches and never asks for the end.
-                    yield batch, Position(start.epoch + 1)
+                    # The threads are stopped now, since Lightning takes len() batches and never asks for the end.
+                    prefetched.close()
+                    yield batch, start.next_epoch()
 
-    def _plan(self, position: Position) -> Plan:
-        view = self._feed.view
-        seed = (self._feed.seed, position.epoch) if self._shuffle else None
-        order = Order(view.counts, view.grain, self.batch_size, self._drop_last, seed)
-        return Plan(order, position.legs, self._drop_last)
+    def _plan(self, cursor: Cursor) -> EpochPlan:
+        mix = self._pipeline.mix
+        seed = (self._pipeline.seed, cursor.epoch) if self._shuffle else None
+        order = EpochOrder(mix.counts, mix.shuffle_sizes, self.batch_size, self._drop_last, seed)
+        return EpochPlan(order, cursor.segments, self._drop_last)
 
     def _settings(self) -> dict[str, Any]:
-        own = {"batch_size": self.batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
-        return self._feed.settings() | own
+        """What the order depends on, and so what a loaded state must agree with."""
+        batching = {"batch_size": self.batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
+        return self._pipeline.settings() | batching
+
+    def _note_substitute(self, damage: DamagedSample) -> None:
+        if damage.key not in self.substituted:
+            self.substituted.append(damage.key)
+            warnings.warn(f"{damage}; another sample takes its place", stacklevel=1)
+
+    def _checked_steps(self) -> int:
+        """The steps of a whole epoch on each rank, or an OptionError if there would be none."""
+        batches = batch_count(self._pipeline.mix.totals, self.batch_size, self._drop_last)
+        steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
+        if not steps:
+            raise OptionError(
+                f"an epoch would have no steps: {self.samples:,} samples make {batches:,} full batches of "
+                f"{self.batch_size}, and world_size × accumulate is {self.world_size * self.accumulate}. "
+                "Lower batch_size or pass drop_last=False"
+            )
+        return steps
+
+    def _check_images_can_share_a_batch(self) -> None:
+        schema = self._pipeline.schema
+        if schema.any_size and schema.pictures and self.batch_size > 1:
+            raise OptionError(
+                "the images differ in size, so they cannot share a batch: pass size= or buckets=, or a crop "
+                "among the transforms, or build with --size or --buckets"
+            )
+
+    def _warn_of_small_buckets(self) -> None:
+        mix = self._pipeline.mix
+        small = [size for size, samples in zip(mix.buckets, mix.totals) if 0 < samples < self.batch_size]
+        if small:
+            warnings.warn(
+                f"with drop_last=True, buckets of fewer than {self.batch_size} samples never train: "
+                + ", ".join(f"{width}x{height}" for width, height in small),
+                stacklevel=4,  # This points past `__init__` and its decorator, at the user's line.
+            )

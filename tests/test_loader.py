@@ -19,7 +19,7 @@ from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, Ran
 from shardwriter.loaders.decode import buffers
 from shardwriter.loaders.runtime import device, ranks
 
-CHANCY = {"fields": ["image", "latent", "caption"], "transforms": [RandomFlip(), RandomCaption(), DropCaption(0.3)]}
+RANDOMISED = {"fields": ["image", "latent", "caption"], "transforms": [RandomFlip(), RandomCaption(), DropCaption(0.3)]}
 
 
 def test_batches_hold_what_is_stored(full):
@@ -67,8 +67,8 @@ def test_the_launchers_variables_give_the_rank(full, monkeypatch):
 
 
 def test_order_and_augmentation_depend_on_seed_and_epoch_alone(full, out):
-    reference = plain(Loader(full, 4, workers=1, **CHANCY))
-    assert plain(Loader(shutil.copytree(full, out), 4, workers=5, **CHANCY)) == reference
+    reference = plain(Loader(full, 4, workers=1, **RANDOMISED))
+    assert plain(Loader(shutil.copytree(full, out), 4, workers=5, **RANDOMISED)) == reference
     order = keys_of(reference)
     assert keys_of(Loader(full, 4, fields=["clip_image"])) == order
     assert keys_of(Loader(full, 4, seed=1)) != order
@@ -88,7 +88,7 @@ def test_without_shuffle_the_order_is_the_stored_one(photos, out):
 @pytest.mark.parametrize(("rank", "world_size"), [(0, 1), (2, 3)])
 def test_resume_at_every_step(full, rank, world_size):
     def make(rank):
-        return Loader(full, 4, rank=rank, world_size=world_size, **CHANCY)
+        return Loader(full, 4, rank=rank, world_size=world_size, **RANDOMISED)
 
     unbroken = make(rank)
     expected = plain([*unbroken, *unbroken, *unbroken])

@@ -114,7 +114,7 @@ def forked(target):
 
 
 def test_a_child_that_is_forked_during_a_write_does_not_keep_the_cache_locked(tmp_path):
-    shared = disk_cache.Cache(tmp_path, 1 << 20, ())
+    shared = disk_cache.DiskCache(tmp_path, 1 << 20, ())
     lock = shared._locked()
     lock.__enter__()
     with forked(signal.pause):
@@ -125,7 +125,8 @@ def test_a_child_that_is_forked_during_a_write_does_not_keep_the_cache_locked(tm
 
 def test_a_child_does_not_inherit_the_locks_that_threads_hold(http, tmp_path):
     dataset = Dataset(f"{http.url}/data", cache_dir=tmp_path)
-    with dataset._feed.rows._lock, dataset._feed.cache._writing, forked(lambda: dataset[0]) as child:
+    its_reader = dataset._pipeline.reader
+    with its_reader.locator._index_cache._lock, its_reader.disk_cache._writing, forked(lambda: dataset[0]) as child:
         child.join(120)
         assert child.exitcode == 0
 
@@ -173,16 +174,16 @@ def test_a_cache_dir_that_cannot_work_is_refused(data):
         Loader(data, cache_dir="memory://cache")
 
 
-def test_a_slow_link_is_asked_for_little_at_a_time(data, http, monkeypatch):
+def test_a_slow_connection_is_asked_for_little_at_a_time(data, http, monkeypatch):
     """The server sends one answer after another, so each request waits for all before it."""
     monkeypatch.setattr(throttle, "LEAST_BYTES", 1 << 20)
     monkeypatch.setattr(throttle, "QUEUE_S", 0.01)
-    link, waiting, queues = threading.Lock(), [], []
+    connection, waiting, queues = threading.Lock(), [], []
 
     def delay(size):
         if size > ARRAY_BYTES:
             waiting.append(size)
-            with link:
+            with connection:
                 queues.append(len(waiting))
                 time.sleep(0.02)
                 waiting.pop()
@@ -194,13 +195,13 @@ def test_a_slow_link_is_asked_for_little_at_a_time(data, http, monkeypatch):
 
 
 @pytest.mark.parametrize(("bytes_per_s", "latency_s"), [(2e6, 0.05), (1e8, 0.05), (1e8, 8)])
-def test_the_throttle_fills_a_link_without_a_long_queue(bytes_per_s, latency_s):
-    size, link = 1 << 20, throttle.Throttle()
+def test_the_throttle_fills_a_connection_without_a_long_queue(bytes_per_s, latency_s):
+    size, connection = 1 << 20, throttle.Throttle()
     for _ in range(30):
-        requests = int(link._allowed // size)
+        requests = int(connection._allowed_bytes // size)
         took_s = max(latency_s, requests * size / bytes_per_s)
         for _ in range(requests):
-            link._adjust(size, took_s, crowded=True)
+            connection._adjust(size, took_s, crowded=True)
     assert requests * size / took_s > 0.9 * bytes_per_s
     assert took_s < latency_s + 5
 

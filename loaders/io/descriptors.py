@@ -1,4 +1,8 @@
-"""Keeps local shards open, within a share of the process's limit that all its loaders have in common."""
+"""Keeps the loaders' open files and sockets within a share of the process's limit, which is never changed.
+
+Opening a shard for every read would be slow, so local shards stay open while a chunk reads them. All loaders of a
+process share those descriptors, and leave the upper half of `ulimit -n` to the program around them.
+"""
 
 import os
 import resource
@@ -9,10 +13,11 @@ from shardwriter.errors import StorageError
 from shardwriter.storage import LocalStore
 
 MOST_REQUESTS = 64
+DESCRIPTORS_PER_REQUEST = 16  # One loader's sockets take at most a sixteenth of the limit.
 
 
 class Descriptor:
-    """Closes when the last stretch that reads its file is gone."""
+    """An open file, which closes with its last reference."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -25,9 +30,13 @@ _kept: WeakValueDictionary[tuple[str, str, int], Descriptor] = WeakValueDictiona
 
 
 def kept_open(store: LocalStore, name: str, checksum: int) -> Descriptor | None:
-    """None if no descriptor can be spared, or the file does not open. Each read then opens it, or says why not."""
+    """A descriptor that the caller may hold, or None if none can be spared or the file does not open.
+
+    After None, each read opens the file for itself, and reports why if it cannot.
+    """
     identity = store.root, name, checksum
-    if descriptor := _kept.get(identity):
+    descriptor = _kept.get(identity)
+    if descriptor:
         return descriptor
     try:
         descriptor = Descriptor(store.open_descriptor(name))
@@ -41,8 +50,8 @@ def kept_open(store: LocalStore, name: str, checksum: int) -> Descriptor | None:
 
 
 def most_requests() -> int:
-    """How many a loader makes at a time. Each takes a socket, which stays open for the next."""
-    return max(1, min(MOST_REQUESTS, _limit() // 16))
+    """How many requests a loader makes at a time. Each takes a socket, which stays open for the next."""
+    return max(1, min(MOST_REQUESTS, _limit() // DESCRIPTORS_PER_REQUEST))
 
 
 def _limit() -> int:

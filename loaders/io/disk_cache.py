@@ -3,6 +3,9 @@
 A shard's cache file is named by the shard's checksum. It is sparse, with each downloaded range at
 its own offset. Whatever is read back is checked against the index, so a hole, a torn write and a
 damaged byte are all simply misses, and reading needs no lock.
+
+Writers take turns through a lock file. That file also holds an estimate of the bytes in use, so that the folder is
+only counted when the estimate reaches the cap.
 """
 
 import errno
@@ -15,36 +18,55 @@ import time
 from collections.abc import Collection, Generator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from shardwriter.errors import OptionError
 from shardwriter.loaders.forks import PerProcess
-from shardwriter.storage import redact
+from shardwriter.storage import Location, redact
 
 LOCK_WAIT_S = 2.0
 PAUSE_S = 30.0  # for which nothing is written after a write has failed
 
+_LOCK_NAME = "shardwriter-cache.lock"
+_CACHE_NAME = re.compile(r"([0-9a-f]{16})\.cache")
+_ESTIMATE_BYTES = 8  # the width of the number in the lock file
 _DISK_BLOCK = 4096
-_LOCK = "shardwriter-cache.lock"  # it also holds the count of bytes in use
-_MAY_PASS = (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT)
+_WRITE_OVERHEAD = 4 * _DISK_BLOCK  # A range takes up whole blocks at both ends, and the file system's own records.
+_STAT_BLOCK = 512  # the unit of st_blocks
+_TRANSIENT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.ETIMEDOUT)
 
 _log = logging.getLogger(__name__)
 
 
-class Cache(PerProcess):
-    _unshared = ("_writing", "_paused_until")
+class _CacheFile(NamedTuple):
+    in_use: bool
+    modified_at: float
+    disk_bytes: int
+    path: str
 
-    def __init__(self, folder: str | os.PathLike[str], cap: int, in_use: Collection[int]) -> None:
-        """Files whose checksums are `in_use` are never evicted. An epoch reads each byte once, so
-        swapping some of them for others would only lose the hits."""
+
+class DiskCache(PerProcess):
+    """Files whose checksums are `in_use` are not evicted to make room.
+
+    An epoch reads each byte once, so swapping some of a dataset's bytes for others would only lose the hits.
+    """
+
+    _per_process = ("_writing", "_paused_until")
+
+    def __init__(self, folder: Location, cap_bytes: int, in_use: Collection[int]) -> None:
         super().__init__()
         if "://" in str(folder):
             raise OptionError(f"cache_dir= takes the path of a local folder, not {redact(str(folder))}")
-        self._folder, self._cap, self._in_use = Path(folder).expanduser(), cap, in_use
-        self._full = self._warned = False
-        try:
-            self._store(None, 0, b"")
+        self._folder = Path(folder).expanduser()
+        self._cap_bytes = cap_bytes
+        self._in_use = in_use
+        self._full = False
+        self._warned = False
+        try:  # Counting now shows at once whether the folder can be used, and applies a cap that was lowered.
+            with self._locked() as lock:
+                self._reserve(lock, 0, recount=True)
         except OSError as error:
-            if error.errno not in _MAY_PASS:
+            if error.errno not in _TRANSIENT_ERRNOS:
                 raise OptionError(f"cannot use cache_dir={folder}: {error.strerror}") from error
             self._pause(error)
 
@@ -53,24 +75,29 @@ class Cache(PerProcess):
         self._paused_until = 0.0
 
     def get(self, checksum: int, offset: int = 0, size: int | None = None) -> bytes:
-        """What the cache has there, unchecked."""
+        """What the cache has there, unchecked. Without a size, that is the whole file."""
         try:
             with open(self._path(checksum), "rb", buffering=0) as file:
-                return file.readall() if size is None else os.pread(file.fileno(), size, offset)
+                if size is None:
+                    return file.readall()
+                return os.pread(file.fileno(), size, offset)
         except OSError:
             return b""
 
     def put(self, checksum: int, offset: int, data: bytes) -> None:
+        """Keeps these bytes of the file with this checksum, if there is room. It never fails."""
         with self._writing:
-            if self._full or time.monotonic() < self._paused_until:
+            if not data or self._full or time.monotonic() < self._paused_until:
                 return
             try:
-                self._store(checksum, offset, data)
+                with self._locked() as lock:
+                    if self._reserve(lock, len(data) + _WRITE_OVERHEAD):
+                        self._write(checksum, offset, data)
             except OSError as error:
                 self._pause(error)
 
     def _pause(self, error: OSError) -> None:
-        """A full disk costs the hits, not the run."""
+        """Stops writing for a while, so that a full disk costs the hits and not the run."""
         self._paused_until = time.monotonic() + PAUSE_S
         if not self._warned:
             self._warned = True
@@ -80,9 +107,9 @@ class Cache(PerProcess):
 
     @contextmanager
     def _locked(self) -> Generator[int]:
-        """The wait has an end, since the holder may be a job that was suspended."""
+        """Gives the descriptor of the lock file. The wait has an end, since the holder may be a suspended job."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        lock = os.open(self._folder / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             give_up_at = time.monotonic() + LOCK_WAIT_S
             while not _try_lock(lock):
@@ -97,34 +124,49 @@ class Cache(PerProcess):
         finally:
             os.close(lock)
 
-    def _store(self, checksum: int | None, offset: int, data: bytes) -> None:
-        with self._locked() as lock:
-            needed = len(data) + 4 * _DISK_BLOCK if data else 0
-            used = int.from_bytes(os.pread(lock, 8, 0))
-            if checksum is None or used + needed > self._cap:
-                used = self._make_room(needed)
-                self._full = used + needed > self._cap
-            # The count is raised first, so a kill can only leave it too high, which a recount mends.
-            os.pwrite(lock, (used if self._full else used + needed).to_bytes(8), 0)
-            if checksum is not None and not self._full:
-                descriptor = os.open(self._path(checksum), os.O_WRONLY | os.O_CREAT, 0o666)
-                try:
-                    os.pwrite(descriptor, data, offset)
-                finally:
-                    os.close(descriptor)
+    def _reserve(self, lock: int, needed: int, recount: bool = False) -> bool:
+        """Adds so many bytes to the estimate, and says whether they fit.
+
+        The estimate is raised before the bytes are written, so a kill can only leave it too high, which a count mends.
+        """
+        used = int.from_bytes(os.pread(lock, _ESTIMATE_BYTES, 0))
+        if recount or used + needed > self._cap_bytes:
+            used = self._make_room(needed)
+            self._full = used + needed > self._cap_bytes
+        if not self._full:
+            used += needed
+        os.pwrite(lock, used.to_bytes(_ESTIMATE_BYTES), 0)
+        return not self._full
+
+    def _write(self, checksum: int, offset: int, data: bytes) -> None:
+        descriptor = os.open(self._path(checksum), os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            os.pwrite(descriptor, data, offset)
+        finally:
+            os.close(descriptor)
 
     def _make_room(self, needed: int) -> int:
-        """Count the bytes on disk, and evict other datasets' files, oldest first."""
-        entries = [entry for entry in os.scandir(self._folder) if re.fullmatch(r"[0-9a-f]{16}\.cache", entry.name)]
-        entries.sort(key=lambda entry: (int(entry.name[:16], 16) in self._in_use, entry.stat().st_mtime))
-        used = _DISK_BLOCK + sum(entry.stat().st_blocks * 512 for entry in entries)
-        for entry in entries:
-            ours = int(entry.name[:16], 16) in self._in_use
-            if used + (0 if ours else needed) <= self._cap:  # ours go only when the cap was lowered
+        """Evicts other datasets' files, oldest first, and returns the bytes that are then on disk."""
+        files = sorted(self._files(), key=lambda file: (file.in_use, file.modified_at))
+        used = _DISK_BLOCK + sum(file.disk_bytes for file in files)  # The one block is the lock file's.
+        for file in files:
+            # A file that is in use goes only if the folder is over the cap already, because the cap was lowered.
+            most_bytes = self._cap_bytes if file.in_use else self._cap_bytes - needed
+            if used <= most_bytes:
                 break
-            used -= entry.stat().st_blocks * 512
-            os.unlink(entry.path)
+            os.unlink(file.path)
+            used -= file.disk_bytes
         return used
+
+    def _files(self) -> list[_CacheFile]:
+        files = []
+        for entry in os.scandir(self._folder):
+            name = _CACHE_NAME.fullmatch(entry.name)
+            if name:
+                status = entry.stat()
+                in_use = int(name[1], 16) in self._in_use
+                files.append(_CacheFile(in_use, status.st_mtime, status.st_blocks * _STAT_BLOCK, entry.path))
+        return files
 
     def _path(self, checksum: int) -> Path:
         return self._folder / f"{checksum:016x}.cache"

@@ -1,1 +1,12 @@
-"""Decides which samples each rank gets at each step, from counts alone."""
+"""Decides which samples each rank gets at each step.
+
+1. `selection` and `mix` reduce the datasets to a count of samples for each shard and bucket.
+2. `order` shuffles those counts into the epoch's batches, with the randomness of `rng`.
+3. `assign_ranks` shares the batches out, so that every rank takes the same number of steps.
+4. `epoch_plan` puts the two together, and gives one rank's steps in chunks that are read together.
+
+`passes` and `state` keep track of how far training has come, within a process and in a checkpoint.
+
+Steps 2 to 4 are arithmetic on the counts, so every rank works out the same plan alone. A change to their results
+must raise `state.VERSION`.
+"""

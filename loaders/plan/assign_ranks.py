@@ -1,17 +1,24 @@
-"""Deals batches to ranks so that each takes the same number of steps. Arithmetic, with no I/O.
+"""Assigns batches to ranks so that each takes the same number of steps. Arithmetic, with no I/O.
 
-Each rank gets a contiguous run, so that ranks read different bytes. The runs are made equal by
-splitting a few batches, and only where no batch is left to split, by repeating a sample.
+The steps of all ranks stand in one row, and each rank gets a contiguous share of it, so that ranks read different
+bytes. Where the row does not divide evenly, `drop_last` leaves its end out. Otherwise it is lengthened by splitting a
+few batches, and only where no batch is left to split, by repeating a sample as padding.
+
+For example, 7 batches on 2 ranks become 8 steps: rank 0 takes batches 0 to 3, and rank 1 takes batches 4 and 5 and
+the two halves of batch 6.
 """
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, cycle, islice, pairwise
 from typing import NamedTuple
 
+from shardwriter.loaders.plan.arithmetic import ceil_div
+from shardwriter.loaders.plan.order import EpochOrder
 
-class Piece(NamedTuple):
+
+class BatchSlice(NamedTuple):
     """Samples `start` to `stop` of a batch, delivered as one step."""
 
     batch: int
@@ -19,81 +26,113 @@ class Piece(NamedTuple):
     stop: int
     padding: bool = False
 
-
-Steps = Sequence[range | Piece]
-"""A range of batch numbers is a step for each, so a billion of them cost nothing to hold."""
-
-
-def steps_per_rank(batches: int, world_size: int, multiple: int, drop_last: bool) -> int:
-    rounds = world_size * multiple
-    return (batches // rounds if drop_last else -(-batches // rounds)) * multiple
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
-def step_count(part: range | Piece) -> int:
-    return len(part) if isinstance(part, range) else 1
+Steps = Sequence[range | BatchSlice]
+"""A row of steps. A range of batch numbers is a step for each, so a billion of them cost nothing to hold."""
 
 
-class Deal:
-    def __init__(
-        self,
-        work: Steps,
-        size_of: Callable[[int], int],
-        short: int,
-        world_size: int,
-        multiple: int,
-        drop_last: bool,
-    ) -> None:
-        """`size_of` gives a batch's size, and at most `short` batches are not full."""
-        total = sum(map(step_count, work))
+def steps_per_rank(batches: int, world_size: int, accumulate: int, drop_last: bool) -> int:
+    batches_per_update = world_size * accumulate
+    updates = batches // batches_per_update if drop_last else ceil_div(batches, batches_per_update)
+    return updates * accumulate
+
+
+class RankAssignment:
+    """A row of steps from `order`, shared out among `world_size` ranks in multiples of `multiple`."""
+
+    def __init__(self, steps: Steps, order: EpochOrder, world_size: int, multiple: int, drop_last: bool) -> None:
+        total = sum(map(_step_count, steps))
+        self.steps_per_rank = steps_per_rank(total, world_size, multiple, drop_last)
+        missing = self.steps_per_rank * world_size - total
         self._world_size = world_size
-        self.steps = steps_per_rank(total, world_size, multiple, drop_last)
-        missing = self.steps * world_size - total
-        self._work = _lengthened(work, missing, size_of, short) if missing > 0 else work
-        self._starts = [0, *accumulate(map(step_count, self._work))]
+        self._row = _lengthened(steps, missing, order) if missing > 0 else steps
+        self._starts = [0, *accumulate(map(_step_count, self._row))]  # of each part of the row, and then its end
 
-    def share(self, rank: int, done: int = 0) -> Steps:
-        return self._between(rank * self.steps + done, (rank + 1) * self.steps)
+    def steps_of(self, rank: int, done: int = 0) -> Steps:
+        """This rank's steps, without the first `done`."""
+        first = rank * self.steps_per_rank
+        return self._between(first + done, first + self.steps_per_rank)
 
     def left_after(self, done: int) -> Steps:
-        """What no rank has delivered after `done` steps, with what `drop_last` left out."""
-        left = [part for rank in range(self._world_size) for part in self.share(rank, done)]
-        left += self._between(self._world_size * self.steps, self._starts[-1])
+        """What no rank has delivered once each has taken `done` steps.
+
+        That includes what `drop_last` left out. It does not include padding, whose samples come elsewhere.
+        """
+        left = [part for rank in range(self._world_size) for part in self.steps_of(rank, done)]
+        left += self._between(self._world_size * self.steps_per_rank, self._starts[-1])
         return [part for part in left if isinstance(part, range) or not part.padding]
 
     def _between(self, start: int, stop: int) -> Steps:
-        parts: list[range | Piece] = []
+        parts = []
         while start < stop:
-            at = bisect_right(self._starts, start) - 1
-            part, skipped = self._work[at], start - self._starts[at]
-            parts.append(part[skipped : skipped + stop - start] if isinstance(part, range) else part)
-            start += step_count(parts[-1])
+            number = bisect_right(self._starts, start) - 1
+            part = self._row[number]
+            if isinstance(part, range):
+                part_start = self._starts[number]
+                part = part[start - part_start : stop - part_start]
+            parts.append(part)
+            start += _step_count(part)
         return parts
 
 
-def _lengthened(work: Steps, missing: int, size_of: Callable[[int], int], short: int) -> Steps:
+def _step_count(part: range | BatchSlice) -> int:
+    return len(part) if isinstance(part, range) else 1
+
+
+def _lengthened(steps: Steps, missing: int, order: EpochOrder) -> Steps:
     """The same samples in `missing` more steps."""
-    runs = [part for part in work if isinstance(part, range)]
-    tail: list[int] = []
-    while runs and (wanted := missing + short - len(tail)):  # so many hold `missing` full batches
-        last = runs.pop()
-        tail[:0] = last[-wanted:]
-        runs += filter(None, [last[:-wanted]])
-    pieces = [Piece(batch, 0, size_of(batch)) for batch in tail] + [part for part in work if isinstance(part, Piece)]
+    # Each bucket has at most one short batch, so these many batches include `missing` full ones.
+    ranges, last_batches = _take_last([part for part in steps if isinstance(part, range)], missing + order.bucket_count)
+    slices = [BatchSlice(batch, 0, order.size_of(batch)) for batch in last_batches]
+    slices += [part for part in steps if isinstance(part, BatchSlice)]
 
-    # Always cut the piece whose parts are then the largest.
-    parts = [1] * len(pieces)
-    heap = [(-(piece.stop - piece.start) / 2, -at) for at, piece in enumerate(pieces)]
+    split = _split(slices, missing)
+    still_missing = missing - (len(split) - len(slices))
+    # If any step is still missing, every step is a single sample by now, so this repeats as few as possible.
+    padding = [one._replace(padding=True) for one in islice(cycle(split), still_missing)]
+    return [*ranges, *split, *padding]
+
+
+def _take_last(ranges: list[range], count: int) -> tuple[list[range], list[int]]:
+    """The ranges without their last `count` numbers, and those numbers."""
+    kept = list(ranges)
+    taken: list[int] = []
+    while kept and len(taken) < count:
+        wanted = count - len(taken)
+        last = kept.pop()
+        taken = [*last[-wanted:], *taken]
+        if len(last) > wanted:
+            kept.append(last[:-wanted])
+    return kept, taken
+
+
+def _split(slices: list[BatchSlice], most_cuts: int) -> list[BatchSlice]:
+    """Cuts these slices so often in all, or until each is a single sample.
+
+    Each cut goes to the slice whose parts are the largest afterwards, and of several such to the last. That keeps the
+    smallest step as large as it can be.
+    """
+    part_counts = [1] * len(slices)
+
+    def priority(number: int) -> tuple[float, int, int]:
+        size_after_cut = slices[number].size / (part_counts[number] + 1)
+        return -size_after_cut, -number, number  # negated, because a heap gives its least entry first
+
+    heap = [priority(number) for number in range(len(slices))]
     heapq.heapify(heap)
-    while missing and heap[0][0] <= -1:
-        at = -heap[0][1]
-        parts[at] += 1
-        missing -= 1
-        heapq.heapreplace(heap, (-(pieces[at].stop - pieces[at].start) / (parts[at] + 1), -at))
+    for _ in range(most_cuts):
+        _, _, best = heap[0]
+        if part_counts[best] >= slices[best].size:
+            break
+        part_counts[best] += 1
+        heapq.heapreplace(heap, priority(best))
 
-    cut = [
-        Piece(piece.batch, start, stop)
-        for piece, count in zip(pieces, parts)
-        for start, stop in pairwise(piece.start + (piece.stop - piece.start) * i // count for i in range(count + 1))
-    ]
-    # Whatever is still missing, every step is by now a single sample.
-    return [*runs, *cut, *(piece._replace(padding=True) for piece in islice(cycle(cut), missing))]
+    split = []
+    for whole, part_count in zip(slices, part_counts):
+        bounds = [whole.start + whole.size * part // part_count for part in range(part_count + 1)]
+        split += [BatchSlice(whole.batch, start, stop) for start, stop in pairwise(bounds)]
+    return split

@@ -20,7 +20,7 @@ from shardwriter.format.where import Test, compile_where
 from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.config import DataConfig
-from shardwriter.loaders.plan.order import spread
+from shardwriter.loaders.plan.arithmetic import numbered_within
 
 DEFAULT_VAL_SHARE = 0.05
 DEFAULT_BUCKET_STEP = 64
@@ -118,7 +118,7 @@ class Selection:
         size_codes = self._size_codes(rows, manifest)[row_numbers]
         # Within a bucket, all first occurrences come before all second ones, and so on. Those of one sample then lie
         # far apart, and fall into different blocks of the shuffle.
-        repeat_numbers = spread(np.zeros_like(repeats), repeats)
+        repeat_numbers = numbered_within(repeats)
         order = np.lexsort((repeat_numbers, size_codes))
         return Occurrences(row_numbers[order], size_codes[order])
 

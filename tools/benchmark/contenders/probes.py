@@ -42,17 +42,18 @@ def billion(dataset):
         nonlocal started
         times[name], started = time.perf_counter() - started, time.perf_counter()
 
-    def first_stretch(loader):
-        return next(loader._plan(loader._start.continued_on(loader.world_size, 1)).stretches(loader.rank))
+    def first_chunk(loader):
+        cursor = loader._passes.cursor.continued_on(loader.world_size, 1)
+        return next(loader._plan(cursor).chunks(loader.rank))
 
     loader = Loader(dataset, 32, rank=700, world_size=1024)
     assert len(loader) > 30_000
     lap("Loader() and len()")
-    first_stretch(loader)
+    first_chunk(loader)
     lap("the first window's plan")
     resumed = Loader(dataset, 32, rank=700, world_size=1000)
     resumed.load_state_dict(loader.state_dict() | {"done": [{"world_size": 1024, "accumulate": 1, "steps": 9000}]})
-    first_stretch(resumed)
+    first_chunk(resumed)
     lap("a new Loader, resumed on 1,000 ranks, and its plan")
     return {
         "lines": [
