@@ -276,3 +276,20 @@ def test_ctrl_c_in_a_training_step_ends_the_process_during_an_outage(data, http)
     http.fault = lambda method, path: "503" if path.endswith(f"{shard:06d}.tar") else None
     command = [sys.executable, "-c", TRAINER, f"{http.url}/data"]
     assert b"KeyboardInterrupt" in subprocess.run(command, capture_output=True, timeout=240).stderr
+
+
+CHOOSES_LATE = """
+import multiprocessing, sys
+from shardwriter.loaders import Loader
+for start_method in (None, "spawn"):
+    next(iter(Loader(sys.argv[1], 2, processes=1, start_method=start_method)))
+    assert multiprocessing.get_start_method(allow_none=True) is None, start_method
+multiprocessing.set_start_method("spawn")
+next(iter(Loader(sys.argv[1], 2, processes=1, start_method="fork")))
+assert multiprocessing.get_start_method() == "spawn"
+"""
+
+
+def test_worker_processes_leave_the_program_free_to_choose_its_start_method(data):
+    ran = subprocess.run([sys.executable, "-c", CHOOSES_LATE, data], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
