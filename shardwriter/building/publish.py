@@ -31,7 +31,7 @@ from shardwriter.format.manifest import Changes, Manifest
 from shardwriter.format.publishing import dataset_files, write_dataset_files
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.sample import string_code
-from shardwriter.format.table import Table
+from shardwriter.format.table import ShardTable
 
 _MOST_NAMED_SHARDS = 1000
 _NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
@@ -151,7 +151,7 @@ def _describe(
     """The manifest, and the files that readers need."""
     inputs, encoders = context.inputs, context.encoders
     bucketed, layout, report = inputs.geometry.bucketed, ledgers[0].layout, findings.report
-    table = Table.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
+    table = ShardTable.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
     samples = sum(ledger.samples for ledger in ledgers)
     notes: Counter[str] = Counter()
     for source in inputs_ledger.sources.values():
@@ -183,7 +183,7 @@ def _without_zeros(notes: Counter[str]) -> dict[str, int]:
     return {note: count for note, count in sorted(notes.items()) if count > 0}
 
 
-def _for_hugging_face(table: Table) -> bytes:
+def _for_hugging_face(table: ShardTable) -> bytes:
     """Left to guess, `datasets` takes a folder with more JSON files than shards for a JSON dataset."""
     count = len(table.shards)
     files = list(map(table.name, range(count))) if count <= _MOST_NAMED_SHARDS else "shard-*.tar"

@@ -7,7 +7,7 @@ from typing import Any
 from shardwriter.errors import DatasetError, NotFoundError, ShardwriterError
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest, find_manifest
-from shardwriter.format.table import Table
+from shardwriter.format.table import ShardTable
 from shardwriter.storage import Location, Store, open_store
 
 
@@ -16,7 +16,7 @@ class StoredDataset:
     shards: Store
     indexes: Store  # the same folder, unless the shards are someone else's
     manifest: Manifest
-    table: Table
+    table: ShardTable
 
     @classmethod
     def open(
@@ -30,7 +30,7 @@ class StoredDataset:
         if shards.root.endswith(".tar"):
             raise DatasetError(f"{shards} names shards: pass their folder, once `shardwriter index` has indexed them")
         indexes, manifest = find_manifest(shards, indexes)
-        return cls(shards, indexes, manifest, Table.read(indexes, manifest))
+        return cls(shards, indexes, manifest, ShardTable.read(indexes, manifest))
 
     def for_scanning(self) -> "StoredDataset":
         return replace(self, shards=self.shards.for_scanning())

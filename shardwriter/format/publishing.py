@@ -12,13 +12,13 @@ from shardwriter.format import names
 from shardwriter.format.checksum import checksum
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, rejects_file
-from shardwriter.format.table import ANY_SIZE, Table
+from shardwriter.format.table import ANY_SIZE, ShardTable
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 
 
 def dataset_files(
-    table: Table, rejects: Sequence[Reject], more_files: Mapping[str, bytes], **about: Any
+    table: ShardTable, rejects: Sequence[Reject], more_files: Mapping[str, bytes], **about: Any
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the content of each file to write, by name.
 

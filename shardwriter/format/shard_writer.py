@@ -110,6 +110,5 @@ class ShardWriter:
         rows = rows.take(order)
         new_starts = np.cumsum(sizes) - sizes
         for member in self._members:
-            offset_column = member_columns(member)[0]
-            rows[offset_column] += new_starts - starts
+            rows[member_columns(member).offset] += new_starts - starts
         return rows

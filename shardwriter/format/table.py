@@ -38,7 +38,7 @@ def count_sizes(rows: np.ndarray, bucketed: bool) -> list[tuple[int, int, int]]:
 
 
 @dataclass(frozen=True)
-class Table:
+class ShardTable:
     """The names of these attributes are those in the stored file."""
 
     shards: np.ndarray  # a row per shard, with its name, size, checksum and index_checksum

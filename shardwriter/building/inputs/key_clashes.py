@@ -17,7 +17,7 @@ from shardwriter.building.inputs.job import Job
 from shardwriter.building.stored.ledger import ROW, Ledger
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.errors import BuildError
-from shardwriter.format.index import Index, member_columns
+from shardwriter.format.index import Index
 from shardwriter.format.names import KEY_LENGTH, ledger_name, shard_number
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.format.where import compile_where
@@ -108,17 +108,12 @@ def _traits(index: Index) -> np.ndarray:
     for name in ("key", *_SIZES):
         traits[name] = index.rows[name]
     for member in index.members:
-        traits["all"] += _checksums(index, member)
+        traits["all"] += index.checksums(member)
     # Without an image, its latent or its features stand for it.
     pictures = [member for member in (*IMAGE_MEMBERS, "latent.npy", "clip_image.npy") if member in index.members]
     if pictures:
-        traits["picture"] = _checksums(index, pictures[0])
+        traits["picture"] = index.checksums(pictures[0])
     return traits
-
-
-def _checksums(index: Index, member: str) -> np.ndarray:
-    _, _, column = member_columns(member)
-    return index.rows[column]
 
 
 def _refuse_if_they_differ(ours: np.ndarray, theirs: np.ndarray, first: str, second: str) -> None:

@@ -24,7 +24,7 @@ from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
-from shardwriter.format.table import Table
+from shardwriter.format.table import ShardTable
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_system_file
@@ -56,7 +56,7 @@ class Destination:
         self.published_below = self.manifest.next_shard if self.manifest else 0
         self._shards: dict[str, int] = {}  # the size of each published one, by name
         if self.manifest:
-            table = Table.read(store, self.manifest)
+            table = ShardTable.read(store, self.manifest)
             self._shards = {name.decode(): size for name, size in table.shards[["name", "size"]].tolist()}
         self._numbers = {number for number in map(names.shard_number, self._sizes) if number is not None}
         self._unpublished = {number for number in self._numbers if number >= self.published_below}

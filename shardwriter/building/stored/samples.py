@@ -15,7 +15,7 @@ from shardwriter.building.stored.ledger import ROW, Layout, Ledger, Origin
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.errors import DamagedError
 from shardwriter.format.checksum import checksum
-from shardwriter.format.index import Index, member_columns
+from shardwriter.format.index import Index
 from shardwriter.format.sample import Sample, string_code
 from shardwriter.storage import Store
 
@@ -35,8 +35,7 @@ class StoredSample:
 
     def has(self, member: str, data: bytes) -> bool:
         """Whether the member holds these bytes, as far as its checksum tells."""
-        _, _, checksum_column = member_columns(member)
-        return int(self.index.rows[checksum_column][0]) == checksum(data)
+        return int(self.index.checksums(member)[0]) == checksum(data)
 
 
 class StoredSamples:

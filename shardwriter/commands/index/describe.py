@@ -14,7 +14,7 @@ from shardwriter.format.foreign import Reading
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.publishing import dataset_files
 from shardwriter.format.rejects import Reject
-from shardwriter.format.table import Table
+from shardwriter.format.table import ShardTable
 from shardwriter.storage import Store
 
 _MOST_LISTED = 30  # members and metadata keys in an error
@@ -30,7 +30,7 @@ def describe(
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest and the files to write. `skipped` counts the tars that were not indexed, under the reason."""
     entries = [entry_of(ledger) for ledger in ledgers]
-    table = Table.of(entries, bucketed=False, empty_caption={})
+    table = ShardTable.of(entries, bucketed=False, empty_caption={})
     samples = int(table.counts.sum())
     rejects = [Reject(*reject)._replace(source=shards.name) for ledger in ledgers for reject in ledger["rejects"]]
     if not samples:

@@ -58,8 +58,8 @@ class OwnSource(Source):
         if self._where:
             index = replace(index, rows=index.rows[self._where(index.rows)])
         rows = index.rows
-        checksums = rows[[_checksum_column(member) for member in index.members]].tolist()
-        keys = [key.decode() for key in rows["key"].tolist()]
+        checksums = rows[[member_columns(member).checksum for member in index.members]].tolist()
+        keys = index.keys()
         # Undoing the grouping by bucket keeps a smaller shard from holding one bucket alone.
         for at in sorted(range(len(rows)), key=lambda at: shuffle_rank(keys[at], self._seed)):
             sample = index.only(at)
@@ -102,11 +102,6 @@ def is_ours(store: Store) -> bool:
         return False
 
 
-def _checksum_column(member: str) -> str:
-    _, _, column = member_columns(member)
-    return column
-
-
 def _first_path(store: Store, index: Index) -> str:
     """The path that the index's only sample had in the source that it was first built from."""
     return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
@@ -120,7 +115,7 @@ def _load(store: Store, index: Index, wanted: Collection[str]) -> Content:
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
     # The stored checksum stands for the image, which need not be read. Without an image, all members stand for it.
     telling = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
-    digest = digest_of(np.array([index.rows[_checksum_column(member)][0] for member in telling]).tobytes())
+    digest = digest_of(np.array([index.checksums(member)[0] for member in telling]).tobytes())
     captions = [caption for caption in described["captions"] if caption]
     finished = Finished(sample.facts, digest, described["source"])
     return Content(image, captions, members, user_metadata(described), finished=finished)

@@ -16,7 +16,7 @@ def simulate_billion(dataset, out):
 
     from shardwriter.format.dataset import StoredDataset
     from shardwriter.format.publishing import dataset_files
-    from shardwriter.format.table import ShardEntry, Table
+    from shardwriter.format.table import ShardEntry, ShardTable
     from shardwriter.imaging.buckets import Buckets
 
     sizes, chance = Buckets.around((512, 512), 64, None, None, True).sizes, np.random.default_rng(0)
@@ -29,7 +29,7 @@ def simulate_billion(dataset, out):
     about = {
         name: value for name, value in asdict(StoredDataset.open(dataset).manifest).items() if name not in computed
     }
-    for name, data in dataset_files(Table.of(entries, True, {}), [], {}, **about)[1].items():
+    for name, data in dataset_files(ShardTable.of(entries, True, {}), [], {}, **about)[1].items():
         Path(out, name).write_bytes(data)
 
 
