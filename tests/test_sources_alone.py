@@ -77,6 +77,13 @@ def test_a_source_that_was_read_can_still_be_built(inputs):
     assert column("from-source", "captions") == column("from-path", "captions")
 
 
+def test_a_build_does_not_take_masks_that_it_was_not_told_of(inputs):
+    source = open_source("folder", mask=write("masks", {"a.jpg": jpeg(2), "b.jpg": jpeg(3)}))
+    assert source.records()[0].load().members == {"mask.bin": jpeg(2)}
+    with pytest.raises(OptionError, match="was opened with mask="):
+        build(source, "out", size=32)
+
+
 def test_a_bad_input_raises_when_it_is_loaded():
     (record,) = open_source([{"caption": "no image"}]).records()
     with pytest.raises(Rejected, match="expected a dict with an 'image'"):

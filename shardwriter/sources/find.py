@@ -136,6 +136,8 @@ def _found_object(given: Any) -> Found:
 
 
 def _open_object(given: Any, options: SourceOptions) -> Source:
+    if isinstance(given, FilesSource):
+        given.check_companions(options)
     if isinstance(given, Source):
         return given
     if is_hugging_face_dataset(given):

@@ -84,6 +84,12 @@ class FilesSource(Source):
         others = np.setdiff1d(np.arange(len(self._tree)), self._images[self._taken])
         return filter(is_image_name, map(self._tree.path, others.data))
 
+    def check_companions(self, build: SourceOptions) -> None:
+        """For a source that was opened alone. A build that knows of no masks would store them without resizing them."""
+        for option in COMPANIONS:
+            if getattr(self._options, option) and not getattr(build, option):
+                raise OptionError(f"{self.name} was opened with {option}=: pass its path and its options to `build`")
+
     def options_in_use(self) -> list[str]:
         """The options whose tables, folders or column give something to one of its images."""
         used = [option for option in _NAME_A_TABLE_OR_FOLDER if self._locations_in_use(option)]
