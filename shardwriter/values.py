@@ -19,7 +19,8 @@ T = TypeVar("T")
 Parser = Callable[[Any], Any]
 StorageOptions = Mapping[str, Any] | str  # what `mapping` takes: settings for fsspec, or the same as JSON
 
-_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_BYTE_COUNT = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?P<prefix>[kmgt]?)(?P<binary>i?)b?")
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def checked(name: str, value: object, parse: Callable[[Any], T]) -> T:
@@ -43,50 +44,61 @@ def holds_secrets(name: str) -> bool:
 
 
 def whole(least: int, most: int | None = None) -> Callable[[Any], int]:
+    """Makes a parser of whole numbers from `least` to `most`."""
+    expected = f"a whole number from {least} up" if most is None else f"a whole number from {least} to {most}"
+
     def parse(value: Any) -> int:
         try:
             number = int(value) if isinstance(value, str) else operator.index(value)
         except (TypeError, ValueError):
-            number = least - 1
+            raise ValueError(expected) from None
         if isinstance(value, bool) or number < least or (most is not None and number > most):
-            raise ValueError(f"a whole number from {least}" + (f" to {most}" if most else " up"))
+            raise ValueError(expected)
         return number
 
     return parse
 
 
 def share(value: Any) -> float:
-    text = str(value).strip()
+    expected = "a share from 0 to 1, such as 0.1 or 10%"
+    typed = str(value).strip()
     try:
-        number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        number = float(typed.removesuffix("%"))
     except ValueError:
-        number = -1
+        raise ValueError(expected) from None
+    if typed.endswith("%"):
+        number /= 100
     if not 0 <= number <= 1:
-        raise ValueError("a share from 0 to 1, such as 0.1 or 10%")
+        raise ValueError(expected)
     return number
 
 
 def size(value: Any) -> tuple[int, int]:
-    """(width, height)"""
-    sides = value if isinstance(value, tuple | list) else re.split("[xX×]", str(value))
+    """The width and the height. One number is a square."""
+    sides = list(value) if isinstance(value, tuple | list) else re.split("[xX×]", str(value))
+    if len(sides) == 1:
+        sides.append(sides[0])
     try:
-        width, height = map(whole(1), list(sides) * 2 if len(sides) == 1 else sides)
+        width, height = map(whole(1), sides)
     except ValueError:
         raise ValueError("N or WIDTHxHEIGHT in pixels, such as 512 or 768x512") from None
     return width, height
 
 
 def area(value: Any) -> tuple[int, int]:
-    """Of buckets. To other tools, [512, 1024] means two resolutions."""
+    """Like `size`, but it refuses a list, since to other tools [512, 1024] means two resolutions."""
     if isinstance(value, list) and len(value) > 1:
         raise ValueError('one area, such as 512 or "768x512"')
     return size(value)
 
 
 def byte_count(value: Any) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(i?)b?", str(value).strip().lower())
-    count = match and int(float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]])
-    if not count:
+    match = _BYTE_COUNT.fullmatch(str(value).strip().lower())
+    count = 0
+    if match:
+        base = 1024 if match["binary"] else 1000
+        count = int(float(match["number"]) * base ** _POWERS[match["prefix"]])
+    if count == 0:
         raise ValueError("a number of bytes, such as 256MB or 1GiB")
     return count
 
@@ -118,7 +130,7 @@ def path(value: Any) -> str:
 
 
 def colour(value: Any) -> tuple[int, int, int]:
-    from PIL import ImageColor
+    from PIL import ImageColor  # Pillow is slow to import, and --help does not need it.
 
     try:
         red, green, blue = map(whole(0, 255), ImageColor.getrgb(value) if isinstance(value, str) else value)
@@ -149,15 +161,21 @@ def mapping(value: Any) -> dict[str, Any]:
 
 
 def texts(value: Any) -> list[str] | None:
-    return [text(one) for one in (value if isinstance(value, list | tuple) else [value])] or None
+    """One value or several. An empty list is the same as none."""
+    several = value if isinstance(value, list | tuple) else [value]
+    return [text(one) for one in several] or None
 
 
 def paths(value: Any) -> list[str] | None:
+    """Like `texts`, for values that may name files."""
     return texts(value)
 
 
 def address(value: Any) -> str | None:
-    return "local" if value is True else None if value is False else text(value)
+    """Of a Ray cluster. True asks for one on this machine, and False for none."""
+    if isinstance(value, bool):
+        return "local" if value else None
+    return text(value)
 
 
 def number(value: Any) -> float:
@@ -178,7 +196,10 @@ def positive(value: Any) -> float:
 
 def encoders(value: Any) -> tuple[Any, ...]:
     needed = ("name", "fields", "reads", "identity", "chunk_size", "prepare", "encode")
-    sound = isinstance(value, list | tuple) and all(hasattr(one, name) for one in value for name in needed)
-    if not sound or any(one.reads not in ("pixels", "captions") for one in value):
+
+    def is_encoder(one: Any) -> bool:
+        return all(hasattr(one, name) for name in needed) and one.reads in ("pixels", "captions")
+
+    if not isinstance(value, list | tuple) or not all(map(is_encoder, value)):
         raise ValueError(f"a list of objects with {', '.join(needed)}, where reads is 'pixels' or 'captions'")
     return tuple(value)
