@@ -13,6 +13,8 @@ import importlib
 from collections.abc import Iterable
 from types import ModuleType
 
+_LONGEST_QUOTE = 300
+
 
 class ShardwriterError(Exception):
     """The base of every error that names its cause and its remedy."""
@@ -59,7 +61,12 @@ class BuildError(ShardwriterError):
 
 
 class Rejected(ShardwriterError):
-    """One input cannot become a sample. `reason` is the short phrase that the summary counts by."""
+    """One input cannot become a sample. It is listed among the rejects, and the build goes on.
+
+    Args:
+        reason: A short phrase that the summary counts rejects by, such as "too large".
+        detail: What is wrong with this input.
+    """
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(reason, detail)
@@ -74,6 +81,7 @@ def install_line(extra: str) -> str:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a module that only an extra installs, or says how to install that for this `purpose`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -83,9 +91,12 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
 def one_line(error: BaseException) -> str:
     """Another library's error, short enough to quote inside one of ours."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= 300 else text[:297] + "..."
+    if len(text) > _LONGEST_QUOTE:
+        return text[: _LONGEST_QUOTE - len("...")] + "..."
+    return text
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word. It is empty if no known word is close."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" (did you mean {close[0]!r}?)" if close else ""

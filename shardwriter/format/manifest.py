@@ -15,7 +15,13 @@ VERSION = 1
 
 
 class Changes(NamedTuple):
-    """What an update or an append did, in samples. A renamed file is one removed and one added."""
+    """What an update or an append did, in samples. A renamed file is one removed and one added.
+
+    Attributes:
+        added: The number of new samples.
+        changed: The number of samples that were made again.
+        removed: The number of samples that are gone.
+    """
 
     added: int = 0
     changed: int = 0
@@ -24,27 +30,55 @@ class Changes(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
+    """What a dataset holds. `build`, `index` and `info` return it.
+
+    Attributes:
+        samples: The number of samples.
+        shards: The number of shards.
+        bytes: The size of all the shards together.
+        pattern: A brace pattern that names exactly the live shards.
+        buckets: The number of samples of each size, by "WIDTHxHEIGHT", or under "any" where images keep their sizes.
+        mean_aspect_error: How far an image's aspect is from its bucket's, on average. None without buckets.
+        fields: What a `Loader` can be asked for.
+        members: The suffixes of a sample's files in a tar.
+        metadata: The JSON type of each metadata key.
+        class_ids: Each class's id, such as a folder's name or a synset, in the order of their labels.
+        class_names: Each class's name, in the same order.
+        sources: What each source was taken for, by its name.
+        rejects: The number of rejects for each reason.
+        notes: Counts of things worth knowing, such as images without a caption.
+        settings: The options that the dataset was built with.
+        encoders: The identity of each encoder, by its name.
+        table: The name of the shard table's file.
+        files: The checksums of the files that the shard table does not cover.
+        next_shard: Numbers below this are never given to another shard.
+        repeats: Whether an epoch delivers some samples more than once.
+        foreign: Whether another tool wrote the shards, and this only indexes them.
+        longest_key: The length of the longest key.
+        changes: What an update or an append did. Only the manifest that it returns has this, and others have None.
+    """
+
     samples: int
     shards: int
     bytes: int
-    pattern: str  # names exactly the live shards
-    buckets: dict[str, int]  # samples by "WIDTHxHEIGHT", or under "any"
+    pattern: str
+    buckets: dict[str, int]
     mean_aspect_error: float | None
-    fields: list[str]  # what a Loader can be asked for
+    fields: list[str]
     members: list[str]
-    metadata: dict[str, str]  # the JSON type of each metadata key
-    class_ids: list[str]  # folder names or synsets, in label order
+    metadata: dict[str, str]
+    class_ids: list[str]
     class_names: list[str]
-    sources: dict[str, str]  # what each source was taken for, by name
-    rejects: dict[str, int]  # by reason
-    notes: dict[str, int]  # counts of things worth knowing, such as images without a caption
+    sources: dict[str, str]
+    rejects: dict[str, int]
+    notes: dict[str, int]
     settings: dict[str, Any]
-    encoders: dict[str, dict[str, Any]]  # the identity of each
+    encoders: dict[str, dict[str, Any]]
     table: str
-    files: dict[str, str]  # checksums of the files that the table does not cover
-    next_shard: int  # numbers below this are never given to another shard
-    repeats: bool = False  # whether an epoch delivers some samples more than once
-    foreign: bool = False  # whether another tool wrote the shards, and this only indexes them
+    files: dict[str, str]
+    next_shard: int
+    repeats: bool = False
+    foreign: bool = False
     longest_key: int = KEY_LENGTH
 
     # No field, because it is not stored: only the manifest that an update or an append returns has it.

@@ -118,7 +118,12 @@ def _raise(reason: str, detail: str) -> NoReturn:
 
 
 class LazyRecords(Sequence[Record]):
-    """`count` records that `make` makes on demand from their positions, so that millions cost no object each."""
+    """A sequence of records that are made on demand, so that millions of inputs cost no object each.
+
+    Args:
+        count: How many records there are.
+        make: Makes the record at a position.
+    """
 
     def __init__(self, count: int, make: Callable[[int], Record]) -> None:
         self._positions = range(count)

@@ -16,14 +16,24 @@ MEASURED_SAMPLES = 8
 
 @dataclass(frozen=True)
 class DryRun:
-    """What a build would do, in samples. An input that turns out to be a reject still counts as new or changed."""
+    """What a build would do, in samples. An input that turns out to be a reject still counts as new or changed.
 
-    sources: dict[str, str]  # what each source was taken for, by name
+    Attributes:
+        sources: What each source was taken for, by its name.
+        new: How many samples it would add.
+        changed: How many it would make again, because their inputs or the settings have changed.
+        unchanged: How many it would keep.
+        removed: How many it would remove, which needs `prune=True`.
+        bytes: An estimate of the whole dataset's size.
+        shards: An estimate of its number of shards.
+    """
+
+    sources: dict[str, str]
     new: int
-    changed: int  # in the source, or by new settings
+    changed: int
     unchanged: int
     removed: int
-    bytes: int  # an estimate for the whole dataset
+    bytes: int
     shards: int
 
     def __str__(self) -> str:
