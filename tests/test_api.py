@@ -3,15 +3,12 @@
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 from helpers import jpeg, tarred, write
 
 import shardwriter
 from shardwriter.cli import make_parser
-
-ROOT = Path(__file__).parent.parent
 
 
 def test_every_command_is_a_function_of_the_same_name():
@@ -81,8 +78,3 @@ make_parser().format_help()
 print(sorted({"numpy", "PIL", "fsspec", "torch", "shardwriter.storage"} & sys.modules.keys()))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
-
-
-def test_the_generated_files_are_current():
-    result = subprocess.run([sys.executable, ROOT / "tools/generate", "--check"], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

@@ -1,7 +1,6 @@
 """Writes the files that are made from the declarations of the options and from docstrings.
 
-python tools/generate            write them
-python tools/generate --check    only say which are out of date
+Run `python tools/generate` after you change an option or a public docstring. tests/test_generated.py fails until then.
 """
 
 import sys
@@ -10,24 +9,34 @@ from pathlib import Path
 import signatures
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def reference_page() -> str:
+    import reference  # It imports the two generated modules, which must be current by now.
+
+    return reference.page()
+
+
 GENERATED = {
     "shardwriter/api/build.py": signatures.build_module,
     "shardwriter/sources/opening.py": signatures.open_source_module,
+    "docs/reference.md": reference_page,
 }
 
 
-def main() -> None:
-    if sys.argv[1:] not in ([], ["--check"]):
-        sys.exit(__doc__)
+def outdated_files(write: bool) -> list[str]:
+    outdated = []
     for name, generate in GENERATED.items():
         path, text = ROOT / name, generate()
-        if path.exists() and path.read_text("utf-8") == text:
-            continue
-        if "--check" in sys.argv:
-            sys.exit(f"{name} is out of date: run `python tools/generate`")
-        path.write_text(text, "utf-8")
-        print(f"Wrote {name}")
+        if not path.exists() or path.read_text("utf-8") != text:
+            outdated.append(name)
+            if write:
+                path.write_text(text, "utf-8")
+    return outdated
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        sys.exit(__doc__)
+    for name in outdated_files(write=True):
+        print(f"Wrote {name}")

@@ -192,10 +192,14 @@ def accepted(option: Declaration) -> str:
 
 def meaning(option: Declaration) -> str:
     """The help as a sentence, with the default where the signature does not show it."""
-    sentence = f"{option.help[0].upper()}{option.help[1:]}."
+    sentence = as_sentence(option.help)
     if option.shown_default:
         sentence += f" The default is {option.shown_default}."
     return sentence
+
+
+def as_sentence(phrase: str) -> str:
+    return f"{phrase[0].upper()}{phrase[1:]}."
 
 
 def literal(value: object) -> str:
