@@ -13,37 +13,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from shardwriter import values
-from shardwriter.declarations import Declaration, Options, choice, flag_of, option, switch
+from shardwriter.declarations import Declaration, Options, choice, option, switch
+from shardwriter.declarations import flag_of as flag_of  # Whoever names an option in a message imports it from here.
 from shardwriter.errors import OptionError
-
-__all__ = [
-    "CAPTIONS",
-    "CLASSES",
-    "ENCODERS",
-    "FILE_KINDS",
-    "GEOMETRY",
-    "GROUPS",
-    "IMAGES",
-    "INPUTS",
-    "LABEL_WORDS",
-    "RUN",
-    "SHARDS",
-    "AccessOptions",
-    "BuildOptions",
-    "ClassOptions",
-    "ClipOptions",
-    "FilterOptions",
-    "GeometryOptions",
-    "ModelOptions",
-    "RunOptions",
-    "SampleOptions",
-    "ShardOptions",
-    "SourceOptions",
-    "TextEncoderOptions",
-    "VaeOptions",
-    "flag_of",
-    "layered",
-]
 
 # The headings of --help. A dataset stores the options of every group but RUN.
 GEOMETRY = "geometry"
