@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import Counting, build, column, jpeg, keys_of, photo_folder, picture, rejects, stored, tarred, tree, write
 
+import shardwriter
 from shardwriter.errors import BuildError, DatasetError, OptionError
 from shardwriter.loaders import Dataset, DropCaption, Loader
 
@@ -245,7 +246,7 @@ def test_a_config_file_under_the_flags(cli, photos, tmp_path, out):
 def test_resharding_our_own_dataset_decodes_nothing(full, out, monkeypatch):
     monkeypatch.setattr("shardwriter.imaging.formats.open_image", None)
     manifest = build(full, out, shard_samples=20)
-    assert (manifest.shards, manifest.encoders) == (3, Loader(full)._feed.datasets[0].manifest.encoders)
+    assert (manifest.shards, manifest.encoders) == (3, shardwriter.info(full).encoders)
     assert (column(out, "raw"), column(out, "key")) == (column(full, "raw"), column(full, "key"))
     dropped = [
         next(iter(Loader(one, fields=["clip_text"], transforms=[DropCaption(1)])))["clip_text"] for one in (full, out)
