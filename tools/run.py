@@ -1,8 +1,8 @@
 """Installs everything into .venv and runs a task. It needs nothing but Python.
 
 python3 tools/run.py demo              build a few photos with CLIP and a VAE, then stream batches
-python3 tools/run.py test [ARGS]       ruff, mypy and pytest; ARGS go to pytest
-python3 tools/run.py lint              ruff and mypy alone
+python3 tools/run.py test [ARGS]       the checks of lint, then pytest; ARGS go to pytest
+python3 tools/run.py lint              ruff, mypy, and import-linter for the layers
 python3 tools/run.py benchmark [ARGS]  us and the peers on the same data; see --help
 """
 
@@ -19,12 +19,18 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = Path(os.environ.get("SHARDWRITER_VENV", ROOT / ".venv"))
 
 
-def python(*arguments: object, cwd: Path = ROOT) -> None:
-    if status := subprocess.run([VENV / "bin" / "python", *map(str, arguments)], cwd=cwd).returncode:
+def run(program: str, *arguments: object, cwd: Path = ROOT) -> None:
+    """Run one of the environment's programs, and stop if it fails."""
+    if status := subprocess.run([VENV / "bin" / program, *map(str, arguments)], cwd=cwd).returncode:
         sys.exit(status)
 
 
+def python(*arguments: object, cwd: Path = ROOT) -> None:
+    run("python", *arguments, cwd=cwd)
+
+
 def install(extra: str) -> None:
+    """Install again only when pyproject.toml has changed, or the checkout has moved."""
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
     done = VENV / f"installed-{extra}"
     if done.exists() and done.read_text() == wanted:
@@ -39,13 +45,14 @@ def install(extra: str) -> None:
 def lint() -> None:
     python("-m", "ruff", "check", ".")
     python("-m", "ruff", "format", "--check", ".")
-    # mypy does not follow setuptools' package-dir, so it gets the folders as they are installed.
+    # mypy and import-linter do not follow setuptools' package-dir, so they get the folders as they are installed.
     with tempfile.TemporaryDirectory() as tree:
         shutil.copytree(ROOT / "shardwriter", Path(tree, "shardwriter"))
         for name in ("loaders", "encoders"):
             shutil.copytree(ROOT / name, Path(tree, "shardwriter", name))
-        settings = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
-        python("-m", "mypy", *settings, "shardwriter", cwd=Path(tree))
+        shutil.copy(ROOT / "pyproject.toml", tree)
+        python("-m", "mypy", "--cache-dir", ROOT / ".mypy_cache", "shardwriter", cwd=Path(tree))
+        run("lint-imports", "--no-cache", cwd=Path(tree))
 
 
 def main() -> None:

@@ -43,8 +43,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from shardwriter.api.commands import run_build
 
 if TYPE_CHECKING:
-    from shardwriter import DryRun, Manifest
+    from shardwriter.building.planning.dry_run import DryRun
     from shardwriter.encoders import Encoder
+    from shardwriter.format.manifest import Manifest
     from shardwriter.sources.source import SourceLike
     from shardwriter.storage import Location
     from shardwriter.values import StorageOptions
