@@ -25,6 +25,7 @@ from shardwriter.loaders.plan.state import Cursor
 from shardwriter.loaders.runtime.device import checked_device, on_device, resolved_device
 from shardwriter.loaders.runtime.prefetch import Prefetcher
 from shardwriter.loaders.runtime.ranks import find_rank, warn_if_tasks_are_ignored
+from shardwriter.messages import counted
 from shardwriter.storage import Location
 
 
@@ -304,8 +305,9 @@ class Loader:
         steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
         if not steps:
             raise OptionError(
-                f"an epoch would have no steps: {self.samples:,} samples make {batches:,} full batches of "
-                f"{self.batch_size}, and world_size × accumulate is {self.world_size * self.accumulate}. "
+                f"an epoch would have no steps: {counted(self.samples, 'sample makes', 'samples make')} "
+                f"{counted(batches, 'full batch', 'full batches')} of {self.batch_size}, "
+                f"and world_size × accumulate is {self.world_size * self.accumulate}. "
                 "Lower batch_size or pass drop_last=False"
             )
         return steps

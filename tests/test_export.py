@@ -215,7 +215,7 @@ def test_indexed_shards_lose_their_exif_and_an_image_that_does_not_decode_is_cou
     shards = write(tmp_path / "theirs", {"0.tar": tarred(members | {"b.jpg": square[:-150], "b.txt": "cut"})})
     assert cli("index", shards).status == 0
     summary = cli("export", shards, out, "--to", "kohya").out
-    assert "Wrote 1 samples" in summary
+    assert "Wrote 1 sample to" in summary
     assert "1  the whole sample" in summary
     assert "Could not use 0/b: truncated" in summary
     image = Image.open(kohya_files(out)["a fox"][0].with_suffix(".png"))
@@ -232,7 +232,7 @@ def test_kohya_leaves_out_a_sample_whose_companion_has_another_shape(cli, tmp_pa
     shards = write(tmp_path / "theirs", {"0.tar": tarred(members)})
     assert cli("index", shards).status == 0
     summary = export(StoredDataset.open(shards), open_store(out, None), "kohya")
-    assert "Wrote 1 samples" in summary
+    assert "Wrote 1 sample to" in summary
     assert "1  the whole sample" in summary
     assert f"0/b: bad {field}: another shape: it is 16x64, and the image is 32x32" in summary
     assert not any("000001" in name for name in tree(out))

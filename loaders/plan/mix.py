@@ -21,6 +21,7 @@ from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, part_holding, parts_holding, running_totals
 from shardwriter.loaders.plan.order import ShuffleSizes
 from shardwriter.loaders.plan.selection import ANY_SIZE_CODE, Selection, size_code, size_of_code
+from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads
 
 MOST_ADDED_COUNTS = 1 << 25  # that weights may add to the array of shards × buckets
@@ -164,7 +165,8 @@ def _select_from_all(datasets: Sequence[StoredDataset], selection: Selection, re
     if selection.keys is not None:
         unknown = set(selection.keys.tolist()) - keys_found
         if unknown:
-            raise OptionError(f"{len(unknown):,} of keys= are not in the dataset, such as {min(unknown).decode()!r}")
+            how_many = counted(len(unknown), "of keys= is", "of keys= are")
+            raise OptionError(f"{how_many} not in the dataset, such as {min(unknown).decode()!r}")
     # One dataset whose images have sizes of their own makes that so for the whole mix.
     if any(ANY_SIZE_CODE in one.size_codes for one in selected):
         return [_in_one_bucket(one.counts, ANY_SIZE) for one in selected]

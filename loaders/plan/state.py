@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError
 from shardwriter.loaders.plan.epoch_plan import Segment
+from shardwriter.messages import counted
 
 VERSION = 1  # of the state, and of the order that it refers to
 
@@ -69,7 +70,7 @@ def load(state: Mapping[str, Any], settings: Mapping[str, Any], samples: int) ->
     differences = _differences(saved_settings, settings)
     counts_samples = "samples" in state  # The first release's states do not.
     if not differences and counts_samples and state["samples"] != samples:
-        differences.append(f"the same selection took {state['samples']} samples and now takes {samples}")
+        differences.append(f"the same selection took {counted(state['samples'], 'sample')} and now takes {samples:,}")
     if differences:
         raise OptionError(
             f"the state does not fit this loader: {'; '.join(differences)}. "

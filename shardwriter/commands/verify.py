@@ -14,6 +14,7 @@ from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
+from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.sources.splits import EVERY_SPLIT, canonical, split_of_file
 from shardwriter.storage import Store
@@ -66,7 +67,7 @@ def _shard_faults(dataset: StoredDataset, shard: int) -> list[str]:
         expected_size = dataset.table.shards["size"][shard]
         fault = f"{name} is damaged"
         if size != expected_size:
-            fault = f"{name} has {size:,} bytes instead of {expected_size:,}"
+            fault = f"{name} has {counted(size, 'byte')} instead of {expected_size:,}"
         if index:
             fault += f": {_where_damaged(dataset.shards, index)}"
         faults.append(fault)

@@ -15,6 +15,7 @@ from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.fields import RESERVED_NAMES, field_of
 from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, NO_LABEL, add_types, even_keys
 from shardwriter.imaging import formats
+from shardwriter.messages import counted
 from shardwriter.options import BuildOptions, SourceOptions, flag_of
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources import Content
@@ -118,7 +119,7 @@ def _check_columns(jobs: Sequence[Job], contents: Sequence[Content], options: So
         column = getattr(options, name)
         if found or column in (None, "none"):
             continue
-        message = f"{flag_of(name)} {column} gives nothing for the first {len(contents)} inputs"
+        message = f"{flag_of(name)} {column} gives nothing for the first {counted(len(contents), 'input')}"
         if offered := sorted({name for content in contents for name in (*content.members, *content.metadata)}):
             message += f"; they have {', '.join(offered[:_NAMED_IN_ERROR])}"
         raise OptionError(message)

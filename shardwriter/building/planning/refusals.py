@@ -15,6 +15,7 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError
+from shardwriter.messages import counted
 
 UPDATE_FIRST = "first run --update with all of its sources, and without --append"
 
@@ -108,6 +109,6 @@ def _check_append(request: Request, inputs: Inputs, findings: Findings) -> None:
         if len(inputs.sources.given) > 1:
             rename = "append one source at a time with --source-name"
         raise BuildError(
-            f"{request.store} already has {findings.diff.changed:,} other samples under the same source and file "
-            f"names: {rename} to add these beside them, or --update as well to replace them"
+            f"{request.store} already has {counted(findings.diff.changed, 'other sample')} under the same source "
+            f"and file names: {rename} to add these beside them, or --update as well to replace them"
         )

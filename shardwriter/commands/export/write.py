@@ -18,7 +18,7 @@ from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
-from shardwriter.messages import printable
+from shardwriter.messages import counted, printable
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
 from shardwriter.progress import Progress
@@ -78,7 +78,7 @@ class _Exporter:
         left_out = self._left_out + self._layout.left_out()
         left_out["key and source, since the files are numbered"] = self._written
         lines = [
-            f"Wrote {self._written:,} samples to {self._dest}",
+            f"Wrote {counted(self._written, 'sample')} to {self._dest}",
             f"Left out of the {to} layout, in this many samples:",
             *(f"{count:>9,}  {what}" for what, count in sorted(left_out.items())),
             *(f"Could not use {failure}" for failure in self._failures),

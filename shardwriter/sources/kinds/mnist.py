@@ -10,6 +10,7 @@ import numpy as np
 from shardwriter.errors import BuildError
 from shardwriter.format.tar_reader import READ_ERRORS, decompressed
 from shardwriter.imaging.formats import MAX_FILE_BYTES
+from shardwriter.messages import counted
 from shardwriter.options import SourceOptions
 from shardwriter.sources.kinds import FileKind
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
@@ -56,7 +57,10 @@ class MnistSource(Source):
             if name != self._file.name and self._store.stat(name):
                 labels: list[int] = self._read_array(name, dimensions=1).tolist()
                 if len(labels) != count:
-                    raise BuildError(f"{self._file.name} has {count:,} images, and {stem} has {len(labels):,} labels")
+                    raise BuildError(
+                        f"{self._file.name} has {counted(count, 'image')}, "
+                        f"and {stem} has {counted(len(labels), 'label')}"
+                    )
                 return labels
         return [None] * count
 
