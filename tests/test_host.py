@@ -60,10 +60,11 @@ def awkward(tmp_path_factory):
         "metadata.csv": f"file_name,text\nhuge.jpg,{CAPTION}",
     }
     source = write(folder / "in", files)
-    command = [sys.executable, "-m", "shardwriter", "build", source, folder / "out", "--size", "64"]
+    out = folder / "command-line" / "out"
+    command = [sys.executable, "-m", "shardwriter", "build", source, out, "--size", "64"]
     result = subprocess.run([*command, "--max-rejects", "1", "--quiet"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    return source, folder / "out"
+    return source, out
 
 
 def test_the_command_line_takes_large_inputs_and_keeps_to_our_own_limits(awkward):
@@ -76,14 +77,15 @@ def test_the_command_line_takes_large_inputs_and_keeps_to_our_own_limits(awkward
 
 
 @pytest.mark.parametrize("manner", ["strict", "lax"])
-def test_a_program_keeps_its_settings_and_gets_the_command_lines_dataset(awkward, tmp_path, out, manner):
+def test_a_program_keeps_its_settings_and_gets_the_command_lines_dataset(awkward, manner):
     source, expected = awkward
-    command = [sys.executable, Path(__file__).with_name("host.py"), manner, source, tmp_path]
+    folder = source.with_name(manner)  # A dataset records the way to its source, so both must lie equally deep.
+    command = [sys.executable, Path(__file__).with_name("host.py"), manner, source, folder]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.splitlines()[-1]) == []
     assert "Warning" not in result.stderr
-    assert tree(out) == tree(expected)
+    assert tree(folder / "out") == tree(expected)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
