@@ -305,6 +305,12 @@ def test_auto_follows_most_of_the_source_with_one_member_name(built, out):
     assert {tuple(sorted(sample["raw"])) for sample in stored(out).values()} == {("cls", "json", "png", "txt")}
 
 
+def test_an_avif_with_a_damaged_header_is_a_reject_while_the_format_is_chosen(built, out):
+    damaged = encoded(picture(0), "AVIF").replace(b"av01", b"xxxx")
+    assert list(built({"a.avif": damaged, "b.jpg": picture(1)}, image_format="auto")) == ["b.jpg"]
+    assert rejects(out)["a.avif"]["reason"] == "truncated or damaged"
+
+
 def test_webp_is_stored(built):
     assert distance(built({"a.png": picture(0)}, image_format="webp")["a.png"], picture(0)) < 4
 

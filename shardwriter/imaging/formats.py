@@ -70,7 +70,9 @@ def is_lossless(source: bytes | Image.Image) -> bool | None:
     """None for what is not an image."""
     try:
         image = open_image(source) if isinstance(source, bytes) else source
-    except (Rejected, OSError, ValueError):
+    except MemoryError:
+        raise
+    except Exception:  # Pillow's decoders report a damaged header through many kinds of exception.
         return None
     if image.format == "WEBP":
         return isinstance(source, bytes) and b"VP8L" in source[:4096]  # the chunk that holds lossless pixels
