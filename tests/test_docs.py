@@ -6,7 +6,7 @@ What happens to a fenced block depends on the words after its backticks:
     python          runs in one namespace for the whole page
     output          must be what the block before it printed, apart from what depends on the real models
     LANGUAGE NAME   is written to the file NAME, for the examples that follow
-    anything else   is only shown
+    anything else   is only shown; `py` is for Python that would change the whole process
 """
 
 import re
