@@ -9,8 +9,9 @@ from shardwriter.imaging.geometry import Placement
 from shardwriter.loaders.dataset import Dataset
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.decode.transform import Choices, Transform
 from shardwriter.loaders.loader import Loader
-from shardwriter.loaders.plan.rng import Draws
+from shardwriter.loaders.rng import Draws
 from shardwriter.loaders.transforms.captions import Affix, DropCaption, RandomCaption, ShuffleTags
 from shardwriter.loaders.transforms.crop import CenterCrop, RandomCrop, Resize
 from shardwriter.loaders.transforms.features import Normalize, SampleLatent
@@ -19,7 +20,6 @@ from shardwriter.loaders.transforms.pixels import CannyHint, ToFloat
 from shardwriter.loaders.transforms.rename import Rename
 from shardwriter.loaders.transforms.super_resolution import SuperResolution
 from shardwriter.loaders.transforms.tokenize import Tokenize
-from shardwriter.loaders.transforms.transform import Choices, Transform
 
 __all__ = [
     "Affix",

@@ -20,7 +20,7 @@ from typing import Any, ParamSpec, Self
 from shardwriter import values
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.imaging.buckets import Size
-from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.loaders.decode.transform import Transform
 from shardwriter.storage import Location
 
 P = ParamSpec("P")

@@ -20,8 +20,8 @@ from shardwriter.loaders.decode import columns
 from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.buffers import Buffers
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
-from shardwriter.loaders.transforms.transform import Choices, Transform
+from shardwriter.loaders.decode.transform import Choices, Transform
+from shardwriter.loaders.rng import Draws
 
 _Json = dict[str, Any]  # a sample's parsed json member
 

@@ -20,7 +20,7 @@ from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.damage import DamagedSample
-from shardwriter.loaders.transforms.transform import Choices
+from shardwriter.loaders.decode.transform import Choices
 
 _AS_STORED = Geometry()
 _COPIED_BYTES = 4096  # Up to this size, copying an array costs less than making a view of it.

@@ -13,13 +13,13 @@ import numpy as np
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import member_columns
 from shardwriter.loaders.decode.assemble import Assembler
+from shardwriter.loaders.decode.transform import Choices
 from shardwriter.loaders.io.fetch import Members, ShardFile
 from shardwriter.loaders.io.index_cache import IndexCache
 from shardwriter.loaders.plan.arithmetic import running_totals
 from shardwriter.loaders.plan.epoch_plan import Chunk
 from shardwriter.loaders.plan.mix import Mix
-from shardwriter.loaders.plan.rng import Draws, derive_seed, splitmix64
-from shardwriter.loaders.transforms.transform import Choices
+from shardwriter.loaders.rng import Draws, derive_seed, splitmix64
 
 
 @dataclass(frozen=True)

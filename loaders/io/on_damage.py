@@ -14,7 +14,7 @@ from shardwriter.loaders.decode.assemble import Raw
 from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.io.reader import OpenChunk
 from shardwriter.loaders.plan.arithmetic import part_holding, running_totals
-from shardwriter.loaders.plan.rng import Draws
+from shardwriter.loaders.rng import Draws
 
 MOST_SUBSTITUTES = 32  # that are tried for one place in a batch
 

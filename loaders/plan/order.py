@@ -20,7 +20,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shardwriter.loaders.plan.arithmetic import ceil_div, joined_ranges, numbered_within, part_holding, running_totals
-from shardwriter.loaders.plan.rng import permutation
+from shardwriter.loaders.rng import permutation
 
 BLOCK_BYTES = 1 << 20  # large enough for a request to be worth making
 MOST_BLOCK_SAMPLES = 128

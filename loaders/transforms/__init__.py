@@ -1,4 +1,4 @@
-"""Transforms for `Loader(transforms=[...])`. `transform.py` says what one is, with an example.
+"""Transforms for `Loader(transforms=[...])`. `decode/transform.py` says what one is, with an example.
 
 A new built-in transform is a `Transform` in this folder and a line in loaders/__init__.py.
 """

@@ -11,9 +11,9 @@ import torch
 from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import ALWAYS_PRESENT, Schema
-from shardwriter.loaders.plan.rng import Draws
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 from shardwriter.loaders.transforms.tensors import OwnGenerator, from_torch, is_from, to_torch
-from shardwriter.loaders.transforms.transform import Transform
 
 
 def as_transform(given: object) -> Transform:

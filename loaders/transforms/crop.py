@@ -10,8 +10,8 @@ from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.resize import FILTERS
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
-from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 
 
 @dataclass(frozen=True)

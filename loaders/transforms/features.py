@@ -7,8 +7,8 @@ import numpy as np
 from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
-from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 
 _LEAST_LENGTH = 1e-12  # A vector of zeros stays as it is.
 

@@ -9,8 +9,8 @@ from shardwriter import values
 from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
-from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 
 # The float for each of the 256 levels. Looking them up is faster than converting and scaling.
 _FROM_0_TO_1 = np.arange(256, dtype=np.float32) / 255

@@ -3,8 +3,8 @@
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
-from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 
 
 class Rename(Transform):

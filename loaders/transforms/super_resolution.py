@@ -12,10 +12,10 @@ from shardwriter.errors import OptionError
 from shardwriter.imaging.geometry import Placement
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 from shardwriter.loaders.transforms import bsrgan
 from shardwriter.loaders.transforms.crop import random_corners
-from shardwriter.loaders.transforms.transform import Transform
 
 _OPENCV = {
     "cv_nearest": cv2.INTER_NEAREST,

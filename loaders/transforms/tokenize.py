@@ -8,8 +8,8 @@ from shardwriter import values
 from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
-from shardwriter.loaders.transforms.transform import Transform
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 from shardwriter.tokenizer_lock import tokenizer_lock
 
 _NO_LIMIT = 1_000_000  # transformers reports a huge length for a model that has no limit.

@@ -16,9 +16,9 @@ from torchvision.transforms import Compose, v2
 from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
+from shardwriter.loaders.decode.transform import Transform
+from shardwriter.loaders.rng import Draws
 from shardwriter.loaders.transforms.tensors import OwnGenerator, from_torch, is_from, to_torch
-from shardwriter.loaders.transforms.transform import Transform
 
 _V2 = "torchvision.transforms.v2"
 

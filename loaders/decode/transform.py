@@ -8,7 +8,7 @@ import numpy as np
 from shardwriter.errors import OptionError
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.schema import Schema
-from shardwriter.loaders.plan.rng import Draws
+from shardwriter.loaders.rng import Draws
 
 
 class Choices(NamedTuple):
