@@ -43,7 +43,7 @@ class Encoder(Protocol):
     """
 
     name: str
-    fields: Sequence[str]
+    fields: Sequence[str] | Any  # Without Any, mypy would refuse a plain list in a class that is no subclass.
     reads: str
     identity: dict[str, Any]
     chunk_size: int = 32
