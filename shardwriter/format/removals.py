@@ -1,0 +1,88 @@
+"""The file of removals: what is known of every sample that `remove` has ever taken from a dataset.
+
+A sample is removed if it has the key of a removed sample, or its image. The second rule catches a file that was
+renamed. It would also catch an exact duplicate that the user kept, so the keys of those are listed as *spared*.
+
+The file holds keys and checksums only, and so nothing of an image or a caption. Each `remove` writes a new file with
+all the earlier entries in it, and the manifest names the one that holds for its version.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from shardwriter.format.checksum import checksum, read_checked
+from shardwriter.format.index import Index
+from shardwriter.format.packing import pack, unpack
+from shardwriter.format.sample import IMAGE_MEMBERS
+from shardwriter.storage import Store
+
+_PREFIX, _SUFFIX = "removed-", ".index"
+
+
+def _no_texts() -> np.ndarray:
+    return np.empty(0, "S1")
+
+
+def _no_checksums() -> np.ndarray:
+    return np.empty(0, "<u8")
+
+
+@dataclass(frozen=True, eq=False)
+class Removals:
+    """Each array is sorted and has no repeats. The names of these attributes are those in the stored file."""
+
+    keys: np.ndarray = field(default_factory=_no_texts)
+    images: np.ndarray = field(default_factory=_no_checksums)  # of the image members, as an index has them
+    digests: np.ndarray = field(default_factory=_no_texts)  # of the source images, as a ledger has them
+    spared: np.ndarray = field(default_factory=_no_texts)  # the keys of kept samples that have one of these images
+    ids: np.ndarray = field(default_factory=_no_checksums)  # of their sources and URLs, for a list that comes again
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @classmethod
+    def union(cls, several: Iterable[Self]) -> Self:
+        every = [vars(cls()), *map(vars, several)]
+        arrays = {name: np.unique(np.concatenate([one[name] for one in every])) for name in every[0]}
+        arrays["spared"] = np.setdiff1d(arrays["spared"], arrays["keys"])
+        return cls(**arrays)
+
+    def removed_rows(self, index: Index) -> np.ndarray:
+        """For each row of a shard's index, in any version of the dataset, whether its sample is removed."""
+        keys = index.rows["key"]
+        return np.asarray(is_among(keys, self.keys) | (self.rows_with_image(index) & ~is_among(keys, self.spared)))
+
+    def rows_with_image(self, index: Index) -> np.ndarray:
+        """For each row, whether it has the image of a removed sample."""
+        member = image_member(index)
+        if member is None:
+            return np.zeros(len(index.rows), bool)
+        return is_among(index.checksums(member), self.images)
+
+    def to_file(self) -> tuple[str, bytes]:
+        """The name and the content. The name has the content's checksum in it."""
+        data = pack(vars(self))
+        return f"{_PREFIX}{checksum(data):016x}{_SUFFIX}", data
+
+    @classmethod
+    def read(cls, store: Store, name: str | None) -> Self:
+        """`name` is a manifest's `removed`, and `store` is that manifest's folder."""
+        if name is None:
+            return cls()
+        expected = int(name.removeprefix(_PREFIX).removesuffix(_SUFFIX), 16)
+        return cls(**unpack(read_checked(lambda: store.read(name), expected, store.describe(name))))
+
+
+def image_member(index: Index) -> str | None:
+    return next((member for member in IMAGE_MEMBERS if member in index.members), None)
+
+
+def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Like `np.isin`, which would sort the second array again at every call."""
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    nearest = ordered.searchsorted(values).clip(max=len(ordered) - 1)
+    return np.asarray(ordered[nearest] == values)
