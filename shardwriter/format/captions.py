@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterable, Iterator
 
 import webencodings
 
@@ -15,12 +16,30 @@ def decode_text(data: bytes, name: str, encoding: str) -> str:
     """A byte order mark decides the encoding, and `encoding` does where there is none."""
     try:
         text, _ = webencodings.decode(data, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
-        if "\0" not in text:  # UTF-16 without its mark passes for UTF-8, with NULs between the letters
-            return str(text)
-        problem = "holds NUL characters, as UTF-16 without a byte order mark does; remove them,"
     except UnicodeError:
-        problem = f"is not {encoding} text;"
-    raise Rejected(
+        raise _not_text(name, f"is not {encoding} text;") from None
+    return _without_nuls(text, name)
+
+
+def decode_chunks(chunks: Iterable[bytes], name: str, encoding: str) -> Iterator[str]:
+    """Like `decode_text`, for a file that is too large to hold."""
+    try:
+        texts, _ = webencodings.iter_decode(chunks, webencodings.Encoding(encoding, codecs.lookup(encoding)), "strict")
+        for text in texts:
+            yield _without_nuls(text, name)
+    except UnicodeError:
+        raise _not_text(name, f"is not {encoding} text;") from None
+
+
+def _without_nuls(text: str, name: str) -> str:
+    """UTF-16 without its mark passes for UTF-8, with NULs between the letters."""
+    if "\0" in text:
+        raise _not_text(name, "holds NUL characters, as UTF-16 without a byte order mark does; remove them,")
+    return text
+
+
+def _not_text(name: str, problem: str) -> Rejected:
+    return Rejected(
         "caption encoding",
         f"{name} {problem} save it as UTF-8, or name its encoding with --caption-encoding",
     )

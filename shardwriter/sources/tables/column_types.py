@@ -3,12 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from shardwriter.errors import OptionError
 
 _MISSING = re.compile(r"|-|n/?a|nan|null|none|[-+]?inf(inity)?|#(n/a|[a-z/0]+[!?])", re.IGNORECASE)
 _BOOLEANS = {"true": True, "false": False}
+_TO_SHAPE = bytes.maketrans(b"23456789", b"11111111")
 
 Notation = tuple[re.Pattern[str], dict[int, str]]  # what a number looks like, and how to make it Python's
 
@@ -28,60 +30,87 @@ def _notation(point: str, thousands: str = "", digits: int = 18) -> Notation:
 _NOTATIONS = {"csv": [_notation(".", ", '"), _notation(",", ". '")], "json": [_notation(".", digits=15)], "parquet": []}
 
 
-class ColumnTypes:
-    """A column is numbers or booleans if all of its text is, and text otherwise. One pass serves all columns."""
+class ColumnType:
+    """Whether a column is numbers or booleans, which it is if all of its text is. It sees the cells one by one.
 
-    def __init__(self, rows: Iterable[Mapping[str, Any]], kind: str) -> None:
+    Whether a cell fits a notation does not depend on which digits from 1 to 9 it has. So one cell of each *shape* is
+    enough to keep, and a column of any length takes little memory.
+    """
+
+    def __init__(self, kind: str) -> None:
+        """`kind` is that of the table: "csv", "json" or "parquet"."""
         self._kind, self._notations = kind, _NOTATIONS[kind]
-        # For each column, its distinct cells with their plain spellings, or None once it is known to be text.
-        self._spellings: dict[str, dict[str, str] | None] = {}
-        for row in rows:
-            for column, cell in row.items():
-                if column not in self._spellings:
-                    self._spellings[column] = {} if self._notations else None
-                seen = self._spellings[column]
-                if seen is not None and isinstance(cell, str) and cell not in seen:
-                    self._add(column, cell, seen)
+        self._cells: dict[bytes, str] = {}  # by shape
+        self.text: str | None = None  # a cell that makes it a column of text
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._spellings)
+    def add(self, cell: Any) -> None:
+        if self.text is not None or not self._notations or not isinstance(cell, str):
+            return
+        shape = cell.encode(errors="surrogatepass").translate(_TO_SHAPE)
+        if shape in self._cells or _MISSING.fullmatch(cell.strip()):
+            return
+        self._cells[shape] = cell
+        plain = _plain(cell)
+        if plain.lower() not in _BOOLEANS and not any(pattern.fullmatch(plain) for pattern, _ in self._notations):
+            self.text = cell
+
+    def examples(self) -> Collection[str]:
+        """One cell of each shape that has been seen."""
+        return self._cells.values()
 
     def converter(self, column: str, table: str) -> Callable[[Any], Any]:
         """A function from a cell of this column to its value, which is None for a missing one."""
-        values = self._values(column, table)
-        if values:
-            return lambda cell: values.get(cell) if isinstance(cell, str) else cell
-        if self._kind == "csv":
-            return lambda cell: cell or None
-        return lambda cell: cell
+        parse = self._parser(column, table)
+        if parse is None:
+            return self.as_text
 
-    def _add(self, column: str, cell: str, seen: dict[str, str]) -> None:
-        if _MISSING.fullmatch(cell.strip()):
-            return
-        plain = unicodedata.normalize("NFKC", cell).replace("−", "-").strip()
-        seen[cell] = plain
-        if plain.lower() not in _BOOLEANS and not any(pattern.fullmatch(plain) for pattern, _ in self._notations):
-            self._spellings[column] = None
+        def convert(cell: Any) -> Any:
+            if not isinstance(cell, str):
+                return cell
+            return None if _MISSING.fullmatch(cell.strip()) else parse(_plain(cell))
 
-    def _values(self, column: str, table: str) -> Mapping[str, Any]:
-        """What each cell stands for. Empty for a column of text."""
-        spellings = self._spellings[column] or {}
+        return convert
+
+    def as_text(self, cell: Any) -> Any:
+        """The converter for a column of text."""
+        return (cell or None) if self._kind == "csv" else cell
+
+    def _parser(self, column: str, table: str) -> Callable[[str], Any] | None:
+        """What turns a cell's plain spelling into its value. None for a column of text."""
+        if self.text is not None or not self._cells:
+            return None
+        spellings = {cell: _plain(cell) for cell in self._cells.values()}
         if all(plain.lower() in _BOOLEANS for plain in spellings.values()):
-            return {cell: _BOOLEANS[plain.lower()] for cell, plain in spellings.items()}
-        readings = []
+            return lambda plain: _BOOLEANS[plain.lower()]
+        parsers = []
         for pattern, marks in self._notations:
             if all(map(pattern.fullmatch, spellings.values())):
-                readings.append({cell: _number(plain.translate(marks)) for cell, plain in spellings.items()})
+                parsers.append(partial(_number, marks))
                 if not _may_group_by_points(spellings.values()):
                     break
-        if len(readings) > 1 and readings[0] != readings[1]:
-            example = min(cell for cell in spellings if readings[0][cell] != readings[1][cell])
-            raise OptionError(
-                f"{example!r} in the column {column} of {table} has a decimal comma or a thousands separator: "
-                "write numbers with a decimal point and no separators"
-            )
-        return readings[0] if readings else {}
+        if len(parsers) > 1:
+            in_doubt = [cell for cell, plain in spellings.items() if parsers[0](plain) != parsers[1](plain)]
+            if in_doubt:
+                raise OptionError(
+                    f"{min(in_doubt)!r} in the column {column} of {table} has a decimal comma or a thousands "
+                    "separator: write numbers with a decimal point and no separators"
+                )
+        return parsers[0] if parsers else None
+
+
+def column_types(rows: Iterable[Mapping[str, Any]], kind: str) -> dict[str, ColumnType]:
+    """One pass serves all columns."""
+    types: dict[str, ColumnType] = {}
+    for row in rows:
+        for column, cell in row.items():
+            if column not in types:
+                types[column] = ColumnType(kind)
+            types[column].add(cell)
+    return types
+
+
+def _plain(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).replace("−", "-").strip()
 
 
 def _may_group_by_points(numbers: Collection[str]) -> bool:
@@ -93,5 +122,6 @@ def _may_group_by_points(numbers: Collection[str]) -> bool:
     return any("," in number for number in numbers) or (padded and not all("." in number for number in numbers))
 
 
-def _number(text: str) -> int | float:
+def _number(marks: Mapping[int, str], plain: str) -> int | float:
+    text = plain.translate(marks)
     return int(text) if text.lstrip("+-").isdigit() else float(text)

@@ -7,7 +7,8 @@ are split by every delimiter, and the layout is the one in which a column of ima
 import csv
 import importlib.util
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from types import ModuleType
 from typing import NamedTuple
@@ -22,9 +23,10 @@ _RARE_IN_TEXT = "\t|"  # so files with these often do without quoting
 _FIRST_ROWS = 20  # the header is looked for in these
 
 FirstRows = Mapping[str, list[list[str]]]  # as each delimiter splits them
+Lines = Callable[[], Iterable[str]]  # Each call goes through the text from its start. Its lines end with "\n".
 
 
-class _Layout(NamedTuple):
+class Layout(NamedTuple):
     delimiter: str
     header: list[str]
     first_row: int  # the first below the header
@@ -51,20 +53,34 @@ _own_csv = _csv_with_own_limit()
 
 def read_delimited(text: str, table: Table) -> Iterator[Entry]:
     text = re.sub(r"\r\n?", "\n", text)
-    name = table.name
-    delimiter, header, first_row = _find_layout(text, table)
-    quoting = _uses_quotes(text, delimiter, name)
-    for column in header:
-        if column and header.count(column) > 1:
-            raise OptionError(f"{name} has two columns named {column!r}: rename one")
-    nameless = [at for at in range(1, len(header)) if not header[at]]  # the first may be pandas' row numbers
-    width = max(at + 1 for at, column in enumerate(header) if column)
-    short_lines: list[int] = []
+    layout = _find_layout(text, table)
+    # Parsing the rows again costs little, and keeping them costs five times the text.
+    rows = DelimitedRows(partial(_lines_in, text), layout, table.name)
+    yield from entries_of(rows, table, "csv", layout.header)
+    if rows.short_rows:
+        name = table.name.rpartition("/")[2]
+        note = f"table rows that lack their last cells, such as line {rows.first_short_line} of {name}"
+        table.notes[note] += rows.short_rows
 
-    def rows() -> Iterator[dict[str, str]]:
-        """Parsing them again costs little, and keeping them costs five times the text."""
-        short_lines.clear()
-        for number, (line, cells) in enumerate(_parse(text, delimiter, name, quoting=quoting)):
+
+class DelimitedRows:
+    """Each call goes through the rows below the header, from the start."""
+
+    def __init__(self, lines: Lines, layout: Layout, name: str) -> None:
+        self._lines, self._layout, self._name = lines, layout, name
+        self._quoting = _uses_quotes(lines, layout.delimiter, name)
+        for column in layout.header:
+            if column and layout.header.count(column) > 1:
+                raise OptionError(f"{name} has two columns named {column!r}: rename one")
+        self.short_rows = 0  # how many rows of the last pass lacked their last cells
+        self.first_short_line = 0
+
+    def __call__(self) -> Iterator[dict[str, str]]:
+        (delimiter, header, first_row), name = self._layout, self._name
+        nameless = [at for at in range(1, len(header)) if not header[at]]  # the first may be pandas' row numbers
+        width = max(at + 1 for at, column in enumerate(header) if column)
+        self.short_rows = 0
+        for number, (line, cells) in enumerate(_parse(self._lines(), delimiter, name, quoting=self._quoting)):
             # Above the header are titles, or rows that sorting has put there.
             is_title = number < first_row and not _is_about_an_image(cells, header)
             if is_title or not any(cells) or cells == header:
@@ -75,50 +91,58 @@ def read_delimited(text: str, table: Table) -> Iterator[Entry]:
                     f"put quotes around text that holds a {delimiter!r}"
                 )
             if len(cells) < width:
-                short_lines.append(line)
+                self.short_rows += 1
+                self.first_short_line = self.first_short_line or line
             cells += [""] * (len(header) - len(cells))
             for at in nameless:
                 if cells[at]:
                     raise OptionError(f"column {at + 1} of {name} has values and no name: give it one")
-            yield {column: cell for column, cell in zip(header, cells) if column}
+            row = dict(zip(header, cells))
+            row.pop("", None)
+            yield row
 
-    yield from entries_of(rows, table, "csv", header)
-    if short_lines:
-        note = f"table rows that lack their last cells, such as line {short_lines[0]} of {name.rpartition('/')[2]}"
-        table.notes[note] += len(short_lines)
+
+def _lines_in(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r".*\n|.+", text))
 
 
 def _is_about_an_image(cells: list[str], header: list[str]) -> bool:
     return len(cells) == len(header) and any(map(names_an_image, cells))
 
 
-def _uses_quotes(text: str, delimiter: str, name: str) -> bool:
+def _uses_quotes(lines: Lines, delimiter: str, name: str) -> bool:
     """False for a file of tabs or bars whose quotes make sense only as part of the text."""
+    if delimiter not in _RARE_IN_TEXT:
+        return True
     try:
-        for _ in _parse(text, delimiter, name):
+        for _ in _parse(lines(), delimiter, name):
             pass
     except _StrayQuoteError:
-        if delimiter not in _RARE_IN_TEXT:
-            raise
         return False
     return True
 
 
-def _find_layout(text: str, table: Table) -> _Layout:
+def first_rows_of(start: str, name: str) -> FirstRows:
+    """`start` is the beginning of the table's text."""
+    first_rows = {}
+    for delimiter in _DELIMITERS:
+        rows = _parse(_lines_in(start), delimiter, name, strict=False)
+        first_rows[delimiter] = [cells for _, cells in islice(rows, _FIRST_ROWS)]
+    return first_rows
+
+
+def _find_layout(text: str, table: Table) -> Layout:
     start = text[: 1 << 16]
-    first_rows = {
-        delimiter: [cells for _, cells in islice(_parse(start, delimiter, table.name, strict=False), _FIRST_ROWS)]
-        for delimiter in _DELIMITERS
-    }
+    first_rows = first_rows_of(start, table.name)
     given = table.options.file_column
     if given and given.isdecimal():
         layout = _by_number(first_rows, int(given) - 1, table)
     elif given:  # a name, or a path with names in it
-        layout = _by_header(first_rows, [columns.plain(given)])
+        layout = layout_by_header(first_rows, [columns.plain(given)])
         if not layout and "(" in given:
-            layout = _by_header(first_rows, [columns.plain(word) for word in re.findall(r"\w+", given)])
+            layout = layout_by_header(first_rows, [columns.plain(word) for word in re.findall(r"\w+", given)])
     else:
-        layout = _by_header(first_rows, list(columns.FILE)) or _by_image_names(first_rows, table)
+        layout = layout_by_header(first_rows, list(columns.FILE)) or _by_image_names(first_rows, table)
     if layout:
         return layout
 
@@ -134,18 +158,18 @@ def _find_layout(text: str, table: Table) -> _Layout:
     )
 
 
-def _by_header(first_rows: FirstRows, wanted: list[str]) -> _Layout | None:
+def layout_by_header(first_rows: FirstRows, wanted: list[str]) -> Layout | None:
     """The header is the first row that has one of these names."""
     for row in range(_FIRST_ROWS):
         for delimiter, top in first_rows.items():
             cells = top[row] if row < len(top) else []
             is_header = _filled(cells) > 1 and not any(map(names_an_image, cells))
             if is_header and any(columns.plain(cell) in wanted for cell in cells):
-                return _Layout(delimiter, cells, row + 1)
+                return Layout(delimiter, cells, row + 1)
     return None
 
 
-def _by_image_names(first_rows: FirstRows, table: Table) -> _Layout | None:
+def _by_image_names(first_rows: FirstRows, table: Table) -> Layout | None:
     """A table has no header if its first row names an image."""
     found = []
     for delimiter, top in first_rows.items():
@@ -162,7 +186,7 @@ def _by_image_names(first_rows: FirstRows, table: Table) -> _Layout | None:
     return _without_header(delimiter, first_rows[delimiter], row, at, table)
 
 
-def _by_number(first_rows: FirstRows, at: int, table: Table) -> _Layout | None:
+def _by_number(first_rows: FirstRows, at: int, table: Table) -> Layout | None:
     """The user has said that the column `at` names the images. There may be a header or not."""
     found = []
     for delimiter in reversed(_DELIMITERS):  # on a tie, commas are the likeliest to be part of the text
@@ -180,15 +204,15 @@ def _by_number(first_rows: FirstRows, at: int, table: Table) -> _Layout | None:
     is_pandas_header = cells[-2:] == [str(len(cells) - 2), str(len(cells) - 1)] and cells[0] == "0"
     is_usual_header = any(columns.plain(cell) in columns.FILE for cell in cells)
     if not any(map(names_an_image, cells)) and (naming_rows or is_pandas_header or is_usual_header):
-        return _Layout(delimiter, cells, row + 1)
+        return Layout(delimiter, cells, row + 1)
     return _without_header(delimiter, first_rows[delimiter], row, at, table)
 
 
-def _without_header(delimiter: str, top: list[list[str]], row: int, file_at: int, table: Table) -> _Layout:
+def _without_header(delimiter: str, top: list[list[str]], row: int, file_at: int, table: Table) -> Layout:
     width = len(top[row])
     while width > max(2, file_at + 1) and not any(any(cells[width - 1 : width]) for cells in top):
         width -= 1  # each line ends with a delimiter
-    return _Layout(delimiter, numbered_header(width, file_at, table), row)
+    return Layout(delimiter, numbered_header(width, file_at, table), row)
 
 
 def _first_full_row(top: list[list[str]]) -> int | None:
@@ -201,11 +225,11 @@ def _filled(cells: list[str]) -> int:
 
 
 def _parse(
-    text: str, delimiter: str, name: str, strict: bool = True, quoting: bool = True
+    lines: Iterable[str], delimiter: str, name: str, strict: bool = True, quoting: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells."""
     reader = _own_csv.reader(
-        (line[0] for line in re.finditer(r".*\n|.+", text)),
+        lines,
         delimiter=delimiter,
         skipinitialspace=True,
         strict=strict,

@@ -10,7 +10,7 @@ from shardwriter.errors import OptionError, Rejected
 from shardwriter.format import cells, columns
 from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.format.sample import COMPANIONS
-from shardwriter.sources.tables.column_types import ColumnTypes
+from shardwriter.sources.tables.column_types import column_types
 from shardwriter.sources.tables.labels import class_in
 from shardwriter.sources.tables.table import MAX_CELL, Entry, NoFileColumnError, Rows, Table, names_an_image
 
@@ -20,16 +20,17 @@ _OFFERED = 6  # columns, in a message
 
 def entries_of(rows: Rows, table: Table, kind: str, header: Sequence[str] = ()) -> Iterator[Entry]:
     """`kind` is "csv", "json" or "parquet". Column numbers count in the `header`, which may have gaps."""
-    types = ColumnTypes(rows(), kind)
-    if not types.names:
+    types = column_types(rows(), kind)
+    names = list(types)
+    if not names:
         raise OptionError(f"{table.name} has no rows")
-    file, caption, label = _roles(rows, types.names, header or types.names, table)
+    file, caption, label = _roles(rows, names, header or names, table)
     # In kohya's tables, which name their images under image_path, the text is the caption and the tags together.
     tags = None
-    if "tags" in types.names and (file == "image_path" or not caption) and not table.options.caption_column:
+    if "tags" in names and (file == "image_path" or not caption) and not table.options.caption_column:
         tags = "tags"
-    convert = {name: types.converter(name, table.name) for name in types.names if name not in (file, caption, tags)}
-    file_in, caption_in, label_in = (_getter(column, types.names) for column in (file, caption, label))
+    convert = {name: types[name].converter(name, table.name) for name in names if name not in (file, caption, tags)}
+    file_in, caption_in, label_in = (_getter(column, names) for column in (file, caption, label))
     as_typed = convert.get(label or "", lambda cell: cell)
 
     def class_of(row: Mapping[str, Any]) -> int | str | None:

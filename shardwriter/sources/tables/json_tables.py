@@ -16,12 +16,12 @@ _NOT_BLANK = re.compile(r"\S")
 
 
 def read_json(text: str, table: Table) -> Iterator[Entry]:
-    first_two = list(islice(_values(text, table.name), 2))
+    first_two = list(islice(json_values_in(text, table.name), 2))
     is_json_lines = len(first_two) > 1
 
     def values() -> Iterable[Any]:
         """JSON Lines are parsed again for each pass, so that they need not all be in memory."""
-        return _values(text, table.name) if is_json_lines else first_two
+        return json_values_in(text, table.name) if is_json_lines else first_two
 
     try:
         if table.option and table.options.rows:
@@ -70,7 +70,7 @@ def is_stylegans(data: bytes) -> bool:
     return bool(re.search(rb'"labels"\s*:\s*(null|\[\s*\[\s*")', data))
 
 
-def _values(text: str, name: str) -> Iterator[Any]:
+def json_values_in(text: str, name: str) -> Iterator[Any]:
     """One value for JSON, and one for each line of JSON Lines."""
     at = 0
     try:

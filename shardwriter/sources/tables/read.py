@@ -20,7 +20,7 @@ from shardwriter.sources.tables.labels import read_label_lines
 from shardwriter.sources.tables.table import MAX_CELL, Entry, Rows, Table
 from shardwriter.storage import Store
 
-_PARQUET = b"PAR1"
+PARQUET_START = b"PAR1"
 # In bytes, JSON starts with a bracket, after any byte order mark, blanks, or the NULs of UTF-16.
 _JSON = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{[]")
 _JSON_BEHIND_A_COMMENT = re.compile(r"\s*(```|//|#).*\s+(\{\s*\"|\[\s*[{[])")
@@ -39,7 +39,7 @@ def read_bytes(store: Store, name: str = "") -> bytes:
         start = stored.read(4096)
         data.write(start)
         # One line may be a whole JSON document.
-        lines_may_be_long = start.startswith(_PARQUET) or (_JSON.match(start) and file.size <= MAX_FILE_BYTES)
+        lines_may_be_long = start.startswith(PARQUET_START) or (_JSON.match(start) and file.size <= MAX_FILE_BYTES)
         while chunk := stored.read(_LONGEST_LINE):
             if len(chunk) == _LONGEST_LINE and not lines_may_be_long and b"\n" not in chunk and b"\r" not in chunk:
                 if _JSON.match(start):
@@ -82,26 +82,34 @@ def read_labels(data: bytes, name: str, options: SourceOptions, notes: Counter[s
 
 def _read(data: bytes, table: Table) -> Iterator[Entry]:
     """The content decides the kind: Parquet, JSON, JSON Lines, or delimited text."""
-    if data.startswith(_PARQUET):
+    if data.startswith(PARQUET_START):
         rows: Rows = partial(_parquet_rows, data, table.name)
         if table.option and table.options.rows:
             rows = rows_at_path(rows, table)
         return entries_of(rows, table, "parquet")
-    if data.startswith((_ZIP, _OLD_EXCEL)):
-        raise OptionError(f"{table.name} is a zip or a spreadsheet's own file: unpack it, or save it as CSV UTF-8")
-    if data.startswith(_GZIP):
-        raise OptionError(f"{table.name} is compressed: unpack it with gunzip")
+    refuse_packed(data, table.name)
     text = text_of(data, table.name, table.options)
-    if not text or text.isspace():
-        raise OptionError(f"{table.name} has no rows")
-    if _JSON_BEHIND_A_COMMENT.match(text):
-        raise OptionError(f"{table.name} is not valid JSON, which has no comments or fences: remove those lines")
+    refuse_blank_or_commented(text, table.name)
     if re.match(r"\s*[{[]", text):
         return read_json(text, table)
     if table.option == "captions" and table.options.rows and len(table.options.captions or ()) == 1:
         raise OptionError(f"--rows goes with JSON and Parquet, and {table.name} is neither: leave it out")
     entries = read_label_lines(lines_of(text), table) if table.option == "labels" else None
     return iter(entries) if entries else read_delimited(text, table)
+
+
+def refuse_packed(start: bytes, name: str) -> None:
+    if start.startswith((_ZIP, _OLD_EXCEL)):
+        raise OptionError(f"{name} is a zip or a spreadsheet's own file: unpack it, or save it as CSV UTF-8")
+    if start.startswith(_GZIP):
+        raise OptionError(f"{name} is compressed: unpack it with gunzip")
+
+
+def refuse_blank_or_commented(start: str, name: str) -> None:
+    if not start or start.isspace():
+        raise OptionError(f"{name} has no rows")
+    if _JSON_BEHIND_A_COMMENT.match(start):
+        raise OptionError(f"{name} is not valid JSON, which has no comments or fences: remove those lines")
 
 
 def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
