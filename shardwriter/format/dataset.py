@@ -1,13 +1,17 @@
 """A finished dataset, opened for reading."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from shardwriter.errors import DatasetError, NotFoundError, ShardwriterError
+from shardwriter.format.columns import Column, Part, columns_of, read_part_table, without_column
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest, find_manifest
+from shardwriter.format.parts import files_of_part, read_part_index, read_values_part
 from shardwriter.format.table import ShardTable
+from shardwriter.format.values import ShardValues
 from shardwriter.storage import Location, Store, open_store
 
 
@@ -37,6 +41,83 @@ class StoredDataset:
 
     def index(self, shard: int) -> Index:
         return Index.read(self.indexes, self.table.name(shard), self.table.index_checksum(shard))
+
+    def shard_values(self, shard: int, index: Index | None = None) -> ShardValues:
+        """It reads only what it is asked for. A caller that has the shard's index saves it that read."""
+        return ShardValues(self, shard, index)
+
+    def values(self, shard: int, names: Iterable[str]) -> dict[str, list[Any]]:
+        """For each of these names, a list with a value or None for each of the shard's rows."""
+        values = self.shard_values(shard)
+        return {name: values[name] for name in names}
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        return columns_of(self.manifest)
+
+    @cached_property
+    def added_fields(self) -> dict[str, Column]:
+        """The column that holds each added value. Replaced captions are one."""
+        of_values = [column for column in self.columns.values() if column.kind == "values"]
+        return {field: column for column in of_values for field in column.fields}
+
+    @cached_property
+    def added_members(self) -> dict[str, Column]:
+        """The column that holds each added member."""
+        return {member: column for column in self.columns.values() for member in column.members}
+
+    def without_columns(self) -> "StoredDataset":
+        """Only what the shards themselves hold."""
+        manifest = self.manifest
+        for name in self.columns:
+            manifest = without_column(manifest, name)
+        return replace(self, manifest=manifest)
+
+    @cached_property
+    def _parts(self) -> dict[str, dict[int, Part]]:
+        """The part tables that have been read, by the column's name."""
+        return {}
+
+    def parts(self, column: str) -> Mapping[int, Part]:
+        """A column's parts for this version's shards, by the checksum of each shard's index."""
+        if column not in self._parts:
+            live = set(self.table.shards["index_checksum"].tolist())
+            listed = read_part_table(self.indexes, self.columns[column])
+            self._parts[column] = {shard: part for shard, part in listed.items() if shard in live}
+        return self._parts[column]
+
+    def part(self, column: str, shard: int) -> Part | None:
+        return self.parts(column).get(self.table.index_checksum(shard))
+
+    def column_files(self) -> list[str]:
+        """Every file that the columns need, in `indexes`."""
+        files = []
+        for name, column in self.columns.items():
+            files.append(column.part_table)
+            for part in self.parts(name).values():
+                files += files_of_part(part)
+        return list(dict.fromkeys(files))
+
+    def part_indexes(self, shard: int, members: Iterable[str]) -> dict[str, Index]:
+        """Where a column holds these members for this shard. A member without an entry lies in the shard, or nowhere.
+
+        So does that of a row whose size is 0.
+        """
+        wanted = [member for member in members if member in self.added_members]
+        found: dict[str, Index] = {}
+        for name in dict.fromkeys(self.added_members[member].name for member in wanted):
+            if part := self.part(name, shard):
+                found |= dict.fromkeys(self.columns[name].members, read_part_index(self.indexes, part))
+        return {member: found[member] for member in wanted if member in found}
+
+    def added_values(self, shard: int, fields: Iterable[str]) -> dict[str, list[Any]]:
+        """What columns hold of these fields, with None for an absent row. A field without a part has no entry."""
+        wanted = [field for field in fields if field in self.added_fields]
+        found: dict[str, list[Any]] = {}
+        for name in dict.fromkeys(self.added_fields[field].name for field in wanted):
+            if part := self.part(name, shard):
+                found |= read_values_part(self.indexes, self.columns[name], part).values
+        return {field: found[field] for field in wanted if field in found}
 
     def explain(self, error: NotFoundError) -> ShardwriterError:
         """A file that has gone may have been replaced by an update."""

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from shardwriter.format.columns import CAPTIONS, Column, columns_of
+from shardwriter.format.columns import array_member as array_member
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import IMAGE_MEMBERS, JSON_CAPTIONS
 
@@ -35,7 +37,7 @@ class Origin(Enum):
     INDEX = auto()  # the sample's row in the index, so no member is read
     CAPTIONS = auto()  # the members that hold the captions
     JSON_MEMBER = auto()  # a part of the json member that every sample has
-    METADATA = auto()  # one key of the user's metadata in the json member
+    METADATA = auto()  # one key of the user's metadata in the json member, or a value that a column adds to it
     LOADER = auto()  # the loader puts it in every batch
     TRANSFORM = auto()
 
@@ -49,6 +51,7 @@ class Field:
         kind: What one sample's value is.
         origin: Where the values come from.
         member: The suffix of the member that stores it, such as "latent.npy".
+        column: The name of the column that holds it, or that overrides what the shards hold in some rows.
         encoder: The name of the encoder that made it, under which the manifest has that encoder's identity.
         on_request: It is delivered only if `fields=` names it.
         how_to_get: What a user must do to have it, for the error that says it is missing.
@@ -69,6 +72,7 @@ class Field:
     kind: Kind
     origin: Origin = Origin.MEMBER
     member: str | None = None
+    column: str | None = None
     encoder: str | None = None
     on_request: bool = False
     how_to_get: str = ""
@@ -153,6 +157,7 @@ RESERVED_NAMES = ("image", *(field.name for field in _TABLE if field.origin not 
 # These members hold the captions, the label and the metadata. They are not fields under their own names.
 _DESCRIBING_MEMBERS = ("txt", "cls", "json", JSON_CAPTIONS)
 _KIND_OF_EXTENSION = {"npy": Kind.ARRAY, "txt": Kind.TEXT, "text": Kind.TEXT, "caption": Kind.TEXT, "json": Kind.JSON}
+_KIND_OF_TYPE = {"number": Kind.NUMBER, "integer": Kind.NUMBER, "boolean": Kind.NUMBER, "string": Kind.TEXT}
 _MIRROR_SUFFIX = "_flip"
 
 
@@ -161,11 +166,6 @@ def field_of(member: str) -> str:
     if member in IMAGE_MEMBERS:
         return "image"
     return member.rpartition(".")[0] or member
-
-
-def array_member(name: str) -> str:
-    """The member that stores the array field of this name."""
-    return f"{name}.npy"
 
 
 def fields_of(members: Sequence[str], labelled: bool, named: bool, metadata: Iterable[str] | None) -> list[str]:
@@ -189,6 +189,10 @@ def stored_fields(manifest: Manifest) -> dict[str, Field]:
     """Every field of a dataset by its name, in the manifest's order."""
     members = {field_of(member): member for member in manifest.members if member not in _DESCRIBING_MEMBERS}
     fields = {name: _stored_field(name, members.get(name), manifest) for name in manifest.fields}
+    for column in columns_of(manifest).values():
+        fields |= _column_fields(column, manifest)
+        if column.kind == "values" and column.name != CAPTIONS:
+            fields.setdefault("metadata", KNOWN_FIELDS["metadata"])  # It has the added values, if nothing else.
     return {name: _with_stored_partners(field, fields) for name, field in fields.items()}
 
 
@@ -200,6 +204,20 @@ def _stored_field(name: str, member: str | None, manifest: Manifest) -> Field:
         kind = Kind.TEXT if manifest.metadata.get(name) == "string" else Kind.NUMBER
         return Field(name, kind, Origin.METADATA, on_request=True)
     return _with_encoder(_member_field(name, member), manifest)
+
+
+def _column_fields(column: Column, manifest: Manifest) -> dict[str, Field]:
+    """The fields that a column adds or overrides."""
+    if column.name == CAPTIONS:
+        return {name: replace(KNOWN_FIELDS[name], column=column.name) for name in ("caption", "captions")}
+    fields = {}
+    for name, stored_type in column.fields.items():
+        if column.kind == "arrays":
+            field = _with_encoder(_member_field(name, array_member(name)), manifest)
+        else:
+            field = Field(name, _KIND_OF_TYPE.get(stored_type, Kind.JSON), Origin.METADATA, on_request=True)
+        fields[name] = replace(field, column=column.name)
+    return fields
 
 
 def _member_field(name: str, member: str) -> Field:

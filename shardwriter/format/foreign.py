@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from isal import igzip
 
 from shardwriter.errors import Rejected
-from shardwriter.format import cells, columns
+from shardwriter.format import cells, headers
 from shardwriter.format.captions import decode_text, split_captions
 from shardwriter.format.json_values import key_of, lookup, parse_json
 from shardwriter.format.manifest import Manifest
@@ -29,8 +29,8 @@ LABEL_MEMBERS = ("cls", "cls2", "class")
 DESCRIBING_MEMBERS = (*CAPTION_MEMBERS, JSON_CAPTIONS, "json")  # all that the captions and the metadata come from
 
 # Downloaders write the site's name under "category", and a post's text under "description".
-_CAPTION_KEYS = tuple(name for name in columns.CAPTION if name != "description")
-_LABEL_KEYS = tuple(name for name in columns.LABEL if name != "category")
+_CAPTION_KEYS = tuple(name for name in headers.CAPTION if name != "description")
+_LABEL_KEYS = tuple(name for name in headers.LABEL if name != "category")
 _IMG2DATASET_KEYS = ("key", "status", "error_message", "width", "height", "original_width", "original_height")
 
 
@@ -206,7 +206,7 @@ def _member_captions(members: Mapping[str, bytes], reading: Reading) -> list[str
 def _usual_captions(record: Mapping[str, Any]) -> tuple[list[str], str | None]:
     """The captions under a usual name, and that name. Whatever else has such a name stays metadata."""
     names = [key for key in _keys_among(tuple(record), _CAPTION_KEYS) if _is_text(record[key])]
-    key = names[0] if len(names) == 1 else columns.pick(names, columns.CAPTION, None, "--caption-column", "the JSON")
+    key = names[0] if len(names) == 1 else headers.pick(names, headers.CAPTION, None, "--caption-column", "the JSON")
     return ([], None) if key is None else (cells.captions(record[key]), key)
 
 
@@ -241,8 +241,8 @@ def _label(value: Any) -> int | str | None:
 @lru_cache(maxsize=256)
 def _keys_among(keys: tuple[str, ...], usual: tuple[str, ...]) -> list[str]:
     """Best first. Most samples have the same keys, so this is worked out once."""
-    found = [key for key in keys if columns.plain(key) in usual]
-    return sorted(found, key=lambda key: usual.index(columns.plain(key)))
+    found = [key for key in keys if headers.plain(key) in usual]
+    return sorted(found, key=lambda key: usual.index(headers.plain(key)))
 
 
 def _is_ours(record: Mapping[str, Any]) -> bool:

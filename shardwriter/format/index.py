@@ -16,10 +16,13 @@ from shardwriter.format.checksum import checksum, read_checked
 from shardwriter.format.names import index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import Facts, Sample
+from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
-from shardwriter.storage.coalesce import Cover
+from shardwriter.storage.coalesce import Cover, coalesce
 
 MOST_GAP_BYTES = 16 << 10  # A sample's members are read in one go if no more than this lies between them in all.
+_REMOTE_GAP_BYTES = 128 << 10  # Reading through this much of a remote file costs about as much as one more request.
+_REMOTE_READERS = 16
 
 
 class MemberColumns(NamedTuple):
@@ -91,6 +94,35 @@ class Index:
     def only(self, position: int) -> "Index":
         """An index of one row, which is cheap to keep or to send to another process."""
         return Index(self.shard, self.members, self.rows[position : position + 1].copy())
+
+    def read_members(self, store: Store, member: str) -> list[bytes]:
+        """This member of every sample, checked. It is empty for a sample that lacks it."""
+        contents = [b""] * len(self.rows)
+        positions = np.flatnonzero(self.sizes(member)) if member in self.members else np.empty(0, int)
+        if not len(positions):
+            return contents
+        offsets, sizes = self.offsets(member)[positions], self.sizes(member)[positions]
+        widest_gap = _REMOTE_GAP_BYTES if store.remote else MOST_GAP_BYTES
+        ranges = coalesce(np.zeros(len(positions), int), offsets, sizes, widest_gap, most_waste=np.inf)
+        positions_in: list[list[int]] = [[] for _ in ranges.offsets]
+        for position, number in zip(positions.tolist(), ranges.of_part.tolist()):
+            positions_in[number].append(position)
+        places = self.rows[list(member_columns(member))].tolist()
+
+        def read_range(number: int) -> None:
+            start = int(ranges.offsets[number])
+            together = store.read_range(self.shard, start, int(ranges.sizes[number]))
+            for position in positions_in[number]:
+                offset, size, expected = places[position]
+                data = together[offset - start : offset - start + size]
+                if checksum(data) != expected:
+                    key = self.rows["key"][position].decode()
+                    data = read_member(store, self.shard, key, member, offset, size, expected)
+                contents[position] = data
+
+        numbers = range(len(positions_in))
+        list(map_on_threads(read_range, numbers, _REMOTE_READERS) if store.remote else map(read_range, numbers))
+        return contents
 
     def read_sample(self, store: Store, position: int, members: Sequence[str] | None = None) -> Sample:
         """The sample in this row, with these members or all. Their bytes are checked."""

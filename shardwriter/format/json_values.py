@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from shardwriter.errors import OptionError, one_line
-from shardwriter.format.columns import plain
+from shardwriter.format.headers import plain
 
 MAX_DEPTH = 100
 MAX_RECORD_BYTES = 16 << 20  # of the JSON that describes one image

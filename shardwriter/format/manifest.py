@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError
@@ -55,6 +55,7 @@ class Manifest:
         repeats: Whether an epoch delivers some samples more than once.
         foreign: Whether another tool wrote the shards, and this only indexes them.
         longest_key: The length of the longest key.
+        columns: What each column holds and was made from, by its name.
         changes: What an update or an append did. Only the manifest that it returns has this, and others have None.
     """
 
@@ -80,6 +81,7 @@ class Manifest:
     repeats: bool = False
     foreign: bool = False
     longest_key: int = KEY_LENGTH
+    columns: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     # No field, because it is not stored: only the manifest that an update or an append returns has it.
     changes: ClassVar[Changes | None] = None
@@ -91,10 +93,14 @@ class Manifest:
 
     @property
     def checksum(self) -> str:
-        return fingerprint(asdict(self))
+        return fingerprint(self._stored())
+
+    def _stored(self) -> dict[str, Any]:
+        """A manifest from before there were columns keeps its checksum."""
+        return {key: value for key, value in asdict(self).items() if key != "columns" or value}
 
     def to_text(self) -> str:
-        content = {"format": FORMAT, "version": VERSION, **asdict(self), "checksum": self.checksum}
+        content = {"format": FORMAT, "version": VERSION, **self._stored(), "checksum": self.checksum}
         return json.dumps(content, indent=1) + "\n"
 
     @classmethod

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from shardwriter.errors import OptionError
-from shardwriter.format import cells, columns
+from shardwriter.format import cells, headers
 from shardwriter.format.captions import lines_of
 from shardwriter.format.json_values import parse_json
 from shardwriter.format.manifest import find_manifest
@@ -36,7 +36,7 @@ _HEADER_WORDS = (
     "categoryname",
     "displayname",
     "categories",
-    *columns.LABEL,
+    *headers.LABEL,
 )
 _ID_WORDS = ("id", "classid", "labelid", "categoryid", "index", "number", "synset", "wnid", "label", "class", "")
 
@@ -94,7 +94,7 @@ def _from_columns(text: str, file: str) -> tuple[list[str], Pairs] | None:
         except csv.Error:
             continue
         for at, header in enumerate(rows[:_TOP_LINES]):
-            words = [columns.plain(cell) for cell in header]
+            words = [headers.plain(cell) for cell in header]
             name_at = next((words.index(word) for word in _HEADER_WORDS if word in words), None)
             id_at = next((n for n, word in enumerate(words) if word in _ID_WORDS and n != name_at), None)
             if name_at is None or id_at is None:
@@ -124,7 +124,7 @@ def _from_lines(text: str, file: str, present: Collection[str]) -> tuple[list[st
     unquoted = [re.sub(r'(?<![^,;\t])"(\w+)"(?![^,;\t])', r"\1", line) for line in lines]
     if pairs := _name_and_number(unquoted) or _id_and_name(unquoted, file):
         return [], pairs
-    if columns.plain(lines[0]) in _HEADER_WORDS:
+    if headers.plain(lines[0]) in _HEADER_WORDS:
         raise OptionError(
             f"--class-names {file} starts with {lines[0]!r}, which may be a header or class 0: "
             f"remove that line, or give each line its number, as in '0 {lines[0]}'"

@@ -22,12 +22,12 @@ import numpy as np
 
 from shardwriter.commands.export.kohya_cache import LATENT_KEYS, STRIDE, cache_files, family_of
 from shardwriter.commands.export.layout import CROP_FIELDS, Converted, Files, was_fitted
-from shardwriter.commands.samples import StoredSample
 from shardwriter.errors import Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import NO_LABEL
+from shardwriter.format.stored_samples import StoredSample
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture, fit_companion

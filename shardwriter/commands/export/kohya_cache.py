@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.commands.export.layout import Files
-from shardwriter.commands.samples import unnormalised
 from shardwriter.format.sample import Facts
+from shardwriter.format.stored_samples import unnormalised
 
 LATENT_KEYS = {"latent": "latents", "latent_flip": "latents_flipped"}  # kohya's key for each of our fields
 STRIDE = 8  # pixels for each value of a latent, along each side

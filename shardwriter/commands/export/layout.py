@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from shardwriter.commands.samples import StoredSample
 from shardwriter.format.sample import Facts
+from shardwriter.format.stored_samples import StoredSample
 
 Files = dict[str, bytes]  # by their names in the export
 CROP_FIELDS = "original_size and crop_top_left"

@@ -13,10 +13,10 @@ import cv2
 import numpy as np
 
 from shardwriter.commands.export.layout import CROP_FIELDS, Converted, was_fitted
-from shardwriter.commands.samples import SampleReader, StoredSample, every_row
 from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.sample import NO_LABEL
+from shardwriter.format.stored_samples import SampleReader, StoredSample, every_row
 from shardwriter.imaging.codec import as_rgb
 
 Label = int | list[float]  # a class, or a vector such as EG3D's camera

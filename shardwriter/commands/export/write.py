@@ -13,11 +13,11 @@ from typing import IO
 from shardwriter.commands.export.kohya import Kohya
 from shardwriter.commands.export.layout import Converted, Files, Layout
 from shardwriter.commands.export.stylegan import StyleGan
-from shardwriter.commands.samples import Row, SampleReader, every_row
 from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
+from shardwriter.format.stored_samples import Row, SampleReader, every_row
 from shardwriter.messages import counted, printable
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
@@ -149,7 +149,7 @@ class _Exporter:
             except Rejected as rejected:  # No build has decoded the images of other people's shards.
                 results.append(f"{row.key}: {rejected}")
                 continue
-            for member in row.shard_index.members:
+            for member in row.shard.members:
                 if member not in self._accounted_for and row.has(member):
                     converted.left_out.append(field_of(member))
             if not self._as_zip:

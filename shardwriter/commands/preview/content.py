@@ -7,17 +7,17 @@ thumbnail. The draws are seeded, so one dataset always gives the same page.
 
 import base64
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.commands.samples import Row, SampleReader, StoredSample
 from shardwriter.errors import NotFoundError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.index import Index
 from shardwriter.format.names import REJECTS
 from shardwriter.format.rejects import parse_rejects
 from shardwriter.format.sample import Facts
+from shardwriter.format.stored_samples import Row, SampleReader, StoredSample, StoredShard
 from shardwriter.imaging import codec
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.messages import human_bytes
@@ -54,10 +54,11 @@ def page_content(dataset: StoredDataset, shown: int, vae: str | None) -> _Json:
     workers = _REMOTE_THREADS if remote else usable_cores()
     rng = np.random.default_rng(0)
 
-    shards = sorted(rng.permutation(manifest.shards)[:_MOST_INDEXES].tolist())
-    indexes = [index for index in map_on_threads(dataset.index, shards, workers) if len(index.rows)]
+    numbers = sorted(rng.permutation(manifest.shards)[:_MOST_INDEXES].tolist())
+    shards = list(map_on_threads(partial(StoredShard.read, dataset), numbers, workers))
+    indexes = [shard.index for shard in shards if len(shard.index.rows)]
     facts = {name: np.concatenate([index.rows[name] for index in indexes]) for name in Facts._fields}
-    rows = _random_rows(indexes, max(shown, _MOST_READ_REMOTELY if remote else _MOST_READ_LOCALLY), rng)
+    rows = _random_rows(shards, max(shown, _MOST_READ_REMOTELY if remote else _MOST_READ_LOCALLY), rng)
     reader = SampleReader(dataset, ["clip_image", "clip_text"], described=True)
     # Small local reads hold the GIL most of the time, so more threads would not help.
     samples = list(map_on_threads(reader.read, rows, workers if remote else 1))
@@ -87,12 +88,12 @@ def page_content(dataset: StoredDataset, shown: int, vae: str | None) -> _Json:
     }
 
 
-def _random_rows(indexes: Sequence[Index], count: int, rng: np.random.Generator) -> list[Row]:
-    """Up to `count` different rows of these indexes, in a random order."""
-    starts = np.cumsum([0, *(len(index.rows) for index in indexes)])
+def _random_rows(shards: Sequence[StoredShard], count: int, rng: np.random.Generator) -> list[Row]:
+    """Up to `count` different rows of these shards, in a random order."""
+    starts = np.cumsum([0, *(len(shard.index.rows) for shard in shards)])
     numbers = rng.permutation(starts[-1])[:count]
     owners = np.searchsorted(starts, numbers, side="right") - 1
-    return [Row(indexes[owner], int(number - starts[owner])) for number, owner in zip(numbers, owners)]
+    return [Row(shards[owner], int(number - starts[owner])) for number, owner in zip(numbers, owners)]
 
 
 def _least_agreeing(samples: Sequence[StoredSample]) -> dict[int, _Agreement]:

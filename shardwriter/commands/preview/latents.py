@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwriter.commands.samples import unnormalised
 from shardwriter.encoders.runtime import weights_hash
 from shardwriter.encoders.vae import autoencoders
 from shardwriter.encoders.vae.files import read_vae
 from shardwriter.errors import OptionError
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.stored_samples import unnormalised
 
 _DECODER_WEIGHTS = ("decoder.", "post_quant_conv.")  # A build does not load these, so its hash leaves them out.
 

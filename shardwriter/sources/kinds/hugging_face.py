@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardwriter.format import columns
+from shardwriter.format import headers
 from shardwriter.options import SourceOptions
 from shardwriter.sources.kinds.rows import RowReader
 from shardwriter.sources.source import Record, Source, in_order
@@ -38,7 +38,7 @@ class HuggingFaceSource(Source):
         self.total = getattr(dataset, "num_rows", None)
         self._dataset = dataset
 
-        images = images or [name for name in features if columns.plain(name) in columns.IMAGE]
+        images = images or [name for name in features if headers.plain(name) in headers.IMAGE]
         class_names = {name: feature.names for name, feature in features.items() if hasattr(feature, "names")}
         self._rows = RowReader(self.name, list(features), images, class_names, options)
         self.classes = self._rows.classes

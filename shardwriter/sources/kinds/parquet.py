@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from shardwriter.errors import BuildError, OptionError, import_extra, one_line
+from shardwriter.errors import BuildError, OptionError, one_line
 from shardwriter.format import cells
 from shardwriter.options import SourceOptions
 from shardwriter.sources.kinds import FileKind
@@ -80,8 +80,9 @@ class ParquetSource(Source):
 
     @contextmanager
     def _open(self, name: str, only_column: str | None = None) -> Iterator[_OpenFile]:
-        arrow = import_extra("pyarrow", "parquet", "Parquet")
-        parquet = import_extra("pyarrow.parquet", "parquet", "Parquet")
+        import pyarrow as arrow
+        from pyarrow import parquet
+
         try:
             with self._store.pinned(self._every_file[name]).open(name) as file:
                 head = file.read(len(_ARROW_FILE_MAGIC))

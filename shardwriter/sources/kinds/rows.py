@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwriter.errors import OptionError
-from shardwriter.format import cells, columns
+from shardwriter.format import cells, headers
 from shardwriter.format.foreign import json_without_places, kept_metadata, original_size
 from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.options import SourceOptions
@@ -27,8 +27,8 @@ class RowReader:
         """`image_names` are the columns among `names` that may hold images. `class_names` are by column."""
         self._source, self._names, self._options = source, names, options
         self.image_column = self._choose_image(image_names)
-        self.caption_column = self._choose(columns.CAPTION, options.caption_column, "--caption-column")
-        self.label_column = self._choose(columns.LABEL, options.label_column, "--label-column")
+        self.caption_column = self._choose(headers.CAPTION, options.caption_column, "--caption-column")
+        self.label_column = self._choose(headers.LABEL, options.label_column, "--label-column")
         self.classes = dict(classes_named(class_names.get(self.label_column or "", ())))  # names by id
         self._class_ids: list[str] = []
         self.number_classes(class_names)
@@ -37,7 +37,7 @@ class RowReader:
         options = self._options
         images = [name for name in image_names if name not in (options.conditioning, options.mask)]
         candidates = self._names if options.image_column else images
-        chosen = columns.pick(candidates, columns.IMAGE, options.image_column, "--image-column", self._source)
+        chosen = headers.pick(candidates, headers.IMAGE, options.image_column, "--image-column", self._source)
         if chosen is not None:
             return chosen
         if len(images) == 1:
@@ -49,7 +49,7 @@ class RowReader:
         """A column's name, or a JMESPath into one."""
         if given and given not in self._names and re.search(r"[.[]", given) and compile_path(given):
             return given
-        return columns.pick(self._names, usual, given, flag, self._source)
+        return headers.pick(self._names, usual, given, flag, self._source)
 
     def number_classes(self, class_names: Mapping[str, Sequence[str]]) -> None:
         """Says which class each number stands for in the rows that follow. Each file may have its own numbering."""

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from shardwriter.errors import OptionError
-from shardwriter.format import columns
+from shardwriter.format import headers
 from shardwriter.sources.tables.entries import entries_of
 from shardwriter.sources.tables.table import MAX_CELL, Entry, NoFileColumnError, Table, names_an_image, numbered_header
 
@@ -138,11 +138,11 @@ def _find_layout(text: str, table: Table) -> Layout:
     if given and given.isdecimal():
         layout = _by_number(first_rows, int(given) - 1, table)
     elif given:  # a name, or a path with names in it
-        layout = layout_by_header(first_rows, [columns.plain(given)])
+        layout = layout_by_header(first_rows, [headers.plain(given)])
         if not layout and "(" in given:
-            layout = layout_by_header(first_rows, [columns.plain(word) for word in re.findall(r"\w+", given)])
+            layout = layout_by_header(first_rows, [headers.plain(word) for word in re.findall(r"\w+", given)])
     else:
-        layout = layout_by_header(first_rows, list(columns.FILE)) or _by_image_names(first_rows, table)
+        layout = layout_by_header(first_rows, list(headers.FILE)) or _by_image_names(first_rows, table)
     if layout:
         return layout
 
@@ -164,7 +164,7 @@ def layout_by_header(first_rows: FirstRows, wanted: list[str]) -> Layout | None:
         for delimiter, top in first_rows.items():
             cells = top[row] if row < len(top) else []
             is_header = _filled(cells) > 1 and not any(map(names_an_image, cells))
-            if is_header and any(columns.plain(cell) in wanted for cell in cells):
+            if is_header and any(headers.plain(cell) in wanted for cell in cells):
                 return Layout(delimiter, cells, row + 1)
     return None
 
@@ -202,7 +202,7 @@ def _by_number(first_rows: FirstRows, at: int, table: Table) -> Layout | None:
     cells = first_rows[delimiter][row]
     # pandas writes the columns' numbers where they have no names.
     is_pandas_header = cells[-2:] == [str(len(cells) - 2), str(len(cells) - 1)] and cells[0] == "0"
-    is_usual_header = any(columns.plain(cell) in columns.FILE for cell in cells)
+    is_usual_header = any(headers.plain(cell) in headers.FILE for cell in cells)
     if not any(map(names_an_image, cells)) and (naming_rows or is_pandas_header or is_usual_header):
         return Layout(delimiter, cells, row + 1)
     return _without_header(delimiter, first_rows[delimiter], row, at, table)

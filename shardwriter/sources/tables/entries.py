@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from shardwriter.errors import OptionError, Rejected
-from shardwriter.format import cells, columns
+from shardwriter.format import cells, headers
 from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.sources.tables.column_types import column_types
@@ -67,15 +67,15 @@ def _with_tags(captions: list[str], tags: list[str]) -> list[str]:
 
 def is_companion_column(column: str, given: str | None) -> bool:
     """Whether --mask or --conditioning names it. Hugging Face calls the column mask_file_name `mask`."""
-    return given is not None and columns.plain(column) in (columns.plain(given), columns.plain(given) + "filename")
+    return given is not None and headers.plain(column) in (headers.plain(given), headers.plain(given) + "filename")
 
 
 def _roles(rows: Rows, names: list[str], numbered: Sequence[str], table: Table) -> tuple[str, str | None, str | None]:
     """The columns of the file, the caption and the label. Each is one of the `names`, or a JMESPath."""
 
     def choose(usual: Sequence[str], given: str | None, flag: str) -> str | None:
-        if given is None or given == "none" or columns.plain(given) in map(columns.plain, names):
-            return columns.pick(names, usual, given, flag, table.name)
+        if given is None or given == "none" or headers.plain(given) in map(headers.plain, names):
+            return headers.pick(names, usual, given, flag, table.name)
         if given.isdecimal():
             if not 1 <= int(given) <= len(numbered) or not numbered[int(given) - 1]:
                 raise OptionError(f"{flag} {given}: the columns of {table.name} are numbered 1 to {len(numbered)}")
@@ -85,17 +85,17 @@ def _roles(rows: Rows, names: list[str], numbered: Sequence[str], table: Table) 
                 paths = ", ".join(path for path, _ in islice(_texts(next(iter(rows()))), _OFFERED))
                 raise OptionError(f"{flag} {given} gives nothing in any row of {table.name}; its first has {paths}")
             return given
-        return columns.pick(names, usual, given, flag, table.name)
+        return headers.pick(names, usual, given, flag, table.name)
 
     options = table.options
-    file = choose(columns.FILE, options.file_column, "--file-column")
+    file = choose(headers.FILE, options.file_column, "--file-column")
     if file is None:
         paths = [path for path, text in _texts(next(iter(rows()))) if names_an_image(text)]
         raise NoFileColumnError(
             f"{table.name} has no file_name column: pass --file-column with one of {', '.join(paths or names)}"
         )
-    caption = choose(columns.CAPTION, options.caption_column, "--caption-column")
-    return file, caption, choose(columns.LABEL, options.label_column, "--label-column")
+    caption = choose(headers.CAPTION, options.caption_column, "--caption-column")
+    return file, caption, choose(headers.LABEL, options.label_column, "--label-column")
 
 
 def _getter(column: str | None, names: Sequence[str]) -> Callable[[Mapping[str, Any]], Any]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError
-from shardwriter.format import columns
+from shardwriter.format import headers
 from shardwriter.format.checksum import checksum
 from shardwriter.format.sample import COMPANIONS, add_types
 from shardwriter.options import LABEL_WORDS, SourceOptions
@@ -291,4 +291,4 @@ def _split_of_row(metadata: Mapping[str, Any]) -> str | None:
 @lru_cache(maxsize=1024)
 def _names_other_images(column: str) -> bool:
     """Hugging Face's columns of images end in _file_name."""
-    return bool(re.search(r"filenames?$|mask|conditioning", columns.plain(column)))
+    return bool(re.search(r"filenames?$|mask|conditioning", headers.plain(column)))

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from shardwriter.errors import OptionError, Rejected
-from shardwriter.format import cells, columns
+from shardwriter.format import cells, headers
 from shardwriter.format.json_values import key_of, lookup, parse_json_at
 from shardwriter.sources.tables.entries import captions_in, entries_of
 from shardwriter.sources.tables.table import Entry, Rows, Table, names_an_image, numbered_header
@@ -118,7 +118,7 @@ def _file_key(row: Mapping[str, Any], table: Table) -> str | None:
     """The key that names the image, or at which the path to its name starts."""
     if given := table.options.file_column:
         return key_of(row, given) or key_of(row, re.split(r"[.[]", given)[0])
-    return next((key for key in row if columns.plain(key) in columns.FILE), None)
+    return next((key for key in row if headers.plain(key) in headers.FILE), None)
 
 
 def _is_one_row(value: Mapping[str, Any], file_key: str, table: Table) -> bool:
@@ -128,9 +128,9 @@ def _is_one_row(value: Mapping[str, Any], file_key: str, table: Table) -> bool:
         return True
     if isinstance(file, dict | list):
         return False
-    usual = (*columns.CAPTION, *columns.LABEL, "tags", columns.plain(table.options.caption_column or "caption"))
-    is_plain_word = columns.plain(file_key) in ("image", "img", "file", "path")
-    return not is_plain_word or any(columns.plain(key) in usual for key in value)
+    usual = (*headers.CAPTION, *headers.LABEL, "tags", headers.plain(table.options.caption_column or "caption"))
+    is_plain_word = headers.plain(file_key) in ("image", "img", "file", "path")
+    return not is_plain_word or any(headers.plain(key) in usual for key in value)
 
 
 def _are_rows(value: Any) -> bool:

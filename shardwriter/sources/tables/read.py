@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from shardwriter.errors import OptionError, Rejected, import_extra
+from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.captions import decode_text, lines_of
 from shardwriter.imaging.formats import MAX_FILE_BYTES
 from shardwriter.options import SourceOptions
@@ -113,7 +113,8 @@ def refuse_blank_or_commented(start: str, name: str) -> None:
 
 
 def _parquet_rows(data: bytes, name: str) -> Iterator[dict[str, Any]]:
-    parquet = import_extra("pyarrow.parquet", "parquet", f"the table {name}")
+    from pyarrow import parquet
+
     try:
         for batch in parquet.ParquetFile(io.BytesIO(data)).iter_batches(1024):
             yield from batch.to_pylist()

@@ -1,0 +1,187 @@
+"""Whole samples of any dataset, for the commands that look at them one by one.
+
+A `StoredSample` answers in the same way whether we built the dataset or only indexed it, and whether a field
+lies in its shard or in a column.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwriter.format.columns import CAPTIONS
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.fields import Kind, array_member, stored_fields
+from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
+from shardwriter.format.index import Index
+from shardwriter.format.npy import from_npy
+from shardwriter.format.sample import IMAGE_MEMBERS, Facts, Sample
+from shardwriter.format.values import Described, describe
+from shardwriter.imaging.geometry import Geometry
+from shardwriter.imaging.picture import Picture
+from shardwriter.parallel import map_on_threads
+from shardwriter.storage import Store
+
+
+@dataclass(frozen=True)
+class StoredShard:
+    """A shard's index, with all that the columns lay over its rows."""
+
+    index: Index
+    part_indexes: Mapping[str, Index]  # by member
+    added_values: Mapping[str, list[Any]]  # by field
+
+    @classmethod
+    def read(cls, dataset: StoredDataset, shard: int, index: Index | None = None) -> "StoredShard":
+        return cls(
+            index or dataset.index(shard),
+            dataset.part_indexes(shard, dataset.added_members),
+            dataset.added_values(shard, dataset.added_fields),
+        )
+
+    @property
+    def members(self) -> list[str]:
+        return list(dict.fromkeys([*self.index.members, *self.part_indexes]))
+
+
+class Row(NamedTuple):
+    """Where a sample is: its shard, and its position in that."""
+
+    shard: StoredShard
+    position: int
+
+    @property
+    def key(self) -> str:
+        return str(self.shard.index.rows["key"][self.position].decode())
+
+    def has(self, member: str) -> bool:
+        index = self.shard.index
+        return self.is_in_part(member) or (member in index.members and bool(index.sizes(member)[self.position]))
+
+    def is_in_part(self, member: str) -> bool:
+        part = self.shard.part_indexes.get(member)
+        return part is not None and bool(part.sizes(member)[self.position])
+
+    def added_values(self) -> dict[str, Any]:
+        """What the columns of values hold for this sample, by field."""
+        values = {field: values[self.position] for field, values in self.shard.added_values.items()}
+        return {field: value for field, value in values.items() if value is not None}
+
+    def alone(self) -> "Row":
+        """The same without the shard's other rows, which is cheap to keep or to send to another process."""
+        shard, position = self
+        parts = {member: part.only(position) for member, part in shard.part_indexes.items()}
+        values = {field: [values[position]] for field, values in shard.added_values.items()}
+        return Row(StoredShard(shard.index.only(position), parts, values), 0)
+
+
+def every_row(dataset: StoredDataset) -> Iterator[Row]:
+    """In stored order. One thread reads the next indexes ahead."""
+    for shard in map_on_threads(partial(StoredShard.read, dataset), range(dataset.manifest.shards), 1):
+        for position in range(len(shard.index.rows)):
+            yield Row(shard, position)
+
+
+def read_members(shards: Store, parts: Store, row: Row, members: Sequence[str]) -> Sample:
+    """A sample with these members, each from its part if that has the row, and otherwise from the shard."""
+    index = row.shard.index
+    added = [member for member in members if row.is_in_part(member)]
+    own = [member for member in members if member in index.members and member not in added]
+    sample = index.read_sample(shards, row.position, own)
+
+    part_indexes = row.shard.part_indexes
+    for part in {part_indexes[member].shard: part_indexes[member] for member in added}.values():
+        together = [member for member in added if member in part.members]
+        sample.members.update(part.read_sample(parts, row.position, together).members)
+    return sample
+
+
+@dataclass(frozen=True)
+class StoredSample:
+    key: str
+    facts: Facts
+    members: Mapping[str, bytes]  # those that were read
+    indexed: Indexed | None  # how they are understood, if another tool wrote them
+    added_values: Mapping[str, Any]
+
+    @cached_property
+    def _described(self) -> Described:
+        return describe(self.key, self.members, self.indexed)
+
+    @property
+    def source(self) -> str:
+        return self.key if self.indexed else self._described.source
+
+    @property
+    def captions(self) -> list[str]:
+        return list(self.added_values[CAPTIONS]) if CAPTIONS in self.added_values else self._described.captions
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        added = {field: value for field, value in self.added_values.items() if field != CAPTIONS}
+        return self._described.metadata | added
+
+    @property
+    def image(self) -> bytes | None:
+        """The image's file."""
+        for member in IMAGE_MEMBERS:
+            if self.members.get(member):
+                return self.members[member]
+        return None
+
+    def pixels(self, geometry: Geometry | None = None) -> np.ndarray:
+        """The decoded image, which the sample must have. Raises Rejected if it does not decode."""
+        assert self.image
+        picture = Picture(self.image)
+        geometry = geometry or Geometry()
+        return picture.render(geometry.place(picture.size), geometry)
+
+    def array(self, name: str) -> np.ndarray | None:
+        """An array field as float32, or None if the sample lacks it."""
+        data = self.members.get(array_member(name))
+        return from_npy(data).astype(np.float32) if data else None
+
+    def arrays(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """Those of these array fields that the sample has."""
+        found = {name: self.array(name) for name in names}
+        return {name: array for name, array in found.items() if array is not None}
+
+
+class SampleReader:
+    """Reads some fields of a dataset's samples, on any thread."""
+
+    def __init__(self, dataset: StoredDataset, fields: Iterable[str], described: bool) -> None:
+        """Of `fields`, it reads those that the dataset stores as pictures or arrays. If `described`, it also reads
+        what gives a sample's source, captions and metadata."""
+        self._shards = dataset.shards
+        self._parts = dataset.indexes
+        self._indexed = Indexed(dataset.manifest) if dataset.manifest.foreign else None
+        self.members: set[str] = set()
+        stored = stored_fields(dataset.manifest)
+        for name in fields:
+            field = stored.get(name)
+            if field and field.member and field.kind in (Kind.PICTURE, Kind.ARRAY):
+                self.members.add(field.member)
+        if described:
+            self.members.update(DESCRIBING_MEMBERS if self._indexed else ["json"])
+
+    def read(self, row: Row) -> StoredSample:
+        wanted = [member for member in row.shard.members if member in self.members]
+        sample = read_members(self._shards, self._parts, row, wanted)
+        members = sample.members
+        if self._indexed:
+            members = {member: self._indexed.unpacked(member, data) for member, data in members.items()}
+        facts, added = sample.facts, row.added_values()
+        if CAPTIONS in added:
+            facts = facts._replace(caption_count=len(added[CAPTIONS]))
+        return StoredSample(sample.key, facts, members, self._indexed, added)
+
+
+def unnormalised(latent: np.ndarray, identity: Mapping[str, Any]) -> np.ndarray:
+    """A stored latent as its VAE gave it. The shift and the scale are each a number, or one for each channel."""
+    per_channel = (-1, 1, 1)
+    shift = np.reshape(identity.get("shift", 0), per_channel)
+    scale = np.reshape(identity.get("scale", 1), per_channel)
+    return np.asarray(latent / scale + shift, np.float32)

@@ -1,0 +1,112 @@
+"""Columns as they are stored and read back. They are written here by hand, without `add`."""
+
+import io
+import tarfile
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import build, photo_folder
+
+from shardwriter.errors import DamagedError
+from shardwriter.format.columns import CAPTIONS, Column, with_column, without_column
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.fields import Kind, stored_fields
+from shardwriter.format.npy import to_npy
+from shardwriter.format.parts import ArraysPartWriter, arrays_part_name, find_arrays_part, write_values_part
+from shardwriter.format.stored_samples import SampleReader, every_row
+
+DEPTH = Column("depth", "arrays", {"depth": "array"}, {"encoder": {"fields": ["depth"], "reads": "pixels"}})
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    build(photo_folder(tmp_path / "photos", 9), tmp_path / "out", shard_samples=4)
+    return StoredDataset.open(tmp_path / "out")
+
+
+def numbers_of(dataset, shard):
+    return [int(source[:3]) for source in dataset.values(shard, ["source"])["source"]]
+
+
+def with_parts(dataset, column, parts):
+    by_checksum = {dataset.table.index_checksum(shard): part for shard, part in parts.items()}
+    manifest, files = with_column(dataset.manifest, column, by_checksum)
+    for name, data in files.items():
+        dataset.indexes.write(name, data)
+    return replace(dataset, manifest=manifest)
+
+
+def with_values(dataset, name, stored_type, value_of):
+    column, parts = Column(name, "values", {name: stored_type}, {}), {}
+    for shard in range(dataset.manifest.shards):
+        values = [value_of(number) for number in numbers_of(dataset, shard)]
+        parts[shard] = write_values_part(dataset.indexes, column, {name: values})
+    return with_parts(dataset, column, parts)
+
+
+def with_depth(dataset):
+    """Even samples get it, and they are added in reverse."""
+    parts = {}
+    for shard in range(dataset.manifest.shards):
+        numbers = numbers_of(dataset, shard)
+        name = arrays_part_name(DEPTH, dataset.table.index_checksum(shard), numbers)
+        assert find_arrays_part(dataset.indexes, name) is None
+        writer = ArraysPartWriter(dataset.indexes, name, dataset.index(shard), DEPTH.members)
+        for position, number in reversed(list(enumerate(numbers))):
+            if number % 2 == 0:
+                writer.add(position, {"depth.npy": to_npy(np.full(number + 1, number))}, number)
+        parts[shard] = writer.commit()
+        writer.close()
+        assert find_arrays_part(dataset.indexes, name) == parts[shard]
+    return with_parts(dataset, DEPTH, parts)
+
+
+def samples(dataset):
+    reader = SampleReader(dataset, ["depth"], described=True)
+    return {int(sample.source[:3]): sample for sample in map(reader.read, every_row(dataset))}
+
+
+@pytest.mark.parametrize(
+    ("stored_type", "value"),
+    [("number", 0.1), ("integer", 2**60 + 1), ("boolean", False), ("string", "é\n"), ("json", {"a": [1, None]})],
+)
+def test_values_come_back_as_they_were_written(dataset, stored_type, value):
+    added = with_values(dataset, "extra", stored_type, lambda number: value if number < 5 else None)
+    for number, sample in samples(added).items():
+        assert sample.metadata == ({"extra": value} if number < 5 else {})
+    assert added.values(0, ["extra"])["extra"] == [value if number < 5 else None for number in numbers_of(added, 0)]
+    assert without_column(added.manifest, "extra") == dataset.manifest
+
+
+def test_replaced_captions_override_only_their_rows(dataset):
+    added = with_values(dataset, CAPTIONS, "strings", {1: ["new", "newer"], 2: []}.get)
+    expected = {number: [f"photo {number}"] for number in range(9)} | {1: ["new", "newer"], 2: []}
+    assert {number: sample.captions for number, sample in samples(added).items()} == expected
+    for shard in range(added.manifest.shards):
+        assert added.values(shard, ["captions"])["captions"] == [expected[n] for n in numbers_of(added, shard)]
+    assert added.without_columns().manifest == dataset.manifest
+
+
+def test_a_part_of_arrays_is_a_tar_in_the_order_of_its_shard(dataset):
+    added = with_depth(dataset)
+    for number, sample in samples(added).items():
+        depth = sample.array("depth")
+        assert depth is None if number % 2 else depth.tolist() == [number] * (number + 1)
+    with tarfile.open(fileobj=io.BytesIO(added.indexes.read(added.part("depth", 0).name))) as tar:
+        keys = [key for key, number in zip(added.index(0).keys(), numbers_of(added, 0)) if number % 2 == 0]
+        assert tar.getnames() == [f"{key}.depth.npy" for key in keys]
+
+    field = stored_fields(added.manifest)["depth"]
+    assert (field.kind, field.column, field.encoder) == (Kind.ARRAY, "depth", "depth")
+    assert without_column(added.manifest, "depth") == dataset.manifest
+
+
+def test_the_files_of_columns_are_listed_and_checked(dataset, tmp_path):
+    added = with_values(with_depth(dataset), "score", "number", float)
+    written = {f"columns/{path.name}" for path in (tmp_path / "out/columns").iterdir()}
+    assert set(added.column_files()) == written
+    assert not [name for name in written if name.endswith((".tar", ".parquet"))]
+    (tmp_path / "out" / added.part("score", 0).name).write_bytes(b"other bytes")
+    with pytest.raises(DamagedError, match="is damaged"):
+        added.values(0, ["score"])
