@@ -7,14 +7,15 @@ A build loads the encoders that its options name. They also work alone:
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwriter.encoders.protocol import Encoder, checked_fields, with_spatial_fields
 from shardwriter.errors import OptionError
 from shardwriter.imaging.geometry import Geometry
-from shardwriter.options import BuildOptions, ClipOptions, TextEncoderOptions, VaeOptions
+from shardwriter.options import ClipOptions, EncoderOptions, TextEncoderOptions, VaeOptions
 
 __all__ = [
     "ClipOptions",
@@ -70,8 +71,23 @@ def _named(model: str | None, option: str) -> str:
     return model
 
 
-def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
-    """All the encoders of a build, slowest first."""
+class Models(NamedTuple):
+    """Says which encoders to load. Unlike them, it is cheap to send to the process that will run them."""
+
+    options: EncoderOptions
+    geometry: Geometry | None
+    left_out: Collection[str] = ()  # the names of encoders that the options bring, and that are not wanted
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.options.encoders and not any(getattr(self.options, name) for name in MODEL_OPTIONS)
+
+    def load(self) -> list[Encoder]:
+        return [one for one in load_encoders(self.options, self.geometry) if one.name not in self.left_out]
+
+
+def load_encoders(options: EncoderOptions, geometry: Geometry | None) -> list[Encoder]:
+    """All the encoders that the options name, slowest first."""
     encoders: list[Encoder] = []
     if options.vae:
         encoders += load_vae(options, geometry)
@@ -80,7 +96,7 @@ def load_encoders(options: BuildOptions, geometry: Geometry) -> list[Encoder]:
     if options.clip:
         encoders += load_clip(options)
     encoders += map(with_spatial_fields, options.encoders)
-    return [encoder for encoder in encoders if encoder.name not in (options.drop or ())]
+    return encoders
 
 
 def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, np.ndarray]]:

@@ -10,7 +10,8 @@ import numpy as np
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.messages import counted
 
-Fields = Mapping[str, np.ndarray]  # one sample's arrays, by the name of their field
+Fields = Mapping[str, Any]  # one sample's arrays by the name of their field, or for `add` also numbers and text
+Value = bool | int | float | str
 
 
 class Encoder(Protocol):
@@ -28,6 +29,8 @@ class Encoder(Protocol):
                 return [{"colour": pixels.mean(axis=(0, 1))} for pixels in prepared]
 
         shardwriter.build("photos/", "out/", size=256, encoders=[MeanColour()])
+
+    With `shardwriter.add`, a field may also be one number or one text for each sample, which filters can then test.
 
     An encoder may also have `spatial`: a list of the fields that are laid out like the image, or True for all of them.
     The loader then refuses to crop or flip the image away from them.
@@ -73,8 +76,13 @@ class QueueingEncoder(Encoder, ABC):
         return self.start(prepared)()
 
 
-def checked_fields(encoder: Encoder, results: Any, caption_counts: Sequence[int]) -> list[dict[str, np.ndarray]]:
-    """The declared fields among what `encode` gave for samples with so many captions each."""
+def checked_fields(
+    encoder: Encoder, results: Any, caption_counts: Sequence[int], takes_values: bool = False
+) -> list[dict[str, Any]]:
+    """The declared fields among what `encode` gave for samples with so many captions each.
+
+    They are arrays. With `takes_values` they may also be numbers and text, which come back as Python's own.
+    """
     if not hasattr(results, "__len__") or isinstance(results, Mapping):
         raise BuildError(f"the encoder {encoder.name} must give a list with a dict for each input")
     if len(results) != len(caption_counts):
@@ -82,10 +90,24 @@ def checked_fields(encoder: Encoder, results: Any, caption_counts: Sequence[int]
             f"the encoder {encoder.name} gave {counted(len(results), 'result')} "
             f"for {counted(len(caption_counts), 'input')}"
         )
+    check = _checked_array_or_value if takes_values else _checked_array
     return [
-        {name: _checked_array(encoder, arrays, name, count) for name in encoder.fields}
-        for arrays, count in zip(results, caption_counts)
+        {name: check(encoder, fields, name, count) for name in encoder.fields}
+        for fields, count in zip(results, caption_counts)
     ]
+
+
+def _checked_array_or_value(encoder: Encoder, fields: Any, name: str, caption_count: int) -> np.ndarray | Value:
+    value = fields.get(name) if isinstance(fields, Mapping) else None
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Value):
+        return value
+    if not isinstance(value, np.ndarray):
+        raise BuildError(
+            f"the encoder {encoder.name} must give a dict with a numpy array, a number or a text under {name!r}"
+        )
+    return _checked_array(encoder, fields, name, caption_count)
 
 
 def _checked_array(encoder: Encoder, arrays: Any, name: str, caption_count: int) -> np.ndarray:

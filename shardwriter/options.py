@@ -314,6 +314,32 @@ class TextEncoderOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """Where the pipeline runs, and the encoders that only the caller has."""
+
+    workers: int | None = option(
+        RUN, "N", values.whole(1), "decode images on N threads", shown_default="two more than the cores"
+    )
+    ray: str | None = option(
+        RUN, "ADDRESS", values.address, "run on Ray: on this machine's GPUs, or on the cluster at this address"
+    )
+    quiet: bool = switch(RUN, "show no progress")
+    encoders: Sequence[Any] = option(
+        RUN, "", values.encoders, "also store the fields of these encoders of your own", default=()
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefreshOptions(ModelOptions, EngineOptions):
+    """All that it takes to run a dataset's models again, since the dataset knows which they are."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderOptions(ClipOptions, VaeOptions, TextEncoderOptions, RefreshOptions):
+    """Which encoders run, and how."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShardOptions(Options):
     """How samples are spread over shards."""
 
@@ -331,7 +357,7 @@ class ShardOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
-    """What this run does to the dataset, and with which resources."""
+    """What this run does to the dataset."""
 
     update: bool = switch(RUN, "make a dataset match its source, encoding only what changed")
     append: bool = switch(RUN, "add a source to a dataset and leave the rest alone")
@@ -344,16 +370,6 @@ class RunOptions(Options):
     max_rejects: float = option(
         RUN, "SHARE", values.share, "fail if more than this share of the inputs is rejected", default=0.5
     )
-    workers: int | None = option(
-        RUN, "N", values.whole(1), "decode images on N threads", shown_default="two more than the cores"
-    )
-    ray: str | None = option(
-        RUN, "ADDRESS", values.address, "run on Ray: on this machine's GPUs, or on the cluster at this address"
-    )
-    quiet: bool = switch(RUN, "show no progress")
-    encoders: Sequence[Any] = option(
-        RUN, "", values.encoders, "also store the fields of these encoders of your own", default=()
-    )
 
 
 # A dataclass takes the fields of its last base first, so --help shows those of RunOptions before the others of RUN.
@@ -364,9 +380,7 @@ class BuildOptions(
     ClassOptions,
     GeometryOptions,
     SampleOptions,
-    ClipOptions,
-    VaeOptions,
-    TextEncoderOptions,
+    EncoderOptions,
     ShardOptions,
     RunOptions,
 ):

@@ -7,7 +7,8 @@ from itertools import chain
 from typing import Any
 
 from shardwriter.building.context import Context, read_context
-from shardwriter.building.engines.local import Engine, LocalEngine
+from shardwriter.building.engines import engine_for
+from shardwriter.building.engines.local import Engine
 from shardwriter.building.inputs.gather import Inputs, gather_inputs
 from shardwriter.building.inputs.inherited_fields import Fields, settle_fields
 from shardwriter.building.inputs.listing import open_streams
@@ -22,10 +23,9 @@ from shardwriter.building.publish import publish, rejects_of_other_sources
 from shardwriter.building.settings.request import Request, read_request
 from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.revision import PRESENT
-from shardwriter.encoders import MODEL_OPTIONS
+from shardwriter.encoders import MODEL_OPTIONS, Models
 from shardwriter.errors import BuildError
 from shardwriter.format.manifest import Changes, Manifest
-from shardwriter.options import RunOptions
 from shardwriter.progress import Progress
 from shardwriter.sources.source import SourceLike
 from shardwriter.storage import Location
@@ -42,7 +42,7 @@ def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -
     if not options.dry_run and is_up_to_date(request, inputs):
         return _leave_as_is(request)
 
-    with closing(_engine_for(options)) as engine:
+    with closing(engine_for(on_ray=bool(options.ray) and not options.dry_run)) as engine:
         encoders, members_to_read = _load_models(request, inputs, engine)
         refusals.check_encoders(request, encoders)
         refusals.check_merge(request, inputs)
@@ -83,19 +83,11 @@ def _leave_as_is(request: Request) -> Manifest:
     return request.old if request.only_checks else request.old.with_changes(Changes())
 
 
-def _engine_for(options: RunOptions) -> Engine:
-    if not options.ray or options.dry_run:
-        return LocalEngine()
-    from shardwriter.building.engines.ray import RayEngine
-
-    return RayEngine()
-
-
 def _load_models(request: Request, inputs: Inputs, engine: Engine) -> Fields:
     options = request.options
     if any(getattr(options, name) for name in MODEL_OPTIONS):
         _log.info("Loading the models")
-    loaded = engine.start(options, inputs.geometry)
+    loaded = engine.start(options, [Models(options, inputs.geometry, options.drop or ())])
     return settle_fields(inputs.sources.sources, loaded, inputs.geometry, options, options.update)
 
 

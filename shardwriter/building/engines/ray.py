@@ -11,21 +11,19 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from shardwriter.building.engines.local import R, ShardByShard, T
 from shardwriter.building.engines.ray_workers import Worker, WorkerLost, WorkerPool
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.stages import SIZING_SAMPLES, Pipeline, Work
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.stored.destination import delete_shard
-from shardwriter.encoders import Encoder
+from shardwriter.encoders import Encoder, Models
 from shardwriter.errors import BuildError, import_extra, one_line
-from shardwriter.imaging.geometry import Geometry
 from shardwriter.messages import counted
-from shardwriter.options import BuildOptions
+from shardwriter.options import RefreshOptions
 from shardwriter.storage import File
-
-T = TypeVar("T")
 
 TASKS_PER_WORKER = 2
 SUSPICIOUS_DEATHS = 2  # When so many workers have died on one task, its inputs are searched for one that kills them.
@@ -98,7 +96,7 @@ class RayEngine:
         self._ray: Any = import_extra("ray", "ray", "--ray")
         self._on_close = ExitStack()
 
-    def start(self, options: BuildOptions, geometry: Geometry) -> list[Encoder]:
+    def start(self, options: RefreshOptions, models: Sequence[Models]) -> list[Encoder]:
         if not self._ray.is_initialized():
             self._on_close.callback(self._ray.shutdown)
             try:
@@ -106,7 +104,7 @@ class RayEngine:
                     self._ray.init(options.ray, logging_level=logging.ERROR, log_to_driver=False)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise BuildError(f"cannot start or reach Ray at {options.ray}: {one_line(error)}") from error
-        self._pool = WorkerPool(self._ray, options, geometry)
+        self._pool = WorkerPool(self._ray, options, models)
         self._on_close.callback(self._pool.close)
         self._pool.start()
         _log.info(f"Running on {counted(len(self._pool.workers), 'Ray worker')}")
@@ -121,34 +119,71 @@ class RayEngine:
             pipeline = pipeline.sized_for(self._measure(pipeline, _Task(first)))
             work = chain(first, work)
 
-        fresh = _cut_into_shards(work, pipeline.layout.inputs_per_shard, numbers)
-        again: deque[_Shard] = deque()
-        running: dict[Any, tuple[Worker, _Shard]] = {}  # by Ray's reference to the result, oldest first
+        def recover(worker: Worker, lost: list[_Shard], loss: WorkerLost) -> None:
+            self._recover(pipeline, worker, lost[0].task, loss)
+            for shard in lost:
+                delete_shard(pipeline.store, shard.number)  # No file of a shard is ever overwritten.
+
+        shards = _cut_into_shards(work, pipeline.layout.inputs_per_shard, numbers)
         committed: list[Committed] = []
+        for shard, result in self._results(
+            shards, lambda actor, shard: actor.write.remote(pipeline, shard.task.work, shard.number), recover
+        ):
+            committed.append(result)
+            for _ in shard.task.work:
+                advance()
+        return committed
+
+    def run_each(self, pipeline: ShardByShard[T, R], tasks: list[T], advance: Callable[[], None]) -> list[R]:
+        deaths: Counter[int] = Counter()  # by the task's position
+
+        def recover(worker: Worker, lost: list[int], loss: WorkerLost) -> None:
+            deaths[lost[0]] += 1
+            self._replace(worker, deaths[lost[0]], loss)
+
+        results: list[R] = []
+        for at, result in self._results(
+            iter(range(len(tasks))), lambda actor, at: actor.run_one.remote(pipeline, tasks[at]), recover
+        ):
+            results.append(result)
+            for _ in range(pipeline.samples_in(tasks[at])):
+                advance()
+        return results
+
+    def _results(
+        self,
+        fresh: Iterator[T],
+        call: Callable[[Any, T], Any],
+        recover: Callable[[Worker, list[T], WorkerLost], None],
+    ) -> Iterator[tuple[T, Any]]:
+        """Each task with its result, as they finish. `call` gives a task to an actor.
+
+        The tasks of a worker that dies are given out again after `recover`. It died on the first of them, since a
+        worker takes its tasks in order.
+        """
+        again: deque[T] = deque()
+        running: dict[Any, tuple[Worker, T]] = {}  # by Ray's reference to the result, oldest first
         while True:
             while worker := self._worker_with_room(worker for worker, _ in running.values()):
-                shard = again.popleft() if again else next(fresh, None)
-                if shard is None:
+                task = again.popleft() if again else next(fresh, None)
+                if task is None:
                     break
-                running[worker.actor.write.remote(pipeline, shard.task.work, shard.number)] = worker, shard
+                running[call(worker.actor, task)] = worker, task
             if not running:
-                return committed
+                return
 
             (finished,), _ = self._ray.wait(list(running))
-            worker, shard = running[finished]
+            worker, task = running[finished]
             try:
-                committed.append(self._pool.get(finished))
+                result = self._pool.get(finished)
             except WorkerLost as loss:
-                its_calls = [call for call, (owner, _) in running.items() if owner is worker]
-                lost = [running.pop(call)[1] for call in its_calls]
-                self._recover(pipeline, worker, lost[0].task, loss)  # A worker takes its tasks in order.
-                for shard in lost:
-                    delete_shard(pipeline.store, shard.number)  # No file of a shard is ever overwritten.
+                its_calls = [one for one, (owner, _) in running.items() if owner is worker]
+                lost = [running.pop(one)[1] for one in its_calls]
+                recover(worker, lost, loss)
                 again.extend(lost)
                 continue
             del running[finished]
-            for _ in shard.task.work:
-                advance()
+            yield task, result
 
     def map_files(self, scan: Callable[[File], Iterable[T]], files: Sequence[File]) -> Iterator[list[T]]:
         """Only the records of the files in flight are ever in the driver's memory."""
@@ -185,16 +220,20 @@ class RayEngine:
 
     def _recover(self, pipeline: Pipeline, worker: Worker, task: _Task, loss: WorkerLost) -> None:
         """Replace a worker that died on a task, or raise if that task should not be given to another."""
-        _log.warning("A Ray worker died; its shards are made again")
         task.deaths += 1
-        successor = self._pool.replace(worker)
+        successor = self._replace(worker, task.deaths, loss)
         if successor and task.deaths == SUSPICIOUS_DEATHS:
             self._search_for_a_killer(pipeline, successor, task.work)
-        if task.deaths == MOST_DEATHS:
+
+    def _replace(self, worker: Worker, deaths: int, loss: WorkerLost) -> Worker | None:
+        """`deaths` counts the workers that have died on the same task, with this one."""
+        _log.warning("A Ray worker died; its shards are made again")
+        if deaths == MOST_DEATHS:
             raise BuildError(
                 f"{MOST_DEATHS} Ray workers died on the same inputs ({one_line(loss.__cause__ or loss)}): if memory "
                 "ran out, pass a smaller --workers or --batch-size. The build continues where it was"
             )
+        return self._pool.replace(worker)
 
     def _search_for_a_killer(self, pipeline: Pipeline, worker: Worker, work: list[Work]) -> None:
         """Halve the inputs for as long as one half kills the worker. Only this worker's place is put at risk."""

@@ -3,17 +3,18 @@
 import math
 import os
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from shardwriter.building.engines.local import R, ShardByShard, T
 from shardwriter.building.inputs.inherited_fields import EncoderStandIn
 from shardwriter.building.pipeline.stages import Pipeline, Work
 from shardwriter.building.pipeline.write import Committed
-from shardwriter.encoders import MODEL_OPTIONS, Encoder, empty_caption, load_encoders
+from shardwriter.encoders import Encoder, Models, empty_caption
 from shardwriter.errors import BuildError, ShardwriterError, one_line
-from shardwriter.imaging.geometry import Geometry
 from shardwriter.memory import allow_tuning
-from shardwriter.options import BuildOptions
+from shardwriter.options import RefreshOptions
 
 CORES_PER_WORKER = 8  # More threads than this in one process wait for its GIL.
 SETTLING_S = 5.0  # Ray reports the cores of a job that has just ended as free only after a moment.
@@ -28,28 +29,28 @@ class PipelineActor:
     def started(self) -> None:
         """Returns as soon as the process is there."""
 
-    def load(self, options: BuildOptions, geometry: Geometry, folder: str) -> list[EncoderStandIn]:
+    def load(self, models: Sequence[Models], threads: int, folder: str) -> list[EncoderStandIn]:
         """Load the models, and describe them to the driver, which needs no GPU and no weights."""
         allow_tuning()
         if os.path.isdir(folder):
             os.chdir(folder)  # so that relative paths mean what they meant to the user
-        self._threads = options.workers
-        self._encoders = {encoder.name: encoder for encoder in load_encoders(options, geometry)}
+        self._threads = threads
+        self._encoders = {encoder.name: encoder for some in models for encoder in some.load()}
         return [
             EncoderStandIn(one.name, one.fields, one.reads, one.identity, empty_caption([one]))
             for one in self._encoders.values()
         ]
 
     def measure(self, pipeline: Pipeline, work: list[Work]) -> float | None:
-        return self._with_own_models(pipeline).measure(work)
+        return pipeline.with_models(self._encoders, self._threads).measure(work)
 
     def write(self, pipeline: Pipeline, work: list[Work], number: int) -> Committed:
-        (committed,) = self._with_own_models(pipeline).run(work, iter([number]))
+        (committed,) = pipeline.with_models(self._encoders, self._threads).run(work, iter([number]))
         return committed
 
-    def _with_own_models(self, pipeline: Pipeline) -> Pipeline:
-        encoders = [self._encoders.get(encoder.name, encoder) for encoder in pipeline.preparer.encoders]
-        return replace(pipeline, preparer=replace(pipeline.preparer, encoders=encoders), workers=self._threads)
+    def run_one(self, pipeline: ShardByShard[T, R], task: T) -> R:
+        (result,) = pipeline.with_models(self._encoders, self._threads).run([task])
+        return result
 
 
 class WorkerLost(BuildError):
@@ -71,10 +72,10 @@ class Worker:
 
 
 class WorkerPool:
-    def __init__(self, ray: Any, options: BuildOptions, geometry: Geometry) -> None:
+    def __init__(self, ray: Any, options: RefreshOptions, models: Sequence[Models]) -> None:
         self._ray = ray
         self._options = options
-        self._geometry = geometry
+        self._models = models
         self.workers: list[Worker] = []
         self.encoders: list[Encoder] = []  # stand-ins for those that the workers have loaded
 
@@ -119,8 +120,8 @@ class WorkerPool:
         """The workers that came up and loaded the models."""
         loading = {}
         for worker in self._start_processes(slots):
-            options = replace(self._options, workers=self._options.workers or worker.slot.cores)
-            loading[worker] = worker.actor.load.remote(options, self._geometry, os.getcwd())
+            threads = self._options.workers or worker.slot.cores
+            loading[worker] = worker.actor.load.remote(self._models, threads, os.getcwd())
         ready, loss = [], None
         for worker, reference in loading.items():
             try:
@@ -166,7 +167,7 @@ class WorkerPool:
     def _free_slots(self) -> list[Slot]:
         """One for each free GPU if there are models to run on them, and otherwise by the free cores."""
         options, nodes = self._options, self._living_nodes()
-        has_models = options.encoders or any(getattr(options, name) for name in MODEL_OPTIONS)
+        has_models = not all(some.is_empty for some in self._models)
         on_gpus = has_models and options.device != "cpu" and any(node.get("GPU") for node in nodes.values())
         slots = []
         for node, free in self._free_resources(nodes).items():

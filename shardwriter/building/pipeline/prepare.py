@@ -20,7 +20,9 @@ from shardwriter.building.stored.recipe import Recipe, revision_of
 from shardwriter.building.stored.revision import PRESENT, may_decode_differently
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
+from shardwriter.encoders.protocol import Fields
 from shardwriter.errors import DamagedError, Rejected
+from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
 from shardwriter.imaging import codec, formats
@@ -46,6 +48,27 @@ class Draft:
     source: str = ""  # This and `path` name it if an encoder's output makes it a reject.
     path: str = ""
     unencoded: dict[str, Any] = field(default_factory=dict)  # by encoder, what that has still to run on
+
+    takes_values = False  # A shard stores an encoder's fields as npy members.
+
+    @property
+    def caption_count(self) -> int:
+        return self.sample.facts.caption_count
+
+    def with_fields(self, encoder: Encoder, fields: Fields) -> "Draft | Reject":
+        for name, array in fields.items():
+            self.sample.members[f"{name}.npy"] = to_npy(array)
+        if problem := not_finite(fields):
+            return Reject(self.source, self.path, problem.reason, problem.detail, self.sample.key)
+        return self
+
+
+def not_finite(fields: Fields) -> Rejected | None:
+    """Why these outputs of an encoder must not be stored, if there is a reason."""
+    for name, value in fields.items():
+        if isinstance(value, np.ndarray | float) and not np.isfinite(value).all():
+            return Rejected("not finite", f"its {name} holds NaN or a value too large to store")
+    return None
 
 
 @dataclass(frozen=True)

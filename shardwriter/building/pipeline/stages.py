@@ -7,33 +7,27 @@ any other input, which is why a shard's inputs can be told ahead.
 A build in one process runs the pipeline over all of its work. On Ray, each worker runs it on one shard at a time.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from shardwriter.building.inputs.job import Job
-from shardwriter.building.pipeline.encode import encode_stage
+from shardwriter.building.pipeline.encode import encoded
 from shardwriter.building.pipeline.prepare import Draft, Preparer
+from shardwriter.building.pipeline.tasks import TASK_BYTES, Tasks, prepared
 from shardwriter.building.pipeline.write import Committed, OpenShard
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.building.stored.samples import StoredSample
+from shardwriter.encoders import Encoder
 from shardwriter.format import tar
 from shardwriter.format.rejects import Reject
-from shardwriter.memory import reusing_memory
 from shardwriter.options import ShardOptions
-from shardwriter.pacing import paced_map
 from shardwriter.parallel import drained, ordered_map, threads, usable_cores
 from shardwriter.storage import Store
 
 REMOTE_READS = 64
-SPARE_THREADS = 2  # They keep the cores busy while others wait for a disk.
-TASKS_AHEAD_PER_THREAD = 4
-# A thread takes several small inputs at a time, since handing one over costs as much as a small image.
-TASK_BYTES = 1 << 20
-TASK_INPUTS = 64
-TASK_GROWTH = 1.1
 COPY_BYTES = TASK_BYTES // 8  # what a stored sample is taken to weigh
 SIZING_SAMPLES = 32  # Their mean size settles how many inputs go to a shard.
 ORDINARY_SAMPLE_BYTES = 100_000
@@ -46,7 +40,7 @@ def reader_count(remote: bool, workers: int | None) -> int:
     return REMOTE_READS if remote else workers or usable_cores()
 
 
-def _no_progress() -> None:
+def no_progress() -> None:
     pass
 
 
@@ -73,16 +67,16 @@ class Pipeline:
     def measure(self, work: Iterable[Work]) -> float | None:
         """The mean stored size of these samples. Nothing is written."""
         with self._prepared(work) as drafts:
-            return _mean_size(self._encoded(drafts, _no_progress))
+            return _mean_size(encoded(drafts, self.preparer.encoders, no_progress))
 
     def run(
-        self, work: Iterable[Work], numbers: Iterator[int], advance: Callable[[], None] = _no_progress
+        self, work: Iterable[Work], numbers: Iterator[int], advance: Callable[[], None] = no_progress
     ) -> list[Committed]:
         """Fills shards of these numbers, and calls `advance` for each input."""
         with self._prepared(work) as drafts:
             if self.layout.inputs_per_shard:
                 return self._fill_shards(drafts, numbers, advance)
-            first = list(self._encoded(islice(drafts, SIZING_SAMPLES), advance))
+            first = list(encoded(islice(drafts, SIZING_SAMPLES), self.preparer.encoders, advance))
             sized = self.sized_for(_mean_size(first))
             return sized._fill_shards(drained(first, drafts), numbers, advance, already_counted=len(first))
 
@@ -111,7 +105,7 @@ class Pipeline:
                 filling.callback(shard.close)
                 # A batch for an encoder never spans two shards, so a resumed build makes the same batches.
                 own_drafts = chain([first], islice(drafts, per_shard - 1))
-                for draft in self._encoded(own_drafts, advance, already_counted):
+                for draft in encoded(own_drafts, preparer.encoders, advance, already_counted):
                     shard.add(draft)
                 already_counted = max(0, already_counted - per_shard)
                 if commits:
@@ -122,30 +116,16 @@ class Pipeline:
 
     @contextmanager
     def _prepared(self, work: Iterable[Work]) -> Generator[Iterator[Draft | Reject]]:
-        workers = self.workers or usable_cores() + SPARE_THREADS
-        with reusing_memory(), threads(REMOTE_READS) as readers, threads(workers) as pool:
+        with threads(REMOTE_READS) as readers:
             if self.remote:
                 work = ordered_map(_preloaded, work, readers, 2 * REMOTE_READS)
-            tasks = _Tasks(self.preparer)
-            yield paced_map(tasks.run, tasks.of(work), pool, TASKS_AHEAD_PER_THREAD * workers)
+            with prepared(Tasks(self.preparer, _input_bytes, _draft_bytes), work, self.workers) as drafts:
+                yield drafts
 
-    def _encoded(
-        self, drafts: Iterator[Draft | Reject], advance: Callable[[], None], already_counted: int = 0
-    ) -> Iterator[Draft | Reject]:
-        """Progress follows the first encoder, which is the slowest. The others work in large chunks."""
-        encoders = self.preparer.encoders
-        if encoders:
-            drafts = encode_stage(drafts, encoders[0])
-        drafts = chain(islice(drafts, already_counted), _counting(drafts, advance))
-        for encoder in encoders[1:]:
-            drafts = encode_stage(drafts, encoder)
-        return drafts
-
-
-def _counting(drafts: Iterator[Draft | Reject], advance: Callable[[], None]) -> Iterator[Draft | Reject]:
-    for draft in drafts:
-        advance()
-        yield draft
+    def with_models(self, models: Mapping[str, Encoder], workers: int | None) -> "Pipeline":
+        """The same, with the real encoders of this process in the place of their stand-ins."""
+        encoders = [models.get(encoder.name, encoder) for encoder in self.preparer.encoders]
+        return replace(self, preparer=replace(self.preparer, encoders=encoders), workers=workers)
 
 
 def _mean_size(drafts: Iterable[Draft | Reject]) -> float | None:
@@ -157,33 +137,9 @@ def _preloaded(item: Work) -> Work:
     return item.preloaded() if isinstance(item, Job) else item
 
 
-class _Tasks:
-    """Groups inputs into tasks of about `TASK_BYTES`, and runs those.
+def _input_bytes(item: Work) -> int:
+    return item.record.size if isinstance(item, Job) else COPY_BYTES
 
-    A record's size may leave out the arrays and masks that come with its image, so an input is taken to weigh
-    at least as much as the last that was prepared.
-    """
 
-    def __init__(self, preparer: Preparer) -> None:
-        self._preparer = preparer
-        self._last_bytes = 0
-
-    def of(self, work: Iterable[Work]) -> Iterator[list[Work]]:
-        task: list[Work] = []
-        size = 0
-        most_inputs = 1.0  # Tasks start small, so that a few inputs still spread over every thread.
-        for item in work:
-            task.append(item)
-            size += item.record.size if isinstance(item, Job) else COPY_BYTES
-            if size >= TASK_BYTES or len(task) >= most_inputs or len(task) * self._last_bytes >= TASK_BYTES:
-                yield task
-                task, size = [], 0
-                most_inputs = min(TASK_INPUTS, most_inputs * TASK_GROWTH)
-        if task:
-            yield task
-
-    def run(self, task: list[Work]) -> list[Draft | Reject]:
-        drafts = self._preparer(task)
-        if drafts and isinstance(drafts[-1], Draft):
-            self._last_bytes = sum(map(len, drafts[-1].sample.members.values()))
-        return drafts
+def _draft_bytes(draft: Draft | Reject) -> int:
+    return sum(map(len, draft.sample.members.values())) if isinstance(draft, Draft) else 0
