@@ -10,7 +10,7 @@ from helpers import Counting, build, jpeg, photo_folder, picture, stored, tree, 
 from kills import kill
 
 from shardwriter.building.context import read_context
-from shardwriter.building.inputs.gather import gather_inputs
+from shardwriter.building.inputs.gather import find_inputs, gather_inputs
 from shardwriter.building.planning.diff import Rule
 from shardwriter.building.planning.plan import PlannedWork, listed_jobs, plan_build
 from shardwriter.building.settings.request import read_request
@@ -22,7 +22,7 @@ from shardwriter.sources.source import LazyRecords
 def planned(source, dest, options):
     """The plan, with the listing and the stored samples that it was made from."""
     request = read_request(dest, options)
-    inputs = gather_inputs(request, source)
+    inputs = gather_inputs(request, find_inputs(request, source))
     samples = read_context(request, inputs, [], request.destination).stored
     rule = Rule(request.options.update, request.options.append, request.rereads)
     return plan_build(inputs.listing, samples, rule), inputs.listing, samples

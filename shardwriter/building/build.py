@@ -9,7 +9,7 @@ from typing import Any
 from shardwriter.building.context import Context, read_context
 from shardwriter.building.engines import engine_for
 from shardwriter.building.engines.local import Engine
-from shardwriter.building.inputs.gather import Inputs, gather_inputs
+from shardwriter.building.inputs.gather import Inputs, find_inputs, gather_inputs
 from shardwriter.building.inputs.inherited_fields import Fields, settle_fields
 from shardwriter.building.inputs.listing import open_streams
 from shardwriter.building.pipeline.factory import set_up_pipeline
@@ -18,7 +18,7 @@ from shardwriter.building.planning import refusals
 from shardwriter.building.planning.diff import Rule
 from shardwriter.building.planning.dry_run import DryRun, dry_run
 from shardwriter.building.planning.plan import BuildPlan, PlannedWork, plan_build
-from shardwriter.building.planning.up_to_date import is_up_to_date, refuse_changed_inputs
+from shardwriter.building.planning.up_to_date import has_same_stamp, is_up_to_date, refuse_changed_inputs
 from shardwriter.building.publish import publish, rejects_of_other_sources
 from shardwriter.building.settings.request import Request, read_request
 from shardwriter.building.stored.destination import Destination
@@ -37,8 +37,11 @@ def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -
     """What `shardwriter.build` does. A `source` of None stands for those that the dataset remembers."""
     request = read_request(dest, given, without_source=source is None)
     options = request.options
-    inputs = gather_inputs(request, source)
+    found = find_inputs(request, source)
     _warn_of_earlier_release(request)
+    if not options.dry_run and has_same_stamp(request, found):
+        return _leave_as_is(request)
+    inputs = gather_inputs(request, found)
     if not options.dry_run and is_up_to_date(request, inputs):
         return _leave_as_is(request)
 

@@ -22,7 +22,7 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.samples import StoredSamples
-from shardwriter.building.stored.source_records import InputsLedger
+from shardwriter.building.stored.source_records import NO_FINGERPRINT, InputsLedger
 from shardwriter.encoders import empty_caption
 from shardwriter.errors import BuildError
 from shardwriter.format import names
@@ -34,7 +34,6 @@ from shardwriter.format.sample import string_code
 from shardwriter.format.table import ShardTable
 
 _MOST_NAMED_SHARDS = 1000
-_NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
 
 
 def rejects_of_other_sources(context: Context) -> list[Reject]:
@@ -136,9 +135,10 @@ def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings) -> Inpu
         notes = Counter(source.notes)
         notes.update(counts.notes)
         notes[NEW_KEY_NOTE] += findings.diff.new_keys.get(source.name, 0)
-        fingerprint = _NO_FINGERPRINT if source.name in findings.diff.partial_sources else counts.fingerprint
+        fingerprint = NO_FINGERPRINT if source.name in findings.diff.partial_sources else counts.fingerprint
         sources[source.name] = {"fingerprint": fingerprint, "notes": _without_zeros(notes)}
-    return InputsLedger(sources, local_paths.model_stamps(request.options), request.paths, inputs.sources.records())
+    models = local_paths.model_stamps(request.options)
+    return InputsLedger(sources, models, request.paths, inputs.sources.records(), inputs.sources.stamp())
 
 
 def _describe(

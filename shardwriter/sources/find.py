@@ -20,7 +20,7 @@ from shardwriter.sources.kinds import FileKind, archive_stem, images
 from shardwriter.sources.kinds.hugging_face import HuggingFaceSource, is_hugging_face_dataset
 from shardwriter.sources.kinds.iterable import IterableSource
 from shardwriter.sources.patterns import locate
-from shardwriter.sources.source import Source, SourceLike
+from shardwriter.sources.source import Archives, Source, SourceLike
 from shardwriter.storage import File, Store, open_store
 
 _ITERABLE_NAME = "samples"
@@ -45,6 +45,7 @@ class Found(NamedTuple):
     open: Callable[[SourceOptions], Source]
     holds: Callable[[str], bool]  # whether it can be read as a given --source-type
     locations: tuple[str, ...] = ()  # the paths, patterns and URLs that it was given as
+    archives: Callable[[SourceOptions], Archives | None] = lambda options: None  # those that `open` would read
 
 
 @dataclass
@@ -75,7 +76,9 @@ def find_sources(
         store, files = _locate(location, options)
         if files is None:
             open_folder = partial(recognise.open_folder, store, destination=destination)
-            found.append(Found(store, (store.name,), open_folder, partial(recognise.folder_holds, store), (location,)))
+            holds = partial(recognise.folder_holds, store)
+            archives = partial(recognise.archives_in, store, destination=destination)
+            found.append(Found(store, (store.name,), open_folder, holds, (location,), archives))
             continue
         for file, kind in _with_kinds(store, files, options, stored_types):
             key = store.root, kind.name, file.name if kind.one_file_per_source else ""
@@ -95,7 +98,8 @@ def found_files(store: Store, files: Sequence[File], kind_name: str, locations: 
     names: tuple[str, ...] = (store.name,)
     if len(files) == 1 and kind is not images.KIND:
         names = (archive_stem(files[0].name), store.name)
-    return Found(store, names, partial(recognise.open_files, store, files, kind), kind.can_be_read_as, locations)
+    open_files = partial(recognise.open_files, store, files, kind)
+    return Found(store, names, open_files, kind.can_be_read_as, locations, lambda options: (store, files))
 
 
 def open_one(given: SourceLike, keywords: Mapping[str, Any]) -> Source:

@@ -18,7 +18,7 @@ from shardwriter.options import FILE_KINDS, SourceOptions
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds import HEAD_BYTES, TREE_TYPES, FileKind, images, tar
 from shardwriter.sources.kinds.own import OwnSource, is_ours, refuse_datasets_inside
-from shardwriter.sources.source import Source
+from shardwriter.sources.source import Archives, Source
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import HIDDEN_IMAGES, is_hidden_image
 from shardwriter.storage import File, Store
@@ -30,6 +30,7 @@ KINDS = {kind.name: kind for kind in (*_LISTED_KINDS, images.KIND)}
 # Files of a kind are a folder's source if they are this many times the size of its images. So shards win over the
 # preview image beside them, and photos win over their own backup.
 _OUTWEIGHS_IMAGES = 10
+_AS_OWN_SOURCES = "pass each as a source of its own"
 
 
 class _Contents(NamedTuple):
@@ -107,13 +108,24 @@ def open_folder(store: Store, options: SourceOptions, destination: Store | None)
         return FilesSource(store.name, tree, options)
 
     if kind is tar.KIND and wanted == "auto":
-        refuse_datasets_inside(store, map(tree.stored_name, range(len(tree))), "pass each as a source of its own")
+        refuse_datasets_inside(store, map(tree.stored_name, range(len(tree))), _AS_OWN_SOURCES)
     files = contents.files[kind.name]
     source = open_files(store, files, kind, options)
     read_too = sum(source.also_reads(tree.path(file)) for file in range(len(tree)))
     source.notes["loose images skipped, which --source-type folder would take instead"] = contents.images
     source.notes["other files skipped"] += len(tree) - contents.images - len(files) - read_too
     return source
+
+
+def archives_in(store: Store, options: SourceOptions, destination: Store | None) -> Archives | None:
+    """The files that `open_folder` would take for the folder's source, if that is not its images."""
+    if options.source_type == "shardwriter" or is_ours(store):
+        return None
+    tree = _list_folder(store, destination)
+    refuse_datasets_inside(store, map(tree.stored_name, range(len(tree))), _AS_OWN_SOURCES)
+    contents = _contents_of(tree)
+    kind = _prevailing_kind(contents, options.source_type)
+    return (store, contents.files[kind.name]) if kind else None
 
 
 def _list_folder(store: Store, destination: Store | None) -> FolderTree:

@@ -22,6 +22,9 @@ from shardwriter.storage import File, Location, Store
 MapFiles = Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]]
 """Like `map`, for a function that lists what is in a file. A cluster runs it on several files at once."""
 
+Archives = tuple[Store, Sequence[File]]
+"""A folder, and the files in it that hold a source's records."""
+
 
 class Finished(NamedTuple):
     """Marks content that one of our builds has already fitted, so that it need not be decoded."""
@@ -188,7 +191,8 @@ class Source(ABC):
     # The rest of the class attributes serve the built-in sources.
     follows: frozenset[str] = frozenset()  # which it follows of the options that `check_use` asks about
     root = ""  # the folder that its paths start from, if there is one
-    archives: tuple[Store, Sequence[File]] | None = None  # the files that hold its records, as they were listed
+    archives: Archives | None = None  # as they were listed
+    lies_in_archives = False  # whether it reads nothing but those, and the tables and folders that options name
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -11,12 +11,12 @@ from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource, GivenSources
 from shardwriter.building.inputs.inherited_fields import with_stored_sizes
 from shardwriter.building.inputs.listing import Listing, Records, list_inputs
-from shardwriter.building.inputs.opening import SourceOpener
+from shardwriter.building.inputs.opening import FoundSources, SourceOpener
 from shardwriter.building.inputs.selection import Selector, no_images_in
 from shardwriter.building.inputs.source_tables import with_tables_checked
 from shardwriter.building.settings.carry_over import unsetting_flag
 from shardwriter.building.settings.request import Request
-from shardwriter.building.stored.source_records import PER_SOURCE
+from shardwriter.building.stored.source_records import PER_SOURCE, SourceRecord
 from shardwriter.errors import BuildError, OptionError, ShardwriterError
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
@@ -49,15 +49,21 @@ class Inputs:
         return any(source.remote for source in self.sources.sources)
 
 
-def gather_inputs(request: Request, source: SourceLike | None) -> Inputs:
+def find_inputs(request: Request, source: SourceLike | None) -> FoundSources:
     """A `source` of None stands for those that the dataset remembers."""
+    opener = SourceOpener(request)
+    try:
+        return opener.find(source)
+    except (OptionError, BuildError) as error:
+        raise _with_advice(error, request, opener.so_far()) from None
+
+
+def gather_inputs(request: Request, found: FoundSources) -> Inputs:
     options = request.options
     opener = SourceOpener(request)
     try:
-        sources = opener.open(source)
-        settings = dict(request.settings)
-        if options.update or options.append:
-            settings |= sources.records()[0].settings  # A manifest shows those of the oldest source.
+        sources = opener.open(found)
+        settings = manifest_settings(request, sources.records()[0])
         listing = _list(request, sources, settings)
         sources = with_tables_checked(sources, request)
     except (OptionError, BuildError) as error:
@@ -69,6 +75,13 @@ def gather_inputs(request: Request, source: SourceLike | None) -> Inputs:
     source_kinds = dict(request.old.sources) if request.old and options.append else {}
     source_kinds |= {one.name: one.description for one in sources.sources}
     return Inputs(sources, listing, settings, geometry, _metadata_types(sources, options.drop or ()), source_kinds)
+
+
+def manifest_settings(request: Request, oldest: SourceRecord) -> dict[str, Any]:
+    """Of the options that each source has for itself, a manifest shows those of the oldest source."""
+    if request.options.update or request.options.append:
+        return {**request.settings, **oldest.settings}
+    return dict(request.settings)
 
 
 def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any]) -> Listing:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwriter.building.inputs.stamps import stamp_of_command
 from shardwriter.building.stored.source_records import SourceRecord
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
@@ -16,6 +17,7 @@ class GivenSource:
     stored: dict[str, Any]  # the stored values that the flags went on top of
     earlier: SourceRecord | None  # None if it is new to the dataset
     record: SourceRecord
+    stamp: str | None  # of its archives and tables, from before they were read
 
     @property
     def name(self) -> str:
@@ -42,6 +44,10 @@ class GivenSources:
         given = {one.name: one.record for one in self.given}
         kept = {record.name: record for record in self.old_records if self.keeps_others or record.name in given}
         return list((kept | given).values())
+
+    def stamp(self) -> str | None:
+        """To be asked once the sources have been read, since that may show that they depend on other files."""
+        return stamp_of_command([one.stamp if one.source.lies_in_archives else None for one in self.given])
 
     def not_given(self) -> list[SourceRecord]:
         names = set(self.names)

@@ -6,24 +6,39 @@ opened again in the rare case that it turns out to have others.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwriter.building.inputs.given_sources import GivenSource, GivenSources
 from shardwriter.building.inputs.source_matching import SourceMatcher
+from shardwriter.building.inputs.stamps import stamp_of_command, stamp_of_source
 from shardwriter.building.settings import local_paths, source_locations
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.revision import DEFAULT_SETTINGS
 from shardwriter.building.stored.source_records import PER_SOURCE, Place, SourceRecord, place_of
-from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.errors import OptionError, ShardwriterError, did_you_mean
 from shardwriter.options import BuildOptions
-from shardwriter.sources import Found, Source, check_use, find_sources, found_files
+from shardwriter.sources import Found, check_use, find_sources, found_files
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.source import SourceLike
 from shardwriter.storage import redact
 
 _log = logging.getLogger(__name__)
+
+
+class FoundSources(NamedTuple):
+    """The sources of a command, of which none is open yet."""
+
+    named: Sequence[tuple[Found, str | None]]  # each with its name in the dataset, where that is known
+    remembered: Mapping[str, Sequence[str]]  # by name, the locations of those that the dataset itself has given
+
+
+class Unopened(NamedTuple):
+    """What can be told of a command's sources without opening them."""
+
+    stamp: str | None
+    records: Sequence[tuple[SourceRecord, SourceRecord]]  # of each source, the stored one and this command's
 
 
 class SourceOpener:
@@ -42,17 +57,39 @@ class SourceOpener:
     def so_far(self) -> GivenSources:
         return GivenSources(tuple(self._opened), self._records, self._options.append, frozenset(self._inherited))
 
-    def open(self, given: SourceLike | None) -> GivenSources:
+    def find(self, given: SourceLike | None) -> FoundSources:
         """`given` is the `source` of `build`. None stands for the sources that the dataset remembers."""
         if given is None:
-            self._open_remembered()
-        else:
-            found = self._find(given)
+            return self._find_remembered()
+        return FoundSources([(one, self._options.source_name) for one in self._find(given)], {})
+
+    def look_at(self, found: FoundSources) -> Unopened | None:
+        """None unless each is one of the dataset's sources, in its old place, and held by archives."""
+        stamps, records = [], []
+        try:
             matcher = self._matcher(found)
-            for one in found:
-                self._open(one, matcher, self._options.source_name)
+            for one, name in found.named:
+                earlier = matcher.guess(one, name)
+                if not earlier or not earlier.archives or earlier.place != place_of(one.store):
+                    return None
+                options, _ = self._options_for(one, earlier, is_sure=True)
+                stamps.append(stamp_of_source(earlier.name, one.archives(options), options))
+                record = self._record_of(earlier.name, one, earlier.own_name, earlier.archives, options, earlier)
+                records.append((earlier, record))
+        except ShardwriterError:
+            return None  # Opening the sources reports this, with advice.
+        return Unopened(stamp_of_command(stamps), records)
+
+    def open(self, found: FoundSources) -> GivenSources:
+        matcher = self._matcher(found)
+        for one, name in found.named:
+            self._open(one, matcher, name, may_repeat=bool(found.remembered))
 
         opened = self.so_far()
+        for record in opened.not_given():
+            if record.name in found.remembered:
+                cause = f"it is no longer found at {source_locations.shown(found.remembered[record.name])}"
+                raise source_locations.refusal(record, self._store, cause)
         names = {record.name for record in opened.records()}
         for source in opened.sources:
             if isinstance(source, FilesSource):
@@ -68,12 +105,12 @@ class SourceOpener:
         stored_types = [record.settings["source_type"] for record in self._records] if self._inherits else []
         return find_sources(given, options, self._store, stored_types)
 
-    def _matcher(self, found: Sequence[Found]) -> SourceMatcher:
-        if len(found) > 1 and self._options.source_name:
+    def _matcher(self, found: FoundSources) -> SourceMatcher:
+        if len(found.named) > 1 and self._options.source_name:
             raise OptionError("--source-name names one source, and there are several")
-        return SourceMatcher(self._records, found, self._options, self._request.destination)
+        return SourceMatcher(self._records, [one for one, _ in found.named], self._options, self._request.destination)
 
-    def _open_remembered(self) -> None:
+    def _find_remembered(self) -> FoundSources:
         records = self._records_to_update()
         locations = {record.name: source_locations.locations_of(record, self._store) for record in records}
         # Several sources may have been given as one pattern, which is then looked up once.
@@ -85,14 +122,7 @@ class SourceOpener:
             for one in found:
                 needs_its_name = record.renamed and (len(found) == 1 or record.own_name in one.names)
                 to_open[one, record.name if needs_its_name else self._options.source_name] = None
-
-        matcher = self._matcher([one for one, _ in to_open])
-        for one, name in to_open:
-            self._open(one, matcher, name, may_repeat=True)
-        for record in self.so_far().not_given():
-            if record.name in locations:
-                cause = f"it is no longer found at {source_locations.shown(locations[record.name])}"
-                raise source_locations.refusal(record, self._store, cause)
+        return FoundSources(list(to_open), locations)
 
     def _records_to_update(self) -> list[SourceRecord]:
         """All of them, or with --append the one that --source-name chooses."""
@@ -128,16 +158,18 @@ class SourceOpener:
         if options.settings() != guessed.settings():
             source = found.open(options)
         name = earlier.name if earlier else matcher.new_name(options.source_name or source.name)
-        record = self._record_of(name, found, source, options, earlier)
+        archives = len(source.archives[1]) if source.archives else 0
+        record = self._record_of(name, found, source.name, archives, options, earlier)
+        stamp = stamp_of_source(name, source.archives, options) if found.store else None
         source.name = name
         options = replace(options, source_name=name if record.renamed else None)
-        self._opened.append(GivenSource(source, options, stored, earlier, record))
+        self._opened.append(GivenSource(source, options, stored, earlier, record, stamp))
 
     def _is_open(self, own_name: str, place: Place) -> bool:
         return any((one.record.own_name, one.record.place) == (own_name, place) for one in self._opened)
 
     def _record_of(
-        self, name: str, found: Found, source: Source, options: BuildOptions, earlier: SourceRecord | None
+        self, name: str, found: Found, own_name: str, archives: int, options: BuildOptions, earlier: SourceRecord | None
     ) -> SourceRecord:
         public = local_paths.public_settings(options)
         borrowed: Sequence[str] = ()
@@ -151,7 +183,7 @@ class SourceOpener:
             renamed = earlier.renamed
         return SourceRecord(
             name=name,
-            own_name=source.name,
+            own_name=own_name,
             place=place_of(found.store),
             renamed=renamed,
             settings={option: public[option] for option in PER_SOURCE},
@@ -159,7 +191,7 @@ class SourceOpener:
             list_marks=[local_paths.marks_of(value) for value in options.exclude or ()],
             borrowed=[one for one in borrowed if one not in self._flags and public[one] != DEFAULT_SETTINGS[one]],
             limit_group=self._limit_group(name, earlier),
-            archives=len(source.archives[1]) if source.archives else 0,
+            archives=archives,
             locations=self._locations(found, earlier),
         )
 

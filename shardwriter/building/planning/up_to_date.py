@@ -1,42 +1,67 @@
 """Whether a finished dataset already is what a command asks for.
 
-The inputs ledger answers that with a fingerprint for each source, so a rerun loads no model and reads no shard's
-ledger. A stream has a fingerprint only once it has been read, and so needs the plan's one pass first.
+The inputs ledger answers that in three steps, of which each costs more than the last:
+
+1. `has_same_stamp` compares the stamps of archives and tables, and lists nothing.
+2. `is_up_to_date` compares a fingerprint of each source's listing. It loads no model and reads no shard's ledger.
+3. `refuse_changed_inputs` is for streams, which have a fingerprint only after the plan's one pass.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from shardwriter.building.context import Context
-from shardwriter.building.inputs.gather import Inputs
-from shardwriter.building.inputs.given_sources import GivenSource
+from shardwriter.building.inputs.gather import Inputs, manifest_settings
+from shardwriter.building.inputs.opening import FoundSources, SourceOpener
 from shardwriter.building.inputs.selection import ListingReport
 from shardwriter.building.planning.plan import PlannedWork
 from shardwriter.building.settings import local_paths
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.revision import PRESENT
-from shardwriter.building.stored.source_records import PER_SOURCE
+from shardwriter.building.stored.source_records import NO_FINGERPRINT, PER_SOURCE, SourceRecord
 from shardwriter.errors import BuildError
 
 
+def has_same_stamp(request: Request, found: FoundSources) -> bool:
+    """Whether the last command that changed the dataset read the same archives and tables, in the same way."""
+    stored = request.old_inputs
+    unopened = SourceOpener(request).look_at(found) if stored.stamp else None
+    if not unopened or unopened.stamp != stored.stamp:
+        return False
+    given = {new.name: new for _, new in unopened.records}
+    if not request.options.append and given.keys() != stored.sources.keys():
+        return False
+    if any(stored.fingerprints()[name] == NO_FINGERPRINT for name in given):
+        return False
+    if not all(_is_remembered(old, new, request) for old, new in unopened.records):
+        return False
+    oldest = given.get(stored.records[0].name, stored.records[0])
+    return _asks_for_nothing_new(request, manifest_settings(request, oldest)) and not request.destination.lost_files()
+
+
 def is_up_to_date(request: Request, inputs: Inputs) -> bool:
+    if not _asks_for_nothing_new(request, inputs.settings):
+        return False
+    are_remembered = all(_is_remembered(one.earlier, one.record, request) for one in inputs.sources.given)
+    return (are_remembered or request.only_checks) and _has_same_inputs(request, inputs, inputs.listing.report())
+
+
+def _asks_for_nothing_new(request: Request, settings: Mapping[str, Any]) -> bool:
+    """Whether the command would leave the dataset as it is, provided that its sources have not changed."""
     old, options = request.old, request.options
-    if not old or request.old_settings != inputs.settings or request.rereads:
+    if not old or request.old_settings != settings or request.rereads:
         return False
     # An update tries rejects again, and mends what is damaged.
     if options.update and (old.rejects or request.destination.has_damaged_files()):
         return False
-    if not request.only_checks:
-        # A source, a list or a table that has moved must be found in its new place next time.
-        if request.paths != request.old_inputs.paths:
-            return False
-        if not all(_is_remembered(given, request) for given in inputs.sources.given):
-            return False
-    if not _has_same_inputs(request, inputs, inputs.listing.report()):
+    # A model or a list that has moved must be found in its new place next time.
+    if not request.only_checks and request.paths != request.old_inputs.paths:
         return False
     return local_paths.model_stamps(options) == request.old_inputs.models
 
 
-def _is_remembered(given: GivenSource, request: Request) -> bool:
+def _is_remembered(old: SourceRecord | None, new: SourceRecord, request: Request) -> bool:
     """Whether the next command would find and read this source as the present one does, with nothing written."""
-    old, new = given.earlier, given.record
     if not old or old.settings != new.settings or old.paths != new.paths:
         return False
     if request.flags.intersection(PER_SOURCE, old.borrowed):  # The flag makes a borrowed option its own.

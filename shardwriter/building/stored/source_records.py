@@ -21,6 +21,7 @@ from shardwriter.storage import Store
 
 # The options that each source has for itself. All others hold for the whole dataset.
 PER_SOURCE = (*BuildOptions().settings(INPUTS, CAPTIONS), "labels", "label_column", *COMPANIONS)
+NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
 
 Place = list[str]
 """A checksum of each part of a folder's path. That tells folders apart, and gives no path away."""
@@ -57,6 +58,7 @@ class InputsLedger:
     models: dict[str, str] = field(default_factory=dict)  # a stamp of each
     paths: Ways = field(default_factory=dict)  # for the settings that hold for the whole dataset
     records: list[SourceRecord] = field(default_factory=list)  # oldest first
+    stamp: str | None = None  # of all that the last command read; see `inputs/stamps.py`
 
     @classmethod
     def parse(cls, content: Mapping[str, Any], manifest: Manifest, settings: Mapping[str, Any]) -> "InputsLedger":
@@ -66,7 +68,7 @@ class InputsLedger:
         else:
             records = _records_from_manifest(content, manifest, settings)
         paths = {option: ways for option, ways in content.get("paths", {}).items() if option not in PER_SOURCE}
-        return cls(content.get("sources", {}), content.get("models", {}), paths, records)
+        return cls(content.get("sources", {}), content.get("models", {}), paths, records, content.get("stamp"))
 
     def to_bytes(self) -> bytes:
         content = {**vars(self), "records": [asdict(record) for record in self.records]}

@@ -52,6 +52,8 @@ def _are_cifar(paths: Iterable[str]) -> bool:
 
 
 class CifarSource(Source):
+    lies_in_archives = True
+
     def __init__(self, name: str, tree: Tree, options: SourceOptions) -> None:
         super().__init__(name)
         self._tree = tree

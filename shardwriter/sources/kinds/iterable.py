@@ -127,6 +127,10 @@ def _bytes_in(image: bytes | Image.Image | np.ndarray) -> int:
     return len(image) if isinstance(image, bytes) else image.size
 
 
+def is_path(picture: Any) -> bool:
+    return isinstance(_unwrapped(picture), str | os.PathLike)
+
+
 def _unwrapped(value: Any) -> Any:
     """Hugging Face holds an image as a dict with its bytes, or else its path."""
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:

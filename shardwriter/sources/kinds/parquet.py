@@ -27,6 +27,7 @@ class _OpenFile(NamedTuple):
 
 class ParquetSource(Source):
     paths_may_repeat = False
+    lies_in_archives = True  # until a row turns out to name a file
     follows = frozenset(["image_column"])
 
     def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
@@ -67,6 +68,8 @@ class ParquetSource(Source):
     def _stream(self, rows: RowReader) -> Iterator[Record]:
         for name in self._names_in_split:
             for number, row in enumerate(self._rows_of(name, rows)):
+                if rows.names_a_file(row):
+                    self.lies_in_archives = False
                 yield rows.record(row, f"{name}/{number}")
 
     def _rows_of(self, name: str, rows: RowReader) -> Iterator[dict[str, Any]]:

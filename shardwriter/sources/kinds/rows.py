@@ -9,7 +9,7 @@ from shardwriter.format import cells, headers
 from shardwriter.format.foreign import json_without_places, kept_metadata, original_size
 from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.options import SourceOptions
-from shardwriter.sources.kinds.iterable import record_of
+from shardwriter.sources.kinds.iterable import is_path, record_of
 from shardwriter.sources.source import Record, classes_named
 
 
@@ -56,6 +56,11 @@ class RowReader:
         names = class_names.get(self.label_column or "")
         if names:
             self._class_ids = [class_id for class_id, _ in classes_named(names)]
+
+    def names_a_file(self, row: Mapping[str, Any]) -> bool:
+        """Whether one of the row's pictures is only a path, so that the row does not show when that changes."""
+        pictures = (self.image_column, self._options.conditioning, self._options.mask)
+        return any(is_path(row.get(column)) for column in pictures if column)
 
     def record(self, row: dict[str, Any], path: str) -> Record:
         """The chosen columns are taken out of `row`, and what remains of it is metadata."""

@@ -31,6 +31,7 @@ _SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10
 
 class WebDatasetSource(Source):
     paths_may_repeat = False
+    lies_in_archives = True
     follows = frozenset(["caption_per", "image_column"])
 
     def __init__(self, name: str, store: Store, shards: Sequence[File], options: SourceOptions) -> None:

@@ -70,10 +70,15 @@ def own_table(tree: Tree, file: int) -> FoundTable:
 
 def tables_beside(store: Store) -> Iterator[FoundTable]:
     """Hugging Face's tables in the folder that holds an archive."""
+    for name in names_of_tables_beside(store):
+        yield FoundTable(store.describe(name), None, partial(read_bytes, store, name))
+
+
+def names_of_tables_beside(store: Store) -> Iterator[str]:
     for name in _HUGGING_FACE_TABLES:
         with suppress(AccessError):  # a signed URL opens one file only
             if store.stat(name):
-                yield FoundTable(store.describe(name), None, partial(read_bytes, store, name))
+                yield name
 
 
 def _read_in_tree(tree: Tree, file: int) -> bytes:
