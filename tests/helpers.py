@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
 import tarfile
 import time
 import zipfile
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
 
@@ -208,3 +210,19 @@ def torchrun(count, *arguments):
     )
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
+
+
+@contextmanager
+def spoiled(*files, keep=0):
+    """Their bytes after the first `keep` are junk for a while, under the same size and modification time."""
+    before = {file: (file.read_bytes(), file.stat()) for file in files}
+
+    def put(file, data):
+        file.write_bytes(data)
+        os.utime(file, ns=(before[file][1].st_atime_ns, before[file][1].st_mtime_ns))
+
+    for file, (data, _) in before.items():
+        put(file, data[:keep].ljust(len(data), b"?"))
+    yield
+    for file, (data, _) in before.items():
+        put(file, data)

@@ -1,31 +1,14 @@
 """A change costs in proportion to what it changes. These tests see what a build reads by making the rest unreadable."""
 
 import os
-from contextlib import contextmanager
 
 import pytest
-from helpers import build, column, jpeg, tarred, tree, write, zipped
+from helpers import build, column, jpeg, spoiled, tarred, tree, write, zipped
 
 from shardwriter.errors import BuildError, OptionError
 
 NAMES = [f"{number}.jpg" for number in range(6)]
 IMAGES = {name: jpeg(number, (16, 16)) for number, name in enumerate(NAMES)}
-
-
-@contextmanager
-def spoiled(*files, keep=0):
-    """Their bytes after the first `keep` are junk for a while, under the same size and modification time."""
-    before = {file: (file.read_bytes(), file.stat()) for file in files}
-
-    def put(file, data):
-        file.write_bytes(data)
-        os.utime(file, ns=(before[file][1].st_atime_ns, before[file][1].st_mtime_ns))
-
-    for file, (data, _) in before.items():
-        put(file, data[:keep].ljust(len(data), b"?"))
-    yield
-    for file, (data, _) in before.items():
-        put(file, data)
 
 
 def table(word):

@@ -11,7 +11,7 @@ from shardwriter.building.engines import engine_for
 from shardwriter.building.engines.local import Engine
 from shardwriter.building.inputs.gather import Inputs, find_inputs, gather_inputs
 from shardwriter.building.inputs.inherited_fields import Fields, settle_fields
-from shardwriter.building.inputs.listing import open_streams
+from shardwriter.building.inputs.streams import Streams
 from shardwriter.building.pipeline.factory import set_up_pipeline
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.planning import refusals
@@ -54,7 +54,7 @@ def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -
             context = read_context(request, inputs, encoders, destination)
             refusals.check_sources(context)
             plan = plan_build(inputs.listing, context.stored, Rule(options.update, options.append, request.rereads))
-            streams = open_streams(inputs.listing, members_to_read, engine.map_files)
+            streams = Streams(members_to_read, engine.map_files)
             work = PlannedWork(plan, inputs.listing, context.stored, streams)
 
             if options.dry_run:

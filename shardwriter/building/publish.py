@@ -137,6 +137,8 @@ def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings) -> Inpu
         notes[NEW_KEY_NOTE] += findings.diff.new_keys.get(source.name, 0)
         fingerprint = NO_FINGERPRINT if source.name in findings.diff.partial_sources else counts.fingerprint
         sources[source.name] = {"fingerprint": fingerprint, "notes": _without_zeros(notes)}
+        if counts.files:
+            sources[source.name]["files"] = counts.files.to_json()
     models = local_paths.model_stamps(request.options)
     return InputsLedger(sources, models, request.paths, inputs.sources.records(), inputs.sources.stamp())
 

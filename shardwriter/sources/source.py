@@ -191,6 +191,7 @@ class Source(ABC):
     # The rest of the class attributes serve the built-in sources.
     follows: frozenset[str] = frozenset()  # which it follows of the options that `check_use` asks about
     root = ""  # the folder that its paths start from, if there is one
+    may_bring_keys = True  # whether a record may have a `key`, which another source's sample may have too
     archives: Archives | None = None  # as they were listed
     lies_in_archives = False  # whether it reads nothing but those, and the tables and folders that options name
 
@@ -219,13 +220,6 @@ class Source(ABC):
         if self.archives:
             store, files = self.archives
             store.check_unchanged(*files)
-
-    def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
-        """What a cluster reads in place of the unread `stream` that `records` gave.
-
-        A source of several files may return the same records, listed side by side with `map_files`.
-        """
-        return stream
 
     def other_paths(self) -> Iterable[str]:
         """The paths of files that the source has seen and made no records of, such as those of other splits."""

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from shardwriter.building.inputs.class_list import ClassList, read_class_list
 from shardwriter.errors import OptionError, Rejected, did_you_mean
+from shardwriter.format.checksum import fingerprint
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.options import ClassOptions, SourceOptions
 from shardwriter.sources import Source
@@ -64,6 +65,13 @@ class Classes:
         other = copy.copy(self)
         other._numbers = dict(self._numbers)
         return other
+
+    def mark(self) -> str:
+        """A fingerprint of what --class-names and --classes make of a label."""
+        listed = self._listed
+        return fingerprint(
+            [list(listed.names.items()), listed.form, self._subset, listed.names and self._has_label_zero]
+        )
 
     @property
     def names(self) -> dict[str, str]:

@@ -56,6 +56,9 @@ class Filters:
         other._unmatched = {paths: set(entries) for paths, entries in self._unmatched.items()}
         return other
 
+    def apply_to(self, source: Source) -> bool:
+        return bool(source.name in self._positions or self._include[source.name] or self._exclude[source.name])
+
     def takes(self, source: Source, path: str, position: int) -> bool:
         name = source.name
         takes = name not in self._positions or position in self._positions[name]

@@ -3,13 +3,14 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwriter.building.inputs.classes import Classes
 from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource, GivenSources
 from shardwriter.building.inputs.inherited_fields import with_stored_sizes
+from shardwriter.building.inputs.input_files import unchanged_files
 from shardwriter.building.inputs.listing import Listing, Records, list_inputs
 from shardwriter.building.inputs.opening import FoundSources, SourceOpener
 from shardwriter.building.inputs.selection import Selector, no_images_in
@@ -20,6 +21,7 @@ from shardwriter.building.stored.source_records import PER_SOURCE, SourceRecord
 from shardwriter.errors import BuildError, OptionError, ShardwriterError
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
+from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.source import SourceLike
 
 _log = logging.getLogger(__name__)
@@ -86,14 +88,29 @@ def manifest_settings(request: Request, oldest: SourceRecord) -> dict[str, Any]:
 
 def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any]) -> Listing:
     filters = Filters(sources.given)
+    stored_classes = _stored_classes(request, sources, settings)
+    unchanged = unchanged_files(request, sources.given)
+    if stored_classes and not request.options.classes and not request.options.class_names:
+        for source in sources.sources:
+            if isinstance(source, FileByFileSource) and source.name in unchanged:
+                source.files_with_known_classes = unchanged[source.name].counts.keys()
+
     # A source knows its classes only once it has been asked for its records.
     records = [one.source.records() for one in sources.given]
     for given, some in zip(sources.given, records):
         _refuse_if_empty(given, some)
     has_streams = not all(isinstance(some, Sequence) for some in records)
-    classes = _classes(request, sources, _stored_classes(request, sources, settings), has_streams)
+    classes = _classes(request, sources, stored_classes, has_streams)
+    if not _keeps_classes(request, classes):
+        unchanged = {name: replace(files, counts={}) for name, files in unchanged.items()}
     selector = Selector(sources.given, filters, classes, request.revision, _new_lists(request, sources))
-    return list_inputs(sources.given, records, selector, request.options.seed)
+    return list_inputs(request, sources.given, records, selector, unchanged)
+
+
+def _keeps_classes(request: Request, classes: Classes) -> bool:
+    """Whether each of the dataset's classes has the number and the name that it had."""
+    stored = list(zip(request.old.class_ids, request.old.class_names)) if request.old else []
+    return list(classes.names.items())[: len(stored)] == stored
 
 
 def _refuse_if_empty(given: GivenSource, records: Records) -> None:

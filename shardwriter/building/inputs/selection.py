@@ -3,17 +3,42 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardwriter.building.inputs.classes import Classes
 from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
+from shardwriter.building.stored.file_counts import SourceFiles
 from shardwriter.building.stored.revision import reading_of
 from shardwriter.errors import BuildError, Rejected
 from shardwriter.format.names import sample_key
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.sources import Record, Source
+
+
+@dataclass(slots=True)
+class Tally:
+    """What has become of some of a source's records."""
+
+    read: int = 0
+    taken: int = 0  # towards --limit
+    fingerprint: int = 0  # the sum of the stamps of those
+    left_out: dict[str, int] = field(default_factory=dict)  # by the reason
+
+    def leave_out(self, reason: str, count: int = 1) -> None:
+        self.left_out[reason] = self.left_out.get(reason, 0) + count
+
+    @classmethod
+    def sum_of(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.read += tally.read
+            total.taken += tally.taken
+            total.fingerprint += tally.fingerprint
+            for reason, count in tally.left_out.items():
+                total.leave_out(reason, count)
+        return total
 
 
 @dataclass(frozen=True)
@@ -24,6 +49,7 @@ class SourceCounts:
     left_out: int  # those of the records that became no job
     fingerprint: int  # of the jobs, whatever their order
     notes: Mapping[str, int]  # for the summary, beside the source's own
+    files: SourceFiles | None = None  # for a source that is read file by file
 
 
 @dataclass(frozen=True)
@@ -48,7 +74,7 @@ class Selector:
         self._sources = {one.name: one for one in sources}
         self._readings = {one.name: reading_of(one.options, revision) for one in sources}
         self._must_match = must_match
-        self._classes = classes
+        self.classes = classes
         self._filters = filters
         self._taken_by_group: Counter[str] = Counter()
         self._counts: dict[str, SourceCounts] = {}
@@ -56,14 +82,14 @@ class Selector:
     def copy(self) -> "Selector":
         """One that goes on from here, and leaves this one as it is."""
         other = copy.copy(self)
-        other._classes = self._classes.copy()
+        other.classes = self.classes.copy()
         other._filters = self._filters.copy()
         other._taken_by_group = self._taken_by_group.copy()
         other._counts = self._counts.copy()
         return other
 
     def report(self) -> ListingReport:
-        classes = self._classes.names
+        classes = self.classes.names
         return ListingReport(dict(self._counts), tuple(classes), tuple(classes.values()))
 
     def job(self, source: Source, record: Record) -> Job | None:
@@ -73,7 +99,7 @@ class Selector:
         if key is None or options.source_name:
             key = sample_key(source.name, key or record.path)
         try:
-            resolved = self._classes.resolve(None if options.labels == "none" else record.label)
+            resolved = self.classes.resolve(None if options.labels == "none" else record.label)
         except Rejected as rejected:
             return Job(key, source.name, record, NO_LABEL, "", string_code(f"{key} {rejected}"), rejected)
         if resolved is None:
@@ -87,41 +113,55 @@ class Selector:
 
     def select(self, source: Source, records: Iterable[Record]) -> Iterator[tuple[int, Job]]:
         """The job of each record that is taken, with the record's position in the source."""
-        given = self._sources[source.name]
-        room = None  # how many more inputs --limit allows
-        if given.options.limit:
-            room = max(0, given.options.limit - self._taken_by_group[given.record.limit_group])
+        tally = Tally()
+        yield from self.take(source, records, tally, self.room_for(source))
+        self.finish(source, tally, len(records) if isinstance(records, Sequence) else None)
 
-        left_out: Counter[str] = Counter()
-        read = taken = stamps = 0
-        for position, record in enumerate(() if room == 0 else records):
-            read += 1
-            if not self._filters.takes(source, record.path, position):
-                left_out["images left out by a list"] += 1
+    def room_for(self, source: Source) -> int | None:
+        """How many of its inputs --limit allows."""
+        given = self._sources[source.name]
+        if not given.options.limit:
+            return None
+        return max(0, given.options.limit - self._taken_by_group[given.record.limit_group])
+
+    def take(
+        self, source: Source, records: Iterable[Record], tally: Tally, room: int | None, first_position: int = 0
+    ) -> Iterator[tuple[int, Job]]:
+        """What `select` does for some of a source's records. It counts them in an empty `tally`."""
+        has_filters = self._filters.apply_to(source)
+        for position, record in enumerate(() if room == 0 else records, first_position):
+            tally.read += 1
+            if has_filters and not self._filters.takes(source, record.path, position):
+                tally.leave_out("images left out by a list")
                 continue
             job = self.job(source, record)
             if job is None:
-                left_out["images outside --classes"] += 1
+                tally.leave_out("images outside --classes")
                 continue
-            stamps += job.stamp
-            taken += 1
+            tally.fingerprint += job.stamp
+            tally.taken += 1
             yield position, job
-            if taken == room:
+            if tally.taken == room:
                 break
-        if not taken and room != 0:
-            raise no_images_in(source, left_out)
 
-        self._taken_by_group[given.record.limit_group] += taken
-        total = len(records) if isinstance(records, Sequence) else read
-        is_cut_short = taken == room
+    def finish(self, source: Source, tally: Tally, total: int | None = None) -> None:
+        """After the source's last record. `total` is the number of its records, if they are a sequence."""
+        room = self.room_for(source)
+        if not tally.taken and room != 0:
+            raise no_images_in(source, tally.left_out)
+
+        self._taken_by_group[self._sources[source.name].record.limit_group] += tally.taken
+        total = total or tally.read
+        left_out = dict(tally.left_out)
+        is_cut_short = tally.taken == room
         if is_cut_short:
             total = max(total, source.total or 0)
-            left_out["inputs left out by --limit"] = total - read
+            left_out["inputs left out by --limit"] = total - tally.read
         notes = dict(left_out)
         is_last_source = len(self._counts) + 1 == len(self._sources)
         if is_last_source and not is_cut_short:
             notes["entries of --include or --exclude that match no input"] = self._check_lists()
-        self._counts[source.name] = SourceCounts(total, left_out.total(), stamps % 2**64, notes)
+        self._counts[source.name] = SourceCounts(total, sum(left_out.values()), tally.fingerprint % 2**64, notes)
 
     def _check_lists(self) -> int:
         """Once every record has been seen. Returns how many entries have matched nothing."""

@@ -15,6 +15,7 @@ from shardwriter.building.frozen import FrozenArrays
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.key_clashes import KeyClashes
+from shardwriter.building.inputs.listing import Listing
 from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.format.sample import string_code
 
@@ -119,6 +120,41 @@ class Differ:
             self._rejects_to_come[job.key] -= 1
             return Action.RETRY, job
         return Action.MAKE, job
+
+    def keep_unchanged(self, listing: Listing) -> np.ndarray:
+        """Does at once what `judge` would do for most listed inputs, and gives the numbers of those that are left."""
+        is_left = np.ones(len(listing), bool)
+        if not len(listing.keys) or not len(self._stored):
+            return np.flatnonzero(is_left)
+        is_duplicate = np.zeros(len(listing), bool)
+        is_duplicate[list(listing.duplicates)] = True
+        rows, is_stored = self._stored.find_all(listing.keys)
+        is_unchanged = is_stored & ~is_duplicate & (self._stamps[rows] == listing.stamps) & self._may_keep[rows]
+        for source_number, (source, _) in enumerate(listing.listed):
+            numbers = np.flatnonzero(is_unchanged & (listing.source_numbers == source_number))
+            numbers = numbers[self._stored.rows["source"][rows[numbers]] == self._codes[source.name]]
+            self._keep(rows[numbers], source.name)
+            is_left[numbers] = False
+        return np.flatnonzero(is_left)
+
+    def may_keep_all_of(self, source: str) -> bool:
+        return bool(self._may_keep[self._published_rows_of(source)].all())
+
+    def keep_unmatched(self, source: str, count: int, stamps: int) -> bool:
+        """Keeps the source's samples that no input has matched, if they are so many and their stamps have this sum."""
+        rows = self._published_rows_of(source)
+        rows = rows[~self._has_input[rows]]
+        if len(rows) != count or int(self._stamps[rows].sum()) != stamps % 2**64:
+            return False
+        self._keep(rows, source)
+        return True
+
+    def _published_rows_of(self, source: str) -> np.ndarray:
+        return np.flatnonzero(self._stored.is_from([source]) & self._stored.has_published_key)
+
+    def _keep(self, rows: np.ndarray, source: str) -> None:
+        self._has_input[rows] = self._is_kept[rows] = True
+        self._kept_inputs[source] += len(rows)
 
     def count_as_new(self, jobs: int) -> None:
         """For a destination that holds nothing, where every input is made and none needs a look."""

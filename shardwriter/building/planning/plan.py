@@ -13,7 +13,7 @@ only after it.
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
@@ -21,13 +21,13 @@ import numpy as np
 
 from shardwriter.building.frozen import FrozenArrays
 from shardwriter.building.inputs.job import Job
-from shardwriter.building.inputs.listing import Listing, StreamReader
+from shardwriter.building.inputs.listing import Listing
 from shardwriter.building.inputs.selection import ListingReport
+from shardwriter.building.inputs.streams import StreamReader, Streams
 from shardwriter.building.planning.diff import Action, Diff, Differ, Rule
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.building.stored.samples import StoredSample, StoredSamples
-from shardwriter.sources import Record, Source
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,8 @@ def plan_build(listing: Listing, stored: StoredSamples, rule: Rule) -> BuildPlan
     numbers = {Action.MAKE: array("I"), Action.RETRY: array("I")}
     with_new_key = set()
     if stored.ledgers:
-        for number, job in enumerate(listing.jobs(range(len(listing)))):
+        to_judge = differ.keep_unchanged(listing).data
+        for number, job in zip(to_judge, listing.jobs(to_judge)):
             action, judged = differ.judge(job)
             if action is not Action.KEEP:
                 numbers[action].append(number)
@@ -103,14 +104,7 @@ def listed_jobs(plan: BuildPlan, listing: Listing, numbers: np.ndarray) -> Itera
 class PlannedWork:
     """The one pass through a plan: its jobs, then its copies, then its retries."""
 
-    def __init__(
-        self,
-        plan: BuildPlan,
-        listing: Listing,
-        stored: StoredSamples,
-        streams: Iterable[tuple[Source, Iterator[Record]]],
-    ) -> None:
-        """`streams` come from `open_streams`."""
+    def __init__(self, plan: BuildPlan, listing: Listing, stored: StoredSamples, streams: Streams) -> None:
         self._plan = plan
         self._listing = listing
         self._stored = stored
@@ -142,12 +136,12 @@ class PlannedWork:
         assert self._findings
         return self._findings
 
-    def _judge_streams(self, streams: Iterable[tuple[Source, Iterator[Record]]]) -> Iterator[Job]:
+    def _judge_streams(self, streams: Streams) -> Iterator[Job]:
         if not self._plan.streams:
             return
         reader = StreamReader(self._listing, streams)
         differ = Differ(self._stored, self._listing.sources, self._plan.rule, after=self._plan.before_streams.diff)
-        for job in reader.jobs():
+        for job in reader.jobs(differ):
             action, job = differ.judge(job)
             if action is Action.MAKE:
                 yield job

@@ -99,6 +99,11 @@ class StoredSamples:
     def find(self, key: str) -> int | None:
         return _search(self._keys, key.encode())
 
+    def find_all(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each key a row, and whether that is the key's own. There must be some rows."""
+        rows = self._keys.searchsorted(keys).clip(max=len(self) - 1)
+        return rows, self._keys[rows] == keys
+
     def with_image(self, digest: bytes, key: str) -> StoredSample | None:
         """A sample of this source image. The one under `key` is preferred, since its captions may match too."""
         row = self.find(key)

@@ -54,7 +54,8 @@ class SourceRecord:
 
 @dataclass(frozen=True)
 class InputsLedger:
-    sources: dict[str, dict[str, Any]] = field(default_factory=dict)  # the "fingerprint" and "notes" of each, by name
+    # By name, the "fingerprint" and "notes" of each, and the "files" of one that is read file by file.
+    sources: dict[str, dict[str, Any]] = field(default_factory=dict)
     models: dict[str, str] = field(default_factory=dict)  # a stamp of each
     paths: Ways = field(default_factory=dict)  # for the settings that hold for the whole dataset
     records: list[SourceRecord] = field(default_factory=list)  # oldest first

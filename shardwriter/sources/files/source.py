@@ -38,6 +38,7 @@ _LIKE_KOHYAS_FOLDER = re.compile(r"[1-9]\d{0,2}_")
 
 class FilesSource(Source):
     follows = frozenset(["captions", "labels", "file_column", "rows", "caption_per"])
+    may_bring_keys = False
     lies_in_archives = True
 
     def __init__(self, name: str, tree: Tree, options: SourceOptions) -> None:

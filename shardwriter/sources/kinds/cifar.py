@@ -52,6 +52,7 @@ def _are_cifar(paths: Iterable[str]) -> bool:
 
 
 class CifarSource(Source):
+    may_bring_keys = False
     lies_in_archives = True
 
     def __init__(self, name: str, tree: Tree, options: SourceOptions) -> None:

@@ -17,6 +17,7 @@ def is_hugging_face_dataset(given: object) -> bool:
 
 class HuggingFaceSource(Source):
     kind = "Hugging Face dataset"
+    may_bring_keys = False
     paths_may_repeat = False
     follows = frozenset(["image_column"])
 

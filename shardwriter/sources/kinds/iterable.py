@@ -26,6 +26,7 @@ _MOST_CHANNELS = 4
 
 class IterableSource(Source):
     kind = "Python iterable"
+    may_bring_keys = False
 
     def __init__(self, name: str, items: Iterable[Any], options: SourceOptions) -> None:
         super().__init__(name)

@@ -22,6 +22,7 @@ _opening = threading.Lock()
 
 class LmdbSource(Source):
     kind = "LMDB"
+    may_bring_keys = False
 
     def __init__(self, name: str, store: Store, file: File) -> None:
         super().__init__(name)

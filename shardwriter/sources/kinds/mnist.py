@@ -25,6 +25,7 @@ _LABELS_NAME = re.compile(r"labels[-.]idx1-ubyte(\.gz)?$")
 
 class MnistSource(Source):
     kind = "MNIST"
+    may_bring_keys = False
 
     def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)

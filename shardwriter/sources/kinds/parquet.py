@@ -1,5 +1,6 @@
 """Parquet and Arrow files with a column of images, such as the datasets on the Hugging Face hub."""
 
+import copy
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 
 from shardwriter.errors import BuildError, OptionError, one_line
 from shardwriter.format import cells
+from shardwriter.format.checksum import fingerprint
 from shardwriter.options import SourceOptions
+from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.kinds import FileKind
 from shardwriter.sources.kinds.rows import RowReader
-from shardwriter.sources.source import Record, Source, in_order
+from shardwriter.sources.source import MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.tables.find import is_own_table
 from shardwriter.storage import File, Store
@@ -25,9 +28,7 @@ class _OpenFile(NamedTuple):
     row_count: int | None  # Only Parquet tells it ahead.
 
 
-class ParquetSource(Source):
-    paths_may_repeat = False
-    lies_in_archives = True  # until a row turns out to name a file
+class ParquetSource(FileByFileSource):
     follows = frozenset(["image_column"])
 
     def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
@@ -36,28 +37,38 @@ class ParquetSource(Source):
         self._store = store
         self._options = options
         self._every_file = {file.name: file for file in sorted(files)}
-        self._names_in_split, self.split = files_of_split(self._every_file, options.split, name)
-        self.notes[f"files outside the split {self.split}"] = len(files) - len(self._names_in_split)
-        folders = sorted({path.rpartition("/")[0] for path in self._names_in_split})
+        names, self.split = files_of_split(self._every_file, options.split, name)
+        self.files = [self._every_file[one] for one in names]
+        self._numbering_varies = False  # whether a file numbers its classes otherwise than the first
+        self.notes[f"files outside the split {self.split}"] = len(files) - len(names)
+        folders = sorted({path.rpartition("/")[0] for path in names})
         if self.split and len(folders) > 1:
             raise OptionError(f"{name} has several configurations: pass one of its folders {', '.join(folders)}")
 
     def records(self) -> Iterator[Record]:
-        with self._open(self._names_in_split[0]) as first:
+        with self._open(self.files[0].name) as first:
             schema = first.schema
             images = [column.name for column in schema if _may_hold_images(str(column.type))]
             rows = RowReader(self.name, schema.names, images, _class_names_in(schema), self._options)
-            if len(self._names_in_split) == 1:
+            if len(self.files) == 1:
                 self.total = first.row_count
         self.classes = rows.classes
         label_column = rows.label_column
         if label_column and label_column in schema.names and "string" in str(schema.field(label_column).type):
             self.classes = {name: name for name in in_order(self._labels_of_every_split(label_column))}
-        return self._stream(rows)
+        self._first_rows = rows
+        self.reading_mark = fingerprint([rows.image_column, rows.caption_column, label_column, rows.class_ids])
+        return self._every_record()
+
+    @property
+    def files_stand_alone(self) -> bool:
+        return self.lies_in_archives and not self._numbering_varies
 
     def _labels_of_every_split(self, column: str) -> Iterator[str]:
         """So that all splits number their classes alike."""
         for name in self._every_file:
+            if name in self.files_with_known_classes:
+                continue
             with self._open(name, only_column=column) as file:
                 if column not in file.schema.names:
                     continue
@@ -65,12 +76,21 @@ class ParquetSource(Source):
                     labels = map(cells.label, batch[column].unique().to_pylist())
                     yield from (str(label) for label in labels if label)
 
-    def _stream(self, rows: RowReader) -> Iterator[Record]:
-        for name in self._names_in_split:
-            for number, row in enumerate(self._rows_of(name, rows)):
-                if rows.names_a_file(row):
-                    self.lies_in_archives = False
-                yield rows.record(row, f"{name}/{number}")
+    def read_files(self, files: Sequence[File], map_files: MapFiles | None = None) -> Iterator[Iterator[Record]]:
+        rows = copy.copy(self._first_rows)
+        wanted = {file.name for file in files}
+        for file in self.files:
+            if file.name in wanted:
+                yield self._records_of(file.name, rows)
+            elif self._numbering_varies:  # A file without class names has those of the one before it.
+                with self._open(file.name) as passed:
+                    rows.number_classes(_class_names_in(passed.schema))
+
+    def _records_of(self, name: str, rows: RowReader) -> Iterator[Record]:
+        for number, row in enumerate(self._rows_of(name, rows)):
+            if rows.names_a_file(row):
+                self.lies_in_archives = False
+            yield rows.record(row, f"{name}/{number}")
 
     def _rows_of(self, name: str, rows: RowReader) -> Iterator[dict[str, Any]]:
         with self._open(name) as file:
@@ -78,6 +98,7 @@ class ParquetSource(Source):
                 shown = self._store.describe(name)
                 raise BuildError(f"{shown} lacks the column {rows.image_column} that the first file has")
             rows.number_classes(_class_names_in(file.schema))
+            self._numbering_varies |= rows.class_ids != self._first_rows.class_ids
             for batch in file.row_batches:
                 yield from batch.to_pylist()
 

@@ -30,7 +30,7 @@ class RowReader:
         self.caption_column = self._choose(headers.CAPTION, options.caption_column, "--caption-column")
         self.label_column = self._choose(headers.LABEL, options.label_column, "--label-column")
         self.classes = dict(classes_named(class_names.get(self.label_column or "", ())))  # names by id
-        self._class_ids: list[str] = []
+        self.class_ids: list[str] = []  # by their numbers in the rows
         self.number_classes(class_names)
 
     def _choose_image(self, image_names: Sequence[str]) -> str:
@@ -55,7 +55,7 @@ class RowReader:
         """Says which class each number stands for in the rows that follow. Each file may have its own numbering."""
         names = class_names.get(self.label_column or "")
         if names:
-            self._class_ids = [class_id for class_id, _ in classes_named(names)]
+            self.class_ids = [class_id for class_id, _ in classes_named(names)]
 
     def names_a_file(self, row: Mapping[str, Any]) -> bool:
         """Whether one of the row's pictures is only a path, so that the row does not show when that changes."""
@@ -82,6 +82,6 @@ class RowReader:
         return record_of(path, item, self._options, original_size(json_cell if isinstance(json_cell, dict) else row))
 
     def _class_of(self, label: int | str | None) -> int | str | None:
-        if isinstance(label, int) and label < len(self._class_ids):
-            return self._class_ids[label]
+        if isinstance(label, int) and label < len(self.class_ids):
+            return self.class_ids[label]
         return label

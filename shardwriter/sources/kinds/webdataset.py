@@ -1,7 +1,7 @@
 """Other people's WebDataset shards, such as img2dataset's. `shard_samples` finds the samples in each."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,9 +14,10 @@ from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.messages import counted
 from shardwriter.options import SourceOptions
 from shardwriter.parallel import map_on_threads
+from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
-from shardwriter.sources.source import Content, MapFiles, Record, Source, in_order
+from shardwriter.sources.source import Content, MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_now, read_span
 from shardwriter.sources.trees.tree import Read
@@ -29,9 +30,7 @@ _CAMERA_RECORDS = frozenset(["exif", "xmp", "exif.json"])
 _SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10
 
 
-class WebDatasetSource(Source):
-    paths_may_repeat = False
-    lies_in_archives = True
+class WebDatasetSource(FileByFileSource):
     follows = frozenset(["caption_per", "image_column"])
 
     def __init__(self, name: str, store: Store, shards: Sequence[File], options: SourceOptions) -> None:
@@ -43,9 +42,8 @@ class WebDatasetSource(Source):
         self._store = store
         self._options = options
         self._every_shard = shards
-        self._shards = [by_name[one] for one in names]
+        self.files = [by_name[one] for one in names]
         self._other_splits = sorted(by_name.keys() - set(names))
-        self._noted: set[str] = set()  # the shards whose notes are counted, which a second pass must not add again
 
     def other_paths(self) -> list[str]:
         return self._other_splits
@@ -55,37 +53,36 @@ class WebDatasetSource(Source):
 
     def records(self) -> Iterator[Record]:
         if self._options.labels != "none" and self._has_class_names():
-            labels = labels_in(self._store, self._every_shard, self._options)
+            unknown = [shard for shard in self._every_shard if shard.name not in self.files_with_known_classes]
+            labels = labels_in(self._store, unknown, self._options)
             self.classes = {name: name for name in in_order(labels)}
-        return self._stream()
+        return self._every_record()
 
     def _has_class_names(self) -> bool:
         """Whether the first samples have text for labels. All shards must then be read ahead to number the classes."""
         if self._options.label_column == "none":
             return False
         if self._options.label_column is None:
-            first_samples = sniff(self._store, self._shards).values()
+            first_samples = sniff(self._store, self.files).values()
             if all(suffixes.isdisjoint(LABEL_MEMBERS) for suffixes in first_samples):
                 return False
-        with closing(_scan(self._store, self._options, self._shards[0], defers_reads=True)) as scanned:
+        with closing(_scan(self._store, self._options, self.files[0], defers_reads=True)) as scanned:
             first = islice(scanned, _SNIFFED_MEMBERS)
             return any(isinstance(one, Record) and isinstance(one.label, str) for one in first)
 
-    def spread(self, stream: Iterator[Record], map_files: MapFiles) -> Iterator[Record]:
-        return self._stream(map_files)
-
-    def _stream(self, map_files: MapFiles | None = None) -> Iterator[Record]:
+    def read_files(self, files: Sequence[File], map_files: MapFiles | None = None) -> Iterator[Iterator[Record]]:
         # A remote shard is best read in one pass. But on a cluster its images are left for the workers to read.
         defers_reads = not self._store.remote or map_files is not None
         scan = partial(_scan, self._store, self._options, defers_reads=defers_reads)
         map_shards = map_files or map
-        for scanned, shard in zip(map_shards(scan, self._shards), self._shards):
-            for one in scanned:
-                if isinstance(one, Record):
-                    yield one
-                elif shard.name not in self._noted:
-                    self._noted.add(shard.name)
-                    self.notes.update(one)
+        return map(self._records_in, files, map_shards(scan, files))
+
+    def _records_in(self, shard: File, scanned: Iterable[Record | Counter[str]]) -> Iterator[Record]:
+        for one in scanned:
+            if isinstance(one, Record):
+                yield one
+            else:
+                self.add_notes(shard.name, one)
 
 
 def labels_in(store: Store, shards: Sequence[File], options: SourceOptions) -> set[str]:
