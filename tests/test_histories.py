@@ -21,6 +21,7 @@ from shardwriter.commands.verify import verify
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format import names
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.versions import files_of
 
 SEEDS = range(*map(int, os.environ.get("SHARDWRITER_HISTORIES", "0-8").split("-")))
 STEPS = 10
@@ -45,11 +46,11 @@ def published(dest):
 
 
 def strays(dest):
-    dataset = StoredDataset.open(dest)
-    needed = {names.MANIFEST, names.MARKER, names.inputs_name(dataset.manifest.checksum), *dataset.manifest.files}
-    for shard in map(dataset.table.name, range(dataset.manifest.shards)):
-        needed |= {shard, names.index_name(shard), names.ledger_name(names.shard_number(shard))}
-    return tree(dest).keys() - needed
+    needed = {names.MANIFEST, names.MARKER, *names.FOLLOWERS}
+    for version in range(1, StoredDataset.open(dest).manifest.dataset_version + 1):
+        needed |= files_of(StoredDataset.open(dest, version=version))
+    # A kill just before a commit leaves its small files to `clean`.
+    return {name for name in tree(dest).keys() - needed if not names.is_small_file_of_a_build(name)}
 
 
 class History:

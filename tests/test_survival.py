@@ -37,7 +37,7 @@ def samples_seen(dest):
 @pytest.mark.parametrize("where", ["local", "s3"])
 def test_killed_at_20_moments_the_result_is_that_of_an_unbroken_build(source, tmp_path, request, where):
     reference = build(source, tmp_path / "unbroken", encoders=[Counting()], **OPTIONS)
-    steps = 2 * (1 + 3 * reference.shards + 5)
+    steps = 2 * (1 + 3 * reference.shards + 7)
     bucket = request.getfixturevalue("s3") if where == "s3" else None
     for moment in sorted(random.Random(0).sample(range(steps - 6), 16)) + list(range(steps - 6, steps - 2)):
         dest = f"{bucket.url if bucket else tmp_path}/{moment}"
@@ -124,14 +124,14 @@ def test_a_full_shard_is_committed_even_if_the_build_fails_before_its_turn(out, 
 def test_an_append_does_not_take_the_number_of_a_killed_updates_shard(cli, photos, tmp_path, out):
     build(photos, out, size=8, encoders=[Counting()])
     more = photo_folder(tmp_path / "more", 12, start=20)  # its shard has the size of the update's
-    kill(write(photos, {"001.txt": "edited"}), out, "manifest.json", update=True)
+    kill(write(photos, {"001.txt": "edited"}), out, "versions/000002.json", update=True)
     kill(more, out, ("000001.ledger", "000002.ledger"), append=True)
     build(photos, out, update=True, encoders=[Counting()])
     assert cli("verify", out).status == 0
     assert column(out, "caption")["001.jpg"] == "edited"
 
 
-@pytest.mark.parametrize("moment", ["manifest.json", "000001.index", "000001.ledger"])
+@pytest.mark.parametrize("moment", ["versions/000002.json", "000001.index", "000001.ledger"])
 def test_an_update_that_was_killed_and_given_up_leaves_nothing(cli, photos, out, moment):
     build(photos, out, size=8, encoders=[Counting()])
     before = tree(out)
@@ -145,9 +145,9 @@ def test_an_update_that_was_killed_and_given_up_leaves_nothing(cli, photos, out,
     assert tree(out) == before
 
 
-def test_an_append_keeps_the_rejects_that_a_killed_update_overwrote(source, tmp_path, out):
+def test_an_append_keeps_the_rejects_that_a_killed_update_was_about_to_replace(source, tmp_path, out):
     build(source, out, size=8, encoders=[Counting()])
-    kill(write(source, {"bad0.jpg": jpeg(99)}), out, "manifest.json", update=True)
+    kill(write(source, {"bad0.jpg": jpeg(99)}), out, "versions/000002.json", update=True)
     assert build(photo_folder(tmp_path / "more", 1), out, append=True, encoders=[Counting()]).rejects == {
         "not an image": 5
     }

@@ -8,7 +8,7 @@ import pytest
 from helpers import Counting, build, column, jpeg, keys_of, photo_folder, picture, rejects, stored, tarred, tree, write
 
 import shardwriter
-from shardwriter.errors import BuildError, DatasetError, OptionError
+from shardwriter.errors import BuildError, OptionError
 from shardwriter.loaders import Dataset, DropCaption, Loader
 
 
@@ -212,14 +212,13 @@ def test_a_dry_run_estimates_and_writes_nothing(cli, photos, out):
     assert tree(out) == before
 
 
-def test_a_loader_that_loses_a_shard_to_an_update_says_so(photos, out):
+def test_a_loader_goes_on_with_its_version_after_an_update(photos, out):
     build(photos, out, size=32)
-    loader, used = Loader(out, 4), Loader(out, 4)
-    list(used)
+    loader, used = (Loader(out, 4, fields=["caption"], shuffle=False) for _ in range(2))
+    before = [batch["caption"] for batch in used]
     build(write(photos, {"001.txt": "edited"}), out, update=True)
-    for stale in (loader, used):
-        with pytest.raises(DatasetError, match="was updated while"):
-            list(stale)
+    for older in (loader, used):
+        assert [batch["caption"] for batch in older] == before
 
 
 def test_a_config_file_under_the_flags(cli, photos, tmp_path, out):

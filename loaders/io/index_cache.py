@@ -16,7 +16,7 @@ import numpy as np
 from shardwriter.errors import NotFoundError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.index import Index, member_columns, read_index_bytes, row_type
+from shardwriter.format.index import Index, member_columns, row_type
 from shardwriter.format.sample import Facts
 from shardwriter.loaders.forks import PerProcess
 from shardwriter.loaders.io.disk_cache import DiskCache
@@ -37,7 +37,7 @@ def read_index(dataset: StoredDataset, shard: int, disk_cache: DiskCache | None)
         if checksum(data) == expected:
             return Index.from_bytes(name, data)
     try:
-        data = read_index_bytes(dataset.indexes, name, expected)
+        data = dataset.index_bytes(shard)
     except NotFoundError as error:
         raise dataset.explain(error) from error
     if disk_cache:

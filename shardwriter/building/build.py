@@ -21,7 +21,7 @@ from shardwriter.building.planning.plan import BuildPlan, PlannedWork, plan_buil
 from shardwriter.building.planning.up_to_date import has_same_stamp, is_up_to_date, refuse_changed_inputs
 from shardwriter.building.publish import publish, rejects_of_other_sources
 from shardwriter.building.settings.request import Request, read_request
-from shardwriter.building.stored.destination import Destination
+from shardwriter.building.stored.destination import Destination, locked
 from shardwriter.building.stored.revision import PRESENT
 from shardwriter.encoders import MODEL_OPTIONS, Models
 from shardwriter.errors import BuildError
@@ -79,9 +79,9 @@ def _leave_as_is(request: Request) -> Manifest:
     assert request.old
     store, update = request.store, request.options.update
     # A build was killed just after it published, or an update was given up.
-    if request.destination.needs_clearing(unpublished=update):
-        with store.lock():
-            Destination(store).clear_away(unpublished=update)
+    if request.destination.needs_clearing(whole_shards=update):
+        with locked(store) as destination:
+            destination.clear_away(whole_shards=update)
     _log.info(f"{store} is up to date")
     return request.old if request.only_checks else request.old.with_changes(Changes())
 
@@ -101,11 +101,9 @@ def _locked_if_written(request: Request) -> Generator[Destination]:
         yield request.destination
         return
     store = request.store
-    with store.lock():
-        destination = Destination(store)
+    with locked(store) as destination:
         if destination.manifest != request.old:
             raise BuildError(f"another build has just changed {store}; run this command again")
-        store.clear_unfinished()
         yield destination
 
 

@@ -1,12 +1,12 @@
 """Turns committed shards into a dataset: the last checks, and then the files that describe it.
 
-Until the manifest is written, readers see the earlier dataset or none. So whatever is refused here changes nothing for
+Until the version is committed, readers see the earlier dataset or none. So whatever is refused here changes nothing for
 them, and the shards that were written serve the next run.
 """
 
-import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from shardwriter.building.planning.plan import Findings
 from shardwriter.building.planning.refusals import UPDATE_FIRST, check_result
 from shardwriter.building.settings import local_paths
 from shardwriter.building.settings.request import Request
-from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.building.stored.source_records import NO_FINGERPRINT, InputsLedger
@@ -27,13 +26,12 @@ from shardwriter.encoders import empty_caption
 from shardwriter.errors import BuildError
 from shardwriter.format import names
 from shardwriter.format.fields import fields_of
-from shardwriter.format.manifest import Changes, Manifest
-from shardwriter.format.publishing import dataset_files, write_dataset_files
+from shardwriter.format.manifest import Change, Changes, Manifest
+from shardwriter.format.publishing import dataset_files
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.sample import string_code
 from shardwriter.format.table import ShardTable
-
-_MOST_NAMED_SHARDS = 1000
+from shardwriter.format.versions import commit, is_same_dataset
 
 
 def rejects_of_other_sources(context: Context) -> list[Reject]:
@@ -70,12 +68,28 @@ def publish(
 
     inputs_ledger = _inputs_ledger(request, inputs, findings)
     manifest, files = _describe(context, findings, ledgers, [*rejects, *earlier_rejects], inputs_ledger)
-    write_dataset_files(request.store, {names.inputs_name(manifest.checksum): inputs_ledger.to_bytes(), **files})
-    Destination(request.store).clear_away(unpublished=True)
-    if not request.old:
-        return manifest
     reread = inputs.sources.names if request.rereads else []
-    return manifest.with_changes(_changes(stored, ledgers, reread))
+    changes = _changes(stored, ledgers, reread) if request.old else Changes(added=samples)
+    manifest = _commit(context, manifest, files, inputs_ledger, Change(_command(request), *changes))
+    context.destination.end_change(manifest, [shard.ledger for shard in committed])
+    return manifest.with_changes(changes) if request.old else manifest
+
+
+def _commit(
+    context: Context, manifest: Manifest, files: Mapping[str, bytes], inputs_ledger: InputsLedger, change: Change
+) -> Manifest:
+    """The inputs ledger has times and paths, which no manifest may depend on. So it is not named by its content."""
+    store, old = context.destination.store, context.destination.dataset
+    name = names.inputs_name(manifest.checksum)
+    if old and is_same_dataset(old.manifest, manifest):
+        name = old.manifest.inputs_ledger or name
+    return commit(old or store, replace(manifest, inputs=name), {**files, name: inputs_ledger.to_bytes()}, change)
+
+
+def _command(request: Request) -> str:
+    if not request.old:
+        return "build"
+    return "update" if request.options.update else "append"
 
 
 def _check_counts(stored: StoredSamples, findings: Findings, committed: Sequence[Committed], samples: int) -> None:
@@ -151,7 +165,7 @@ def _describe(
     inputs_ledger: InputsLedger,
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files that readers need."""
-    inputs, encoders = context.inputs, context.encoders
+    inputs, encoders, old = context.inputs, context.encoders, context.request.old
     bucketed, layout, report = inputs.geometry.bucketed, ledgers[0].layout, findings.report
     table = ShardTable.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
     samples = sum(ledger.samples for ledger in ledgers)
@@ -164,7 +178,6 @@ def _describe(
     return dataset_files(
         table,
         rejects,
-        {names.HUGGING_FACE: _for_hugging_face(table)},
         pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
         mean_aspect_error=round(sum(ledger.aspect_error for ledger in ledgers) / samples, 6) if bucketed else None,
         fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(report.class_ids), metadata),
@@ -178,18 +191,12 @@ def _describe(
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
         next_shard=context.destination.next_shard_after(ledgers),
         repeats=notes[REPEATS] > 0,
+        removed=old.removed if old else None,
     )
 
 
 def _without_zeros(notes: Counter[str]) -> dict[str, int]:
     return {note: count for note, count in sorted(notes.items()) if count > 0}
-
-
-def _for_hugging_face(table: ShardTable) -> bytes:
-    """Left to guess, `datasets` takes a folder with more JSON files than shards for a JSON dataset."""
-    count = len(table.shards)
-    files = list(map(table.name, range(count))) if count <= _MOST_NAMED_SHARDS else "shard-*.tar"
-    return json.dumps({"configs": [{"config_name": "default", "data_files": files}]}).encode()  # JSON is YAML.
 
 
 def _changes(stored: StoredSamples, ledgers: Sequence[Ledger], reread: Sequence[str]) -> Changes:

@@ -8,12 +8,12 @@ and its members only if that fails, to name the damaged samples.
 from collections.abc import Iterator
 from functools import partial
 
-from shardwriter.errors import DamagedError, NotFoundError
+from shardwriter.errors import DamagedError, DatasetError, NotFoundError
 from shardwriter.format import names
 from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
-from shardwriter.format.manifest import Manifest
+from shardwriter.format.manifest import Manifest, read_version
 from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.sources.splits import EVERY_SPLIT, canonical, split_of_file
@@ -28,23 +28,30 @@ _LOCAL_READ_BYTES = 1 << 19  # This much is still in the processor's cache when 
 
 def verify(dataset: StoredDataset) -> Iterator[str]:
     """Each fault, in words, as soon as it is found."""
-    for fault in map_on_threads(partial(_file_fault, dataset), dataset.manifest.files, _READING_THREADS):
-        if fault:
-            yield fault
+    small_files = _small_files(dataset.manifest).items()
+    yield from filter(None, map_on_threads(lambda file: _file_fault(dataset, *file), small_files, _READING_THREADS))
     workers = _READING_THREADS if dataset.shards.remote else usable_cores()
     for faults in map_on_threads(partial(_shard_faults, dataset), range(dataset.manifest.shards), workers):
         yield from faults
+    yield from _version_faults(dataset)
     yield from _ledger_faults(dataset)
     yield from _stray_shards(dataset)
 
 
-def _file_fault(dataset: StoredDataset, name: str) -> str | None:
-    """Checks one of the small files whose checksums the manifest has."""
+def _small_files(manifest: Manifest) -> dict[str, str]:
+    """The files whose checksums the manifest has, with those."""
+    files = dict(manifest.files)
+    if manifest.rejects_copy and manifest.format_version > 1:
+        files[manifest.rejects_copy] = files[names.REJECTS]
+    return files
+
+
+def _file_fault(dataset: StoredDataset, name: str, expected: str) -> str | None:
     try:
         data = dataset.indexes.read(name)
     except NotFoundError:
         return f"{name} is missing"
-    if checksum(data) != int(dataset.manifest.files[name], 16):
+    if checksum(data) != int(expected, 16):
         return f"{name} is damaged or was edited"
     return None
 
@@ -57,7 +64,7 @@ def _shard_faults(dataset: StoredDataset, shard: int) -> list[str]:
         index = dataset.index(shard)
     except (DamagedError, NotFoundError) as error:
         state = "missing" if isinstance(error, NotFoundError) else "damaged"
-        faults.append(f"{names.index_name(name)} is {state}: `shardwriter index` rebuilds it")
+        faults.append(f"{dataset.table.index_name(shard)} is {state}: `shardwriter index` rebuilds it")
 
     try:
         size, found_checksum = _size_and_checksum(dataset.shards, name)
@@ -105,6 +112,22 @@ def _where_damaged(store: Store, index: Index) -> str:
     if len(damaged) > _NAMED_MEMBERS:
         return f"{named} and {len(damaged) - _NAMED_MEMBERS:,} more"
     return named
+
+
+def _version_faults(dataset: StoredDataset) -> Iterator[str]:
+    """A version's manifest carries its own checksum."""
+    newest = dataset.manifest
+    if newest.format_version == 1:
+        return
+
+    def fault(number: int) -> str | None:
+        try:
+            found = read_version(dataset.indexes, number)
+        except DatasetError:
+            return f"{names.version_name(number)} is damaged or was edited"
+        return None if found else f"{names.version_name(number)} is missing"
+
+    yield from filter(None, map_on_threads(fault, range(1, newest.dataset_version + 1), _READING_THREADS))
 
 
 def _ledger_faults(dataset: StoredDataset) -> Iterator[str]:

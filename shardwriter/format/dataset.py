@@ -1,14 +1,16 @@
 """A finished dataset, opened for reading."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from shardwriter.errors import DatasetError, NotFoundError, ShardwriterError
 from shardwriter.format.columns import Column, Part, columns_of, read_part_table, without_column
-from shardwriter.format.index import Index
-from shardwriter.format.manifest import Manifest, find_manifest
+from shardwriter.format.index import Index, read_index_bytes
+from shardwriter.format.manifest import Cleaned, Manifest, cleaned_error, find_manifest, read_version
+from shardwriter.format.names import moved_to
 from shardwriter.format.parts import files_of_part, read_part_index, read_values_part
 from shardwriter.format.table import ShardTable
 from shardwriter.format.values import ShardValues
@@ -24,23 +26,38 @@ class StoredDataset:
 
     @classmethod
     def open(
-        cls, location: Location, options: Mapping[str, Any] | None = None, index: Location | None = None
+        cls,
+        location: Location,
+        options: Mapping[str, Any] | None = None,
+        index: Location | None = None,
+        version: int | None = None,
     ) -> "StoredDataset":
+        """The newest version, or the one with this number."""
         shards = open_store(location, options)
-        return cls.at(shards, None if index is None else open_store(index, options))
+        return cls.at(shards, None if index is None else open_store(index, options), version)
 
     @classmethod
-    def at(cls, shards: Store, indexes: Store | None = None) -> "StoredDataset":
+    def at(cls, shards: Store, indexes: Store | None = None, version: int | None = None) -> "StoredDataset":
         if shards.root.endswith(".tar"):
             raise DatasetError(f"{shards} names shards: pass their folder, once `shardwriter index` has indexed them")
-        indexes, manifest = find_manifest(shards, indexes)
+        indexes, newest = find_manifest(shards, indexes)
+        return cls.of(shards, indexes, newest.at_version(indexes, version))
+
+    @classmethod
+    def of(cls, shards: Store, indexes: Store, manifest: Manifest) -> "StoredDataset":
+        """The version that this manifest describes. Its `shards` finds a tar that a later version has replaced."""
+        if not manifest.foreign:
+            shards = shards.following(moved_to)
         return cls(shards, indexes, manifest, ShardTable.read(indexes, manifest))
 
     def for_scanning(self) -> "StoredDataset":
         return replace(self, shards=self.shards.for_scanning())
 
     def index(self, shard: int) -> Index:
-        return Index.read(self.indexes, self.table.name(shard), self.table.index_checksum(shard))
+        return Index.from_bytes(self.table.name(shard), self.index_bytes(shard))
+
+    def index_bytes(self, shard: int) -> bytes:
+        return read_index_bytes(self.indexes, self.table.index_name(shard), self.table.index_checksum(shard))
 
     def shard_values(self, shard: int, index: Index | None = None) -> ShardValues:
         """It reads only what it is asked for. A caller that has the shard's index saves it that read."""
@@ -120,13 +137,11 @@ class StoredDataset:
         return {field: found[field] for field in wanted if field in found}
 
     def explain(self, error: NotFoundError) -> ShardwriterError:
-        """A file that has gone may have been replaced by an update."""
-        try:
-            updated = Manifest.read(self.indexes).table != self.manifest.table
-        except ShardwriterError:
-            updated = False
-        if updated:
-            return DatasetError(f"{self.shards} was updated while it was being read: open it again ({error})")
+        """A file that has gone may have been cleaned away."""
+        version = self.manifest.dataset_version
+        with suppress(ShardwriterError):
+            if isinstance(read_version(self.indexes, version), Cleaned):
+                return cleaned_error(self.shards, version)
         if ".index: " in str(error):
             return NotFoundError(f"{error}; `shardwriter index` rebuilds it")
         return error

@@ -55,9 +55,8 @@ def read_member(store: Store, shard: str, key: str, member: str, offset: int, si
     return read_checked(lambda: store.read_range(shard, offset, size), expected, what, lambda: store.forget(shard))
 
 
-def read_index_bytes(store: Store, shard: str, expected: int) -> bytes:
-    """The index file of the shard of this name, which must have the checksum `expected`."""
-    name = index_name(shard)
+def read_index_bytes(store: Store, name: str, expected: int) -> bytes:
+    """The index file of this name, which must have the checksum `expected`."""
     return read_checked(lambda: store.read(name), expected, store.describe(name))
 
 
@@ -77,7 +76,7 @@ class Index:
 
     @classmethod
     def read(cls, store: Store, shard: str, expected: int) -> Self:
-        return cls.from_bytes(shard, read_index_bytes(store, shard, expected))
+        return cls.from_bytes(shard, read_index_bytes(store, index_name(shard), expected))
 
     def keys(self) -> list[str]:
         return [key.decode() for key in self.rows["key"].tolist()]

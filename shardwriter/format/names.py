@@ -12,7 +12,12 @@ HUGGING_FACE = ".huggingface.yaml"
 LEDGER_FOLDER = "ledger/"
 MARKER = LEDGER_FOLDER + "about.txt"  # written first: a folder with it and no manifest is unfinished
 MARKER_TEXT = b"shardwriter keeps this folder to resume and update the dataset. Readers do not need it.\n"
-UNDO = LEDGER_FOLDER + "undo.ledger"  # there from the start of an update or append to its end
+CHANGING = LEDGER_FOLDER + "changing.txt"  # there from a change's first new shard to its end
+CHANGING_TEXT = b"A change to this dataset is under way, or was interrupted. Running it again finishes it.\n"
+UNDO = LEDGER_FOLDER + "undo.ledger"  # what format 1 had in its place
+VERSIONS_FOLDER = "versions/"
+HISTORY_FOLDER = "history/"  # holds the tars that only older versions need
+FOLLOWERS = (SIZES, REJECTS, HUGGING_FACE)  # with manifest.json, the files that follow the newest version
 FOREIGN_FOLDER = ".shardwriter"  # holds the indexes of other people's shards
 
 KEY_LENGTH = 24
@@ -32,8 +37,36 @@ def index_name(shard: str) -> str:
     return shard.removesuffix(".tar") + ".index"
 
 
+def revised_index_name(shard: str, checksum: int) -> str:
+    """For a later index of another tool's shard, which keeps its name when it or the way to read it changes."""
+    return f"{shard.removesuffix('.tar')}.{checksum:016x}.index"
+
+
+def history_name(shard: str) -> str:
+    """Where a replaced shard lies. The suffix keeps it out of a recursive search for tars."""
+    return HISTORY_FOLDER + shard.removesuffix(".tar") + ".replaced"
+
+
+def moved_to(name: str) -> str | None:
+    """Where to look for a file that is not in its place. Only shards ever move."""
+    return history_name(name) if name.endswith(".tar") else None
+
+
+def version_name(number: int) -> str:
+    return f"{VERSIONS_FOLDER}{number:06d}.json"
+
+
+def rejects_name(checksum: str) -> str:
+    """A version's own copy of rejects.jsonl."""
+    return f"{VERSIONS_FOLDER}{checksum}.rejects"
+
+
+def ledger_of(shard: str) -> str:
+    return LEDGER_FOLDER + shard.removesuffix(".tar") + ".ledger"
+
+
 def ledger_name(number: int) -> str:
-    return f"{LEDGER_FOLDER}shard-{number:06d}.ledger"
+    return ledger_of(shard_name(number))
 
 
 def inputs_name(manifest_checksum: str) -> str:
@@ -50,10 +83,10 @@ def shard_number(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def is_replaceable(name: str) -> bool:
-    """Whether a build gave this name, and so may delete the file when no manifest needs it."""
-    by_content = re.fullmatch(rf"table-[0-9a-f]{{16}}\.index|{LEDGER_FOLDER}inputs-[0-9a-f]{{16}}\.ledger", name)
-    return by_content is not None or shard_number(name) is not None
+def is_small_file_of_a_build(name: str) -> bool:
+    """Whether this is the name of a shard table, an inputs ledger or a copy of the rejects."""
+    forms = rf"table-#\.index|{LEDGER_FOLDER}inputs-#\.ledger|{VERSIONS_FOLDER}#\.rejects"
+    return re.fullmatch(forms.replace("#", "[0-9a-f]{16}"), name) is not None
 
 
 def brace_pattern(numbers: Sequence[int], prefix: str = "shard-", digits: int = 6, suffix: str = ".tar") -> str:

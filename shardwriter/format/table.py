@@ -13,6 +13,7 @@ import numpy as np
 
 from shardwriter.format.checksum import read_checked
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.names import index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.storage import Store
 
@@ -27,6 +28,15 @@ class ShardEntry(NamedTuple):
     checksum: int
     index_checksum: int
     counts: Sequence[Sequence[int]]  # (width, height, samples), in the order of the shard's rows
+    index_file: str = ""  # the name of its index, if that is not the usual one
+
+    @property
+    def index_name(self) -> str:
+        return self.index_file or index_name(self.name)
+
+    @property
+    def samples(self) -> int:
+        return sum(samples for *_, samples in self.counts)
 
 
 def count_sizes(rows: np.ndarray, bucketed: bool) -> list[tuple[int, int, int]]:
@@ -41,7 +51,7 @@ def count_sizes(rows: np.ndarray, bucketed: bool) -> list[tuple[int, int, int]]:
 class ShardTable:
     """The names of these attributes are those in the stored file."""
 
-    shards: np.ndarray  # a row per shard, with its name, size, checksum and index_checksum
+    shards: np.ndarray  # a row per shard, with its name, size, checksum, index_checksum and perhaps index_file
     buckets: np.ndarray  # (width, height), ascending; a shard's rows are grouped in this order
     counts: np.ndarray  # shards × buckets
     empty_caption: Mapping[str, np.ndarray]  # each text field's value for a dropped caption
@@ -58,12 +68,7 @@ class ShardTable:
                 bucket = ANY_SIZE if any_size else (width, height)
                 counts[row, column_of[bucket]] += samples
 
-        name_bytes = max(len(entry.name.encode()) for entry in entries)
-        shards = np.array(
-            [(entry.name.encode(), entry.size, entry.checksum, entry.index_checksum) for entry in entries],
-            [("name", f"S{name_bytes}"), ("size", "<i8"), ("checksum", "<u8"), ("index_checksum", "<u8")],
-        )
-        return cls(shards, np.array(buckets, "<i4"), counts, empty_caption)
+        return cls(_shard_rows(entries), np.array(buckets, "<i4"), counts, empty_caption)
 
     def to_bytes(self) -> bytes:
         return pack(vars(self))
@@ -73,7 +78,30 @@ class ShardTable:
         name = manifest.table
         expected = int(manifest.files[name], 16)
         data = read_checked(lambda: store.read(name), expected, store.describe(name))
-        return cls(**unpack(data))
+        return cls.from_bytes(data)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        stored = unpack(data)
+        return cls(stored["shards"], stored["buckets"], stored["counts"], stored["empty_caption"])
+
+    def entry(self, shard: int) -> ShardEntry:
+        """For making another table that keeps this shard."""
+        sizes = zip(self.buckets.tolist(), self.counts[shard].tolist())
+        counts = [(width, height, samples) for (width, height), samples in sizes if samples]
+        size = int(self.shards["size"][shard])
+        checksums = self.checksum(shard), self.index_checksum(shard)
+        return ShardEntry(self.name(shard), size, *checksums, counts, self._index_file(shard))
+
+    def names(self) -> list[str]:
+        return [name.decode() for name in self.shards["name"].tolist()]
+
+    def index_name(self, shard: int) -> str:
+        return self._index_file(shard) or index_name(self.name(shard))
+
+    def _index_file(self, shard: int) -> str:
+        has_column = "index_file" in (self.shards.dtype.names or ())
+        return str(self.shards["index_file"][shard].decode()) if has_column else ""
 
     def name(self, shard: int) -> str:
         return str(self.shards["name"][shard].decode())
@@ -83,3 +111,18 @@ class ShardTable:
 
     def index_checksum(self, shard: int) -> int:
         return int(self.shards["index_checksum"][shard])
+
+
+def _shard_rows(entries: Sequence[ShardEntry]) -> np.ndarray:
+    columns = {
+        "name": np.array([entry.name.encode() for entry in entries]),
+        "size": np.array([entry.size for entry in entries], "<i8"),
+        "checksum": np.array([entry.checksum for entry in entries], "<u8"),
+        "index_checksum": np.array([entry.index_checksum for entry in entries], "<u8"),
+    }
+    if any(entry.index_file for entry in entries):
+        columns["index_file"] = np.array([entry.index_file.encode() for entry in entries])
+    rows = np.empty(len(entries), [(name, column.dtype) for name, column in columns.items()])
+    for name, column in columns.items():
+        rows[name] = column
+    return rows

@@ -13,6 +13,7 @@ from shardwriter.storage.signed_reads import SignedReads
 
 # Other options may route or secure requests in their own way, and are for s3fs to honour.
 _PLAIN_OPTIONS = {"key", "secret", "token", "profile", "anon", "endpoint_url"}
+_OUR_LARGE_FILES = ("shard-", "columns/", "history/")  # how the names start of what may be uploaded in parts
 
 
 class S3Backend(Backend):
@@ -90,7 +91,7 @@ class S3Backend(Backend):
         bucket, _, prefix = (folder.rstrip("/") + "/").partition("/")
         # MinIO takes a prefix for a whole name, and without one it lists every upload.
         for upload in self._uploads(request, bucket, prefix) or self._uploads(request, bucket, ""):
-            if upload["Key"].startswith(prefix + "shard-"):
+            if upload["Key"].startswith(tuple(prefix + start for start in _OUR_LARGE_FILES)):
                 names = {"Bucket": bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
                 with suppress(OSError):
                     self.call(request, "call_s3", "abort_multipart_upload", **names)

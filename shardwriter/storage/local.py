@@ -10,12 +10,14 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from shardwriter.errors import ChangedError, NotFoundError, StorageError
 from shardwriter.storage.range_file import RangeFile
 from shardwriter.storage.retry import storage_error
 from shardwriter.storage.store import LEASE, STAGED_NAME, File, Store, staged_name
+
+T = TypeVar("T")
 
 _MACHINE = os.uname().nodename
 _64_BITS = (1 << 64) - 1
@@ -37,9 +39,13 @@ class LocalStore(Store):
 
     def _status(self, name: str) -> os.stat_result | None:
         try:
-            return self._retry("look up", name, lambda: os.stat(self._path(name)))
+            return self._at_path("look up", name, os.stat)
         except NotFoundError:
             return None
+
+    def _at_path(self, verb: str, name: str, action: Callable[[str], T]) -> T:
+        """Calls `action` with the path of a file that is to be read."""
+        return self._wherever(name, lambda found: self._retry(verb, found, partial(action, self._path(found))))
 
     def walk(self, skip: Callable[[str], bool] = lambda name: False) -> Iterator[File]:
         # Links are followed, and a folder is entered once: that ends loops. Linked folders wait
@@ -126,11 +132,11 @@ class LocalStore(Store):
         if listed := self._pin(name):
             return self.read_range(name, 0, listed.size)
 
-        def whole() -> bytes:
-            with open(self._path(name), "rb", buffering=0) as file:
+        def whole(path: str) -> bytes:
+            with open(path, "rb", buffering=0) as file:
                 return file.readall()
 
-        return self._retry("read", name, whole)
+        return self._at_path("read", name, whole)
 
     def read_listed(self, name: str, size: int, version: int) -> bytes:
         # A build does this for every image and caption, so the usual case is four system calls and little else.
@@ -157,17 +163,17 @@ class LocalStore(Store):
         return self.read_range(name, 0, size) if self._pin(name) else self._retry("read", name, start)
 
     def open_descriptor(self, name: str) -> int:
-        return self._retry("read", name, lambda: os.open(self._path(name), os.O_RDONLY))
+        return self._at_path("read", name, lambda path: os.open(path, os.O_RDONLY))
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
-        def part() -> bytes:
-            descriptor = os.open(self._path(name), os.O_RDONLY)
+        def part(path: str) -> bytes:
+            descriptor = os.open(path, os.O_RDONLY)
             try:
                 return self._read_from(descriptor, name, offset, size)
             finally:
                 os.close(descriptor)
 
-        return self._retry("read", name, part)
+        return self._at_path("read", name, part)
 
     def _read_from(self, descriptor: int, name: str, offset: int, size: int) -> bytes:
         data = os.pread(descriptor, size, offset)
@@ -238,6 +244,26 @@ class LocalStore(Store):
         super().discard(staged)
         with suppress(OSError):  # what stays is cleared away by the next build
             os.unlink(staged.name)
+
+    def copy(self, name: str, to: str) -> None:
+        """A hard link is a copy that takes no time and no space."""
+
+        def link() -> bool:
+            staged = self._path(staged_name(to))
+            os.makedirs(os.path.dirname(staged), exist_ok=True)
+            try:
+                os.link(self._path(name), staged)
+            except OSError as error:
+                if error.errno in (*_NO_HARD_LINKS, errno.EXDEV):
+                    return False
+                raise
+            os.replace(staged, self._path(to))
+            Path(staged).unlink(missing_ok=True)  # The rename does nothing if both names are the same file already.
+            return True
+
+        self._check_lease()
+        if not self._retry("copy", name, link):
+            super().copy(name, to)
 
     def delete(self, name: str) -> None:
         self._check_lease()

@@ -137,8 +137,11 @@ class RemoteStore(Store):
         return self._retry(verb, name, attempt)
 
     def stat(self, name: str) -> File | None:
+        def look_up(found: str) -> Info:
+            return self._ask("look up", found, lambda request: self._backend.info(request, self._path(found)))
+
         try:
-            info = self._ask("look up", name, lambda request: self._backend.info(request, self._path(name)))
+            info = self._wherever(name, look_up)
         except NotFoundError:
             return None
         except AccessError:
@@ -255,6 +258,9 @@ class RemoteStore(Store):
             raise
 
     def _get(self, name: str, span: range | None) -> bytes:
+        return self._wherever(name, lambda found: self._get_in_place(found, span))
+
+    def _get_in_place(self, name: str, span: range | None) -> bytes:
         listed = self._pin(name)
 
         def get(request: Request) -> bytes:
@@ -351,6 +357,14 @@ class RemoteStore(Store):
                 if stored.read(len(part)) != part:
                     return False
         return True
+
+    def copy(self, name: str, to: str) -> None:
+        if not self._backend.is_async:
+            super().copy(name, to)
+            return
+        self._check_lease()
+        paths = self._path(name), self._path(to)
+        self._ask("copy", name, lambda request: self._backend.call(request, "cp_file", *paths), may_be_silent=True)
 
     def delete(self, name: str) -> None:
         self._check_lease()

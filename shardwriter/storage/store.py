@@ -1,8 +1,8 @@
 """What the rest of the project may ask of a folder.
 
 A `Store` is cheap to copy and can be pickled. Its variants are copies that differ in one respect: `below` and `above`
-are other folders, `pinned` insists that files are still as they were listed, `patient` waits out an outage, and
-`for_scanning` reads ahead.
+are other folders, `pinned` insists that files are still as they were listed, `patient` waits out an outage,
+`for_scanning` reads ahead, and `following` finds files that were moved.
 
 A file is written in two steps, so that no reader sees a part of it: `stage` gives a scratch file, and `publish` gives
 that its name. A writer holds `lock` meanwhile.
@@ -11,6 +11,7 @@ that its name. A writer holds `lock` meanwhile.
 import copy
 import os
 import re
+import shutil
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -19,6 +20,7 @@ from typing import IO, NamedTuple, Self, TypeVar
 
 from shardwriter.errors import ChangedError, ExistsError, NotFoundError, StorageError
 from shardwriter.storage.lease import Lease
+from shardwriter.storage.moves import Moves
 from shardwriter.storage.retry import Patience, retry
 
 T = TypeVar("T")
@@ -72,6 +74,7 @@ class Store(ABC):
         self._pins: Mapping[str, File] = {}  # by path, so that they hold in the stores above and below
         self._patience: Patience | None = None
         self._lease: Lease | None = None
+        self._moves: Moves | None = None
 
     def __copy__(self) -> Self:
         """Several times faster than `copy`'s own way. A build makes a copy for every remote file that it reads."""
@@ -136,15 +139,27 @@ class Store(ABC):
         patient._patience = Patience(seconds, cancelled)
         return patient
 
+    def following(self, moved_to: Callable[[str], str | None]) -> Self:
+        """A copy that reads a missing file from the name that `moved_to` gives, if it gives one."""
+        following = copy.copy(self)
+        following._moves = Moves(moved_to)
+        return following
+
+    def _wherever(self, name: str, read: Callable[[str], T]) -> T:
+        """Calls `read` with the name under which the file now lies."""
+        return self._moves.read(name, read) if self._moves else read(name)
+
     def below(self, folder: str) -> Self:
         """The store of a folder inside this one."""
         inner = copy.copy(self)
+        inner._moves = None
         inner.root, inner.url = Store._path(self, folder), self.describe(folder)
         return inner
 
     def above(self, root: str) -> Self:
         """The store of the folder `root`, with which this one's root begins."""
         outer = copy.copy(self)
+        outer._moves = None
         rest = self.root[len(root) :]
         outer.root = root or "/"
         # `url` is as the user wrote it, which may be a relative path.
@@ -206,6 +221,11 @@ class Store(ABC):
     def discard(self, staged: IO[bytes]) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
             staged.close()
+
+    def copy(self, name: str, to: str) -> None:
+        """Readers see the whole copy or none of it. A subclass spares the bytes the way through this machine."""
+        with self.open(name) as file:
+            self.write_with(to, lambda staged: shutil.copyfileobj(file, staged, 1 << 20))
 
     @abstractmethod
     def delete(self, name: str) -> None: ...

@@ -1,7 +1,7 @@
 """The first step of a build: its options, checked and set against what the destination already is.
 
 For an update or an append, the flags lie on top of the dataset's stored settings.
-No source is opened here, and nothing is written.
+No source is opened here, and nothing is written except what a killed writer left undone after its commit.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import Any
 
 from shardwriter.building.settings import carry_over, local_paths
 from shardwriter.building.stored import revision
-from shardwriter.building.stored.destination import Destination
+from shardwriter.building.stored.destination import Destination, repaired
 from shardwriter.building.stored.revision import DEFAULT_SETTINGS
 from shardwriter.building.stored.source_records import PER_SOURCE, InputsLedger, Ways
 from shardwriter.errors import DamagedError, DatasetError, OptionError
@@ -78,6 +78,8 @@ def read_request(dest: Location, given: Mapping[str, Any], without_source: bool 
     if without_source:
         _require_a_dataset_to_update(store, flags)
     destination = Destination(store)
+    if not flags.get("dry_run") and destination.needs_repair():
+        destination = repaired(store)
     old = destination.manifest
     old_settings = revision.stored_settings(old, flags) if old else {}
     old_inputs = destination.inputs_ledger(old_settings)

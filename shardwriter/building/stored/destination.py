@@ -3,13 +3,13 @@
 A shard is committed by three files, in this order: its tar, its index and its ledger. None is ever overwritten,
 so what a kill leaves of an uncommitted shard is deleted before its number is used again.
 
-A change to a published dataset first writes an undo file. It says that a tar without a ledger is that change's,
-and it holds the small files that the change overwrites just before it publishes its manifest.
+A change to a published dataset first writes a marker, which says that a tar without a ledger is that change's.
 """
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count
@@ -20,18 +20,16 @@ from shardwriter.building.stored.recipe import revision_of
 from shardwriter.building.stored.revision import PRESENT
 from shardwriter.building.stored.source_records import InputsLedger
 from shardwriter.errors import BuildError, DatasetError
-from shardwriter.format import names
-from shardwriter.format.checksum import checksum, sealed, unsealed
+from shardwriter.format import followers, migration, names, versions
+from shardwriter.format.checksum import unsealed
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
-from shardwriter.format.table import ShardTable
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
 
-# The small files that every version of a dataset has under the same names.
-_OVERWRITTEN = (names.SIZES, names.REJECTS, names.HUGGING_FACE)
 _START_OF_OUR_TARS = re.compile(rb"[0-9a-f]{24}\.json\0")  # the name of the first member
 _START_BYTES = 30
 _LEDGER_READERS = 16
@@ -55,14 +53,15 @@ class Destination:
         # Shards with lower numbers than this were published, now or earlier. Higher ones are an interrupted run's.
         self.published_below = self.manifest.next_shard if self.manifest else 0
         self._shards: dict[str, int] = {}  # the size of each published one, by name
-        if self.manifest:
-            table = ShardTable.read(store, self.manifest)
-            self._shards = {name.decode(): size for name, size in table.shards[["name", "size"]].tolist()}
+        self.dataset = StoredDataset.of(store, store, self.manifest) if self.manifest else None
+        if self.dataset:
+            self._shards = {name.decode(): size for name, size in self.dataset.table.shards[["name", "size"]].tolist()}
+        self._is_changing = names.CHANGING in self._sizes or names.UNDO in self._sizes
         self._numbers = {number for number in map(names.shard_number, self._sizes) if number is not None}
         self._unpublished = {number for number in self._numbers if number >= self.published_below}
 
     def _read_manifest(self) -> Manifest | None:
-        if names.MANIFEST not in self._sizes:
+        if names.MANIFEST not in self._sizes and names.version_name(1) not in self._sizes:
             return None
         try:
             return Manifest.read(self.store)
@@ -79,21 +78,25 @@ class Destination:
         return shards + [name for name in self.manifest.files if name not in self._sizes]
 
     def has_damaged_files(self) -> bool:
-        """Whether one of the small files is not as it was published, and cannot be put back."""
-        return any(self._as_published(name) is None for name in _OVERWRITTEN)
+        """Whether one of the followers is not as it was published."""
+        assert self.manifest
+        return not all(
+            name in self._sizes and followers.is_as_committed(self.manifest, name, self.store.read(name))
+            for name in names.FOLLOWERS
+        )
 
     def inputs_ledger(self, settings: Mapping[str, Any]) -> InputsLedger:
         """What the published dataset, whose stored `settings` these are, was built from."""
         if not self.manifest:
             return InputsLedger()
-        content = self._read_sealed(names.inputs_name(self.manifest.checksum))
+        content = self._read_sealed(self.manifest.inputs_ledger or "")
         return InputsLedger.parse(content, self.manifest, settings)
 
     def rejects(self) -> list[Reject] | None:
         """None if their file is lost or damaged."""
-        if not self.manifest or not self.manifest.rejects:
+        if not self.manifest:
             return []
-        data = self._as_published(names.REJECTS)
+        data = followers.read_rejects(self.store, self.manifest)
         return None if data is None else parse_rejects(data)
 
     def revision(self) -> int:
@@ -147,10 +150,7 @@ class Destination:
         if names.MARKER not in self._sizes:
             self.store.write(names.MARKER, names.MARKER_TEXT)
         if self.manifest:
-            published = {name: self._as_published(name) for name in _OVERWRITTEN}
-            # Latin-1 gives every byte a character, so JSON can hold any file.
-            undo = {name: data.decode("latin-1") for name, data in published.items() if data is not None}
-            self.store.write(names.UNDO, sealed(json.dumps(undo).encode()))
+            self.store.write(names.CHANGING, names.CHANGING_TEXT)
         cut_short = set(filter(self._is_ours, self._unpublished.difference(committed)))
         for number in sorted(cut_short):
             delete_shard(self.store, number)
@@ -168,63 +168,57 @@ class Destination:
         used = [ledger.number for ledger in (*self.ledgers.values(), *written) if ledger.entry]
         return max(self.published_below, max(used) + 1)
 
-    def needs_clearing(self, unpublished: bool) -> bool:
-        """Whether `clear_away` has anything to do."""
-        return bool(self._superseded(unpublished) or self._overwritten()) or LEASE in self._sizes
+    def needs_repair(self) -> bool:
+        """Whether a writer was killed between its commit and its end."""
+        if not self.dataset:
+            return False
+        if Manifest.read_published(self.store) != self.manifest:
+            return True
+        is_format_1 = self.dataset.manifest.format_version == 1
+        return is_format_1 and (names.UNDO in self._sizes or bool(migration.superseded(self.dataset)))
 
-    def clear_away(self, unpublished: bool) -> None:
-        """Leave the published dataset as it was written, with no other file of ours beside it. The shards that an
-        interrupted change committed go only with `unpublished`. The caller holds the lock."""
-        self.store.clear_unfinished()
-        for name, data in self._overwritten().items():
-            self.store.write(name, data)
-        for name in self._superseded(unpublished):
+    def needs_clearing(self, whole_shards: bool) -> bool:
+        """Whether a killed writer has left files, or its lock."""
+        return bool(self.leftovers(whole_shards)) or LEASE in self._sizes
+
+    def leftovers(self, whole_shards: bool) -> list[str]:
+        """The files of an interrupted change. The shards that it committed are among them only with `whole_shards`.
+
+        Ledgers and the marker come last, because after a kill they show what is ours.
+        """
+        ours = set(filter(self._is_ours, self._unpublished))
+        spared = set() if whole_shards else set(filter(self._is_whole, ours))
+        doomed = ours - spared
+        files = [name for name in self._sizes if names.shard_number(name) in doomed]
+        files.sort(key=lambda name: (name.startswith(names.LEDGER_FOLDER), name))
+        if names.CHANGING in self._sizes and not spared:
+            files += [*self._uncommitted_small_files(), names.CHANGING]
+        return files
+
+    def _uncommitted_small_files(self) -> list[str]:
+        """What a commit wrote just before the version that it did not live to write."""
+        assert self.manifest
+        needed: set[str | None] = set()
+        for version in versions.list_versions(self.store, self.manifest):
+            if isinstance(version, Manifest):
+                needed.update([version.table, version.inputs_ledger, version.rejects_copy])
+        return [name for name in self._sizes if names.is_small_file_of_a_build(name) and name not in needed]
+
+    def clear_away(self, whole_shards: bool) -> None:
+        """Deletes the `leftovers`. The caller holds the lock."""
+        for name in self.leftovers(whole_shards):
             self.store.delete(name)
 
-    def _superseded(self, unpublished: bool) -> list[str]:
-        """The files to delete. Ledgers and the undo file come last, because after a kill they show what is ours."""
-        assert self.manifest
-        needed = {self.manifest.table, names.inputs_name(self.manifest.checksum)}
-        ours = set(filter(self._is_ours, self._unpublished))
-        spared = set() if unpublished else set(filter(self._is_whole, ours))
-        superseded = []
-        for name in filter(names.is_replaceable, self._sizes):
-            number = names.shard_number(name)
-            if number is None:
-                stale = name not in needed
-            elif number < self.published_below:
-                stale = names.shard_name(number) not in self._shards
-            else:
-                stale = number in ours and number not in spared
-            if stale:
-                superseded.append(name)
-        superseded.sort(key=lambda name: (name.startswith(names.LEDGER_FOLDER), name))
-        if names.UNDO in self._sizes and not spared:
-            superseded.append(names.UNDO)
-        return superseded
+    def end_change(self, manifest: Manifest, written: Iterable[Ledger]) -> None:
+        """Once `manifest` is committed, this deletes the last traces of the change that `claim` began.
 
-    def _overwritten(self) -> dict[str, bytes]:
-        """The small files that an interrupted change replaced, as they were before it."""
-        if names.UNDO not in self._sizes:
-            return {}
-        earlier = {name: self._from_undo(name) for name in _OVERWRITTEN if self._in_place(name) is None}
-        return {name: data for name, data in earlier.items() if data is not None}
-
-    def _as_published(self, name: str) -> bytes | None:
-        """One of the small files as the manifest describes it, from its own place or from the undo file."""
-        data = self._in_place(name)
-        return self._from_undo(name) if data is None else data
-
-    def _in_place(self, name: str) -> bytes | None:
-        return self._if_published(name, self.store.read(name)) if name in self._sizes else None
-
-    def _from_undo(self, name: str) -> bytes | None:
-        text = self._read_sealed(names.UNDO).get(name)
-        return None if text is None else self._if_published(name, text.encode("latin-1"))
-
-    def _if_published(self, name: str, data: bytes) -> bytes | None:
-        assert self.manifest
-        return data if self.manifest.files.get(name) == f"{checksum(data):016x}" else None
+        The commit has dealt with all numbers below its `next_shard`. Higher ones are ledgers of nothing but rejects.
+        """
+        for number in sorted({*self.ledgers, *(ledger.number for ledger in written)}):
+            if number >= manifest.next_shard:
+                delete_shard(self.store, number)
+        if self.manifest:
+            self.store.delete(names.CHANGING)
 
     def _read_sealed(self, name: str) -> dict[str, Any]:
         """Empty if the file is lost or damaged."""
@@ -239,8 +233,8 @@ class Destination:
         tar = names.shard_name(number)
         if tar not in self._sizes or not _START_OF_OUR_TARS.match(self.store.read_range(tar, 0, _START_BYTES)):
             return False
-        # The first revision wrote no undo file.
-        return not self.manifest or names.UNDO in self._sizes or self.revision() != PRESENT
+        # The first revision wrote no marker.
+        return not self.manifest or self._is_changing or self.revision() != PRESENT
 
     def _is_whole(self, number: int) -> bool:
         tar = names.shard_name(number)
@@ -254,6 +248,22 @@ class Destination:
 
     def _in_the_way(self, name: str) -> BuildError:
         return BuildError(f"{self.store.describe(name)} is not one of this dataset's files: move it away")
+
+
+@contextmanager
+def locked(store: Store) -> Generator[Destination]:
+    """Takes the lock, finishes what a killed writer left, and surveys the folder."""
+    with store.lock():
+        store.clear_unfinished()
+        versions.repair(store)
+        yield Destination(store)
+
+
+def repaired(store: Store) -> Destination:
+    with store.lock():
+        store.clear_unfinished()
+        versions.repair(store)
+    return Destination(store)
 
 
 def delete_shard(store: Store, number: int) -> None:

@@ -9,12 +9,13 @@ from shardwriter.commands.index.ledger import Ledger, entry_of
 from shardwriter.commands.index.scan import IMAGE_MEMBER, WITHOUT_CAPTION
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format import names
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import fields_of
 from shardwriter.format.foreign import Reading
-from shardwriter.format.manifest import Manifest
+from shardwriter.format.manifest import Change, Manifest
 from shardwriter.format.publishing import dataset_files
 from shardwriter.format.rejects import Reject
-from shardwriter.format.table import ShardTable
+from shardwriter.format.table import ShardEntry, ShardTable
 from shardwriter.storage import Store
 
 _MOST_LISTED = 30  # members and metadata keys in an error
@@ -56,7 +57,6 @@ def describe(
     return dataset_files(
         table,
         rejects,
-        more_files={},
         pattern=pattern_of([entry.name for entry in entries]),
         mean_aspect_error=None,
         fields=fields_of(members, labelled, bool(classes), metadata if "json" in members else None),
@@ -72,6 +72,21 @@ def describe(
         foreign=True,
         longest_key=max(ledger["longest_key"] for ledger in ledgers),
     )
+
+
+def change_between(old: StoredDataset | None, entries: Sequence[ShardEntry]) -> Change:
+    """Counts by whole shards, so that no index is read. All that a changed shard had before count as changed."""
+    before = {entry.name: entry for entry in map(old.table.entry, range(old.manifest.shards))} if old else {}
+    added = changed = removed = 0
+    for entry in entries:
+        earlier = before.pop(entry.name, None)
+        if earlier is None:
+            added += entry.samples
+        elif (earlier.checksum, earlier.index_checksum) != (entry.checksum, entry.index_checksum):
+            changed += min(entry.samples, earlier.samples)
+            added += max(0, entry.samples - earlier.samples)
+            removed += max(0, earlier.samples - entry.samples)
+    return Change("index", added, changed, removed + sum(entry.samples for entry in before.values()))
 
 
 def pattern_of(shards: Sequence[str]) -> str:

@@ -8,19 +8,26 @@ import multiprocessing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from shardwriter.commands.index.describe import describe, pattern_of
-from shardwriter.commands.index.ledger import Ledger, has_sound_index, index_shard, read_ledger, renumber_classes
+from shardwriter.commands.index.describe import change_between, describe, pattern_of
+from shardwriter.commands.index.ledger import (
+    Ledger,
+    TakenNames,
+    entry_of,
+    has_sound_index,
+    index_shard,
+    read_ledger,
+    renumber_classes,
+)
 from shardwriter.commands.index.repair import repair
 from shardwriter.errors import BuildError, DatasetError, OptionError
-from shardwriter.format import names
+from shardwriter.format import names, versions
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.publishing import write_dataset_files
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.progress import Progress
@@ -72,6 +79,10 @@ def index_folder(
     with indexes.lock():
         indexes.clear_unfinished()
         indexes.write(names.MARKER, names.MARKER_TEXT)
+        versions.repair(indexes)
+        if Manifest.read_published(indexes) != old:
+            raise BuildError(f"another writer has just changed {indexes}; run this command again")
+        stored = StoredDataset.of(shards, indexes, old) if old else None
         ledgers = _fitting_ledgers(indexes, files)
         if old and not update:
             if len(ledgers) != len(files) or pattern_of(chosen) != old.pattern:
@@ -82,9 +93,9 @@ def index_folder(
         if old and not update and _is_from_first_release(old) and len(ledgers) == len(files):
             return old
 
-        wanted = asdict(reading)
+        wanted, taken = asdict(reading), TakenNames.of(stored)
         unread = [file for file in files if file not in ledgers or ledgers[file].get("reading") != wanted]
-        ledgers |= _index_shards(shards, indexes, reading, unread, workers or usable_cores())
+        ledgers |= _index_shards(partial(index_shard, shards, indexes, reading, taken), unread, workers, shards.remote)
 
         classes: list[str] = []
         class_names = {name for ledger in ledgers.values() for name in ledger["classes"]}
@@ -93,13 +104,12 @@ def index_folder(
             classes = _ordered_classes(class_names | labels_in(shards, other_splits, options), old, reading)
             numbers = {name: number for number, name in enumerate(classes)}
             for file, ledger in ledgers.items():
-                renumber_classes(indexes, file, ledger, numbers)
+                renumber_classes(indexes, taken, file, ledger, numbers)
 
         manifest, to_write = describe(shards, [ledgers[file] for file in files], reading, split, classes, skipped)
-        write_dataset_files(indexes, to_write)
-        if old and old.table != manifest.table:
-            indexes.delete(old.table)
-    return manifest
+        manifest = replace(manifest, removed=old.removed if old else None)
+        change = change_between(stored, [entry_of(ledgers[file]) for file in files])
+        return versions.commit(stored or indexes, manifest, to_write, change)
 
 
 def _our_own(store: Store) -> StoredDataset | None:
@@ -136,7 +146,7 @@ def _old_manifest(indexes: Store) -> Manifest | None:
     if not present:
         return None
     if names.MARKER in present:
-        old = Manifest.read(indexes) if names.MANIFEST in present else None
+        old = Manifest.read(indexes) if present & {names.MANIFEST, names.version_name(1)} else None
         if old is None or old.foreign:
             return old
     raise BuildError(f"{indexes} holds other files, such as {min(present)}: choose a new or empty folder for --index")
@@ -176,12 +186,11 @@ def _with_sound_indexes(indexes: Store, ledgers: Mapping[File, Ledger]) -> dict[
 
 
 def _index_shards(
-    shards: Store, indexes: Store, reading: Reading, files: Sequence[File], workers: int
+    work: Callable[[File], Ledger], files: Sequence[File], workers: int | None, remote: bool
 ) -> dict[File, Ledger]:
     ledgers = {}
-    work = partial(index_shard, shards, indexes, reading)
     with closing(Progress(len(files), quiet=False, unit="shard")) as progress:
-        for file, ledger in zip(files, _map_shards(work, files, workers, shards.remote)):
+        for file, ledger in zip(files, _map_shards(work, files, workers or usable_cores(), remote)):
             ledgers[file] = ledger
             progress.advance()
     return ledgers

@@ -1,16 +1,17 @@
 """What a scan found in one of other people's shards, kept beside its index so that it need not be read again."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, replace
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NotRequired, Self, TypedDict
 
 from shardwriter.commands.index.scan import mixed_labels, scan
 from shardwriter.errors import NotFoundError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum, sealed, unsealed
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
-from shardwriter.format.index import Index
+from shardwriter.format.index import Index, read_index_bytes
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.format.table import ShardEntry, count_sizes
@@ -33,6 +34,25 @@ class Ledger(TypedDict):
     longest_key: int
 
 
+@dataclass(frozen=True)
+class TakenNames:
+    """Chooses an index's name, so that no index which a version needs is overwritten by another."""
+
+    any_committed: bool
+    indexes: Mapping[str, tuple[int, str]]  # by shard, the `index_checksum` and `index_file` of the newest version
+
+    @classmethod
+    def of(cls, dataset: StoredDataset | None) -> Self:
+        entries = [dataset.table.entry(shard) for shard in range(dataset.manifest.shards)] if dataset else []
+        return cls(dataset is not None, {entry.name: (entry.index_checksum, entry.index_file) for entry in entries})
+
+    def index_file(self, shard: str, index_checksum: int) -> str:
+        committed_checksum, committed_file = self.indexes.get(shard, (None, ""))
+        if index_checksum == committed_checksum or not self.any_committed:
+            return committed_file
+        return names.revised_index_name(shard, index_checksum)
+
+
 def entry_of(ledger: Ledger) -> ShardEntry:
     return ShardEntry(*ledger["entry"])
 
@@ -40,7 +60,7 @@ def entry_of(ledger: Ledger) -> ShardEntry:
 def read_ledger(indexes: Store, shard: File) -> Ledger | None:
     """An earlier run's ledger, if it is sound and the shard is still as it was then."""
     try:
-        ledger: Ledger = unpack(unsealed(indexes.read(_ledger_name(shard))) or b"")
+        ledger: Ledger = unpack(unsealed(indexes.read(names.ledger_of(shard.name))) or b"")
     except (NotFoundError, ValueError):
         return None
     return ledger if ledger["stamp"] == shard.stamp else None
@@ -49,12 +69,12 @@ def read_ledger(indexes: Store, shard: File) -> Ledger | None:
 def has_sound_index(indexes: Store, ledger: Ledger) -> bool:
     entry = entry_of(ledger)
     try:
-        return checksum(indexes.read(names.index_name(entry.name))) == entry.index_checksum
+        return checksum(indexes.read(entry.index_name)) == entry.index_checksum
     except NotFoundError:
         return False
 
 
-def index_shard(shards: Store, indexes: Store, reading: Reading, shard: File) -> Ledger:
+def index_shard(shards: Store, indexes: Store, reading: Reading, taken: TakenNames, shard: File) -> Ledger:
     """Reads one shard, and writes its index and its ledger."""
     scanned = scan(shards, shard, reading)
     rows = scanned.shard_index.rows
@@ -72,11 +92,11 @@ def index_shard(shards: Store, indexes: Store, reading: Reading, shard: File) ->
         labelled=int((rows["label"] != NO_LABEL).sum()),
         longest_key=rows.dtype["key"].itemsize,
     )
-    _write(indexes, shard, scanned.shard_index, ledger)
+    _write(indexes, taken, shard, scanned.shard_index, ledger)
     return ledger
 
 
-def renumber_classes(indexes: Store, shard: File, ledger: Ledger, numbers: dict[str, int]) -> None:
+def renumber_classes(indexes: Store, taken: TakenNames, shard: File, ledger: Ledger, numbers: dict[str, int]) -> None:
     """Each shard is scanned alone, and numbers its classes by itself. This gives it the whole dataset's `numbers`."""
     own_numbers = ledger["classes"]
     if ledger["labelled"] and not own_numbers:
@@ -84,20 +104,18 @@ def renumber_classes(indexes: Store, shard: File, ledger: Ledger, numbers: dict[
     new_labels = {own: numbers[name] for name, own in own_numbers.items()}
     if all(own == new for own, new in new_labels.items()):
         return
-    index = Index.read(indexes, shard.name, entry_of(ledger).index_checksum)
+    entry = entry_of(ledger)
+    index = Index.from_bytes(shard.name, read_index_bytes(indexes, entry.index_name, entry.index_checksum))
     rows = index.rows.copy()
     rows["label"] = [new_labels.get(label, NO_LABEL) for label in rows["label"].tolist()]
     ledger["classes"] = {name: numbers[name] for name in own_numbers}
-    _write(indexes, shard, replace(index, rows=rows), ledger)
+    _write(indexes, taken, shard, replace(index, rows=rows), ledger)
 
 
-def _write(indexes: Store, shard: File, index: Index, ledger: Ledger) -> None:
+def _write(indexes: Store, taken: TakenNames, shard: File, index: Index, ledger: Ledger) -> None:
     """The ledger goes last and has the index's checksum, so a run that was killed in between is noticed."""
     packed = index.to_bytes()
-    ledger["entry"] = entry_of(ledger)._replace(index_checksum=checksum(packed))
-    indexes.write(names.index_name(shard.name), packed)
-    indexes.write(_ledger_name(shard), sealed(pack(ledger)))
-
-
-def _ledger_name(shard: File) -> str:
-    return names.LEDGER_FOLDER + shard.name.removesuffix(".tar") + ".ledger"
+    index_file = taken.index_file(shard.name, checksum(packed))
+    ledger["entry"] = entry = entry_of(ledger)._replace(index_checksum=checksum(packed), index_file=index_file)
+    indexes.write(entry.index_name, packed)
+    indexes.write(names.ledger_of(shard.name), sealed(pack(ledger)))
