@@ -98,11 +98,20 @@ def _first_reject_by_reason(indexes: Store) -> dict[str, str]:
 
 
 def _notes(manifest: Manifest) -> Iterator[str]:
-    notes = {note: count for note, count in manifest.notes.items() if _is_worth_showing(note, manifest)}
+    notes = shown_notes(manifest)
     if notes:
         yield "Notes:"
     for note, count in notes.items():
-        yield _row(count, in_singular(note) if count == 1 else note)
+        yield _row(count, note)
+
+
+def shown_notes(manifest: Manifest) -> dict[str, int]:
+    """The notes that are worth showing, each worded to agree with its count."""
+    return {
+        in_singular(note) if count == 1 else note: count
+        for note, count in manifest.notes.items()
+        if _is_worth_showing(note, manifest)
+    }
 
 
 def _is_worth_showing(note: str, manifest: Manifest) -> bool:

@@ -94,3 +94,11 @@ def test_someone_elses_page_is_not_overwritten(cli, full, tmp_path):
     page = write(tmp_path, {"index.html": "mine"}) / "index.html"
     assert "--overwrite" in cli("preview", full, page).err
     assert page.read_text() == "mine"
+
+
+def test_counts_and_notes_are_worded_as_in_the_summary(show, out):
+    build([{"image": jpeg(0, (16, 16)), "caption": "small"}], out, size=32)
+    page = show(out)
+    assert page.locator("#counts dt").all_text_contents() == ["sample", "shard", "stored", "bucket", "rejected"]
+    assert "image enlarged" in page.locator("#findings").text_content()
+    assert "label" not in page.locator("#findings").text_content()

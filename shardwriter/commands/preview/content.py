@@ -22,6 +22,7 @@ from shardwriter.imaging import codec
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.messages import human_bytes
 from shardwriter.parallel import map_on_threads, usable_cores
+from shardwriter.summary import shown_notes
 
 _MOST_INDEXES = 16
 _MOST_READ_LOCALLY, _MOST_READ_REMOTELY = 4000, 400  # samples whose captions and features are read
@@ -74,7 +75,7 @@ def page_content(dataset: StoredDataset, shown: int, vae: str | None) -> _Json:
         "sources": manifest.sources,
         "fields": manifest.fields,
         "buckets": manifest.buckets,
-        "notes": manifest.notes,
+        "notes": shown_notes(manifest),
         "rejects": _rejects(dataset),
         "measured": len(short_sides),
         "read": len(samples),

@@ -53,8 +53,15 @@ document.title = find("#name").textContent = data.name;
 find("#about").textContent =
   `From ${Object.entries(data.sources).map(([name, kind]) => `${name} (${kind})`).join(", ")}. ` +
   `Fields: ${data.fields.join(", ")}.`;
-const counts = { samples: data.samples, shards: data.shards, stored: data.size, buckets: buckets.length, rejected };
-for (const [label, value] of Object.entries(counts)) {
+const counted = (value, noun) => [value === 1 ? noun : `${noun}s`, value];
+const counts = [
+  counted(data.samples, "sample"),
+  counted(data.shards, "shard"),
+  ["stored", data.size],
+  counted(buckets.length, "bucket"),
+  ["rejected", rejected],
+];
+for (const [label, value] of counts) {
   find("#counts").append(element("div", {}, quiet("dt", label), element("dd", {}, number(value))));
 }
 find("#sampled").hidden = data.read === data.samples;
