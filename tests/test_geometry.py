@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import build, distance, real_photo, rejects, stored, write
+from helpers import build, distance, jpeg, real_photo, rejects, stored, write
 from PIL import Image
 
 from shardwriter.errors import Rejected
@@ -117,3 +117,12 @@ def test_two_placements_make_one():
     second = Placement.cut((50, 50), (5, 10), (40, 30))
     assert second.after(first) == Placement.cut((75, 50), (18, 10), (40, 30))  # 12.5 rounds up
     assert Placement.whole((100, 100)).after(first) == first
+
+
+def test_a_crop_of_a_padded_dataset_is_measured_from_the_image_and_not_from_the_padding(tmp_path, out):
+    build([{"image": jpeg(0, (128, 96))}], tmp_path / "padded", size=128, fit="pad")
+    build(tmp_path / "padded", out, size="128x32")
+    build(tmp_path / "padded", tmp_path / "smaller", size=64)
+    [cropped], [smaller] = stored(out).values(), stored(tmp_path / "smaller").values()
+    assert (cropped["resized_height"], cropped["crop_top"]) == (96, 32)
+    assert (smaller["resized_height"], smaller["crop_top"]) == (48, 0)

@@ -11,7 +11,7 @@ Size = tuple[int, int]
 
 def nearest(value: float) -> int:
     """Halves round up, unlike Python's `round`."""
-    return int(value + 0.5)
+    return math.floor(value + 0.5)
 
 
 def cover(size: Size, target: Size) -> Size:

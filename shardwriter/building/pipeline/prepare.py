@@ -228,11 +228,17 @@ def _facts(content: Content, picture: Picture, placement: Placement, job: Job, c
     if content.finished:  # it was resized and cropped before, and that crop is part of the true one
         before = content.finished.facts
         original = before.original_width, before.original_height
-        resized = before.resized_width, before.resized_height
-        earlier = Placement.cut(resized, (before.crop_left, before.crop_top), (before.width, before.height))
-        placement = placement.after(earlier)
-    resized, corner, _, size = placement
-    return Facts(*size, *original, *resized, *corner, job.label, captions, job.record.repeats)
+        placement = placement.after(_placement_of(before))
+    resized, (left, top), _, size = placement
+    # Where padding is left, the image begins inside the picture. That is stored as no crop.
+    return Facts(*size, *original, *resized, max(0, left), max(0, top), job.label, captions, job.record.repeats)
+
+
+def _placement_of(facts: Facts) -> Placement:
+    """How a stored sample was made. A padded image lies in the middle, so its picture starts before the image does."""
+    left = facts.crop_left - max(0, facts.width - facts.resized_width) // 2
+    top = facts.crop_top - max(0, facts.height - facts.resized_height) // 2
+    return Placement.cut((facts.resized_width, facts.resized_height), (left, top), (facts.width, facts.height))
 
 
 def _notes(picture: Picture, facts: Facts, captioned: bool, with_metadata: bool) -> Counter[str]:
