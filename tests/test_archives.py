@@ -402,3 +402,9 @@ def test_a_glob_of_images_finds_their_json(tmp_path, out):
 def test_excluding_what_is_left_out_anyway_is_no_slip(tmp_path, out):
     source = write(tmp_path / "in", {"train/a.jpg": jpeg(0), "val/b.jpg": jpeg(1)})
     assert build(source, out, exclude="val").samples == 1
+
+
+def test_the_archives_of_a_pattern_come_in_the_order_of_their_names(tmp_path, out):
+    names = ["m", "z", "a", "q", "c", "x"]
+    write(tmp_path / "in", {f"{name}.zip": zipped({"0.jpg": jpeg(at)}) for at, name in enumerate(names)})
+    assert list(build(str(tmp_path / "in" / "*.zip"), out).sources) == sorted(names)

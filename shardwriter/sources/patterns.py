@@ -60,7 +60,7 @@ def matching(store: Store) -> tuple[Store, list[File]]:
             raise OptionError(f"{store} matches the folder {shortened}: pass each folder by name")
         return is_too_deep
 
-    files = [file for file in folder.walk(is_skipped) if matches(file.name)]
+    files = sorted(file for file in folder.walk(is_skipped) if matches(file.name))
     if not files:
         raise OptionError(f"nothing matches {store}")
     return folder, files
