@@ -1,14 +1,17 @@
 """Moves batches to a device. On CUDA the next one is copied while the present one trains."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shardwriter.devices import usable_device
 from shardwriter.errors import OptionError, one_line
 
-Batch = dict[str, Any]
+
+class _Copy(NamedTuple):
+    batch: dict[str, Any]  # on the device, but not to be read before `done`
+    done: torch.cuda.Event
 
 
 def checked_device(name: str | int | torch.device) -> torch.device:
@@ -29,12 +32,12 @@ def resolved_device(device: torch.device) -> torch.device:
     return usable_device(device, f"the device {str(device)!r}")
 
 
-def pinned(batch: Batch, device: torch.device) -> Batch:
+def pinned(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
     with torch.cuda.device(device):  # a thread's own current device is the first GPU, whatever the rank's is
         return _with_tensors(batch, torch.Tensor.pin_memory)
 
 
-def tensors_of(batch: Batch) -> Iterator[torch.Tensor]:
+def tensors_of(batch: dict[str, Any]) -> Iterator[torch.Tensor]:
     for value in batch.values():
         if isinstance(value, torch.Tensor):
             yield value
@@ -42,28 +45,29 @@ def tensors_of(batch: Batch) -> Iterator[torch.Tensor]:
             yield from (one for one in value if isinstance(one, torch.Tensor))
 
 
-def on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+def on_device(batches: Iterator[dict[str, Any]], device: torch.device) -> Iterator[dict[str, Any]]:
+    """On CUDA, each batch's copy begins on a stream of its own before the batch ahead of it is handed over."""
     if device.type != "cuda":
         yield from (_moved(batch, device) for batch in batches)
         return
-    side = torch.cuda.Stream(device)
-    ready: tuple[Batch, torch.cuda.Event] | None = None
+    copy_stream = torch.cuda.Stream(device)
+    ahead: _Copy | None = None
     for batch in batches:
-        with torch.cuda.stream(side):
-            copying = _moved(batch, device), side.record_event()
-        if ready:
-            yield _arrived(*ready, device)
-        ready = copying
-    if ready:
-        yield _arrived(*ready, device)
+        with torch.cuda.stream(copy_stream):
+            copy = _Copy(_moved(batch, device), copy_stream.record_event())
+        if ahead:
+            yield _for_training(ahead, device)
+        ahead = copy
+    if ahead:
+        yield _for_training(ahead, device)
 
 
-def _moved(batch: Batch, device: torch.device) -> Batch:
-    eager = device.type == "cuda"  # elsewhere the source might be freed before the copy has run
-    return _with_tensors(batch, lambda tensor: tensor.to(device, non_blocking=eager))
+def _moved(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    non_blocking = device.type == "cuda"  # Elsewhere the source might be freed before the copy has run.
+    return _with_tensors(batch, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
 
-def _with_tensors(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+def _with_tensors(batch: dict[str, Any], change: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, Any]:
     changed = dict(batch)
     for name, value in batch.items():
         if isinstance(value, torch.Tensor):
@@ -75,12 +79,16 @@ def _with_tensors(batch: Batch, change: Callable[[torch.Tensor], torch.Tensor]) 
 
 def _lists_tensors(value: Any) -> bool:
     """Arrays of different shapes come as a list, with None for a sample that has none."""
-    return isinstance(value, list) and isinstance(next((one for one in value if one is not None), None), torch.Tensor)
+    if not isinstance(value, list):
+        return False
+    first = next((one for one in value if one is not None), None)
+    return isinstance(first, torch.Tensor)
 
 
-def _arrived(batch: Batch, copied: torch.cuda.Event, device: torch.device) -> Batch:
+def _for_training(copy: _Copy, device: torch.device) -> dict[str, Any]:
+    """Has the trainer's stream wait for the copy. The trainer's thread does not wait."""
     training = torch.cuda.current_stream(device)
-    training.wait_event(copied)
-    for tensor in tensors_of(batch):
-        tensor.record_stream(training)  # or the allocator could hand it to the next copy too soon
-    return batch
+    training.wait_event(copy.done)
+    for tensor in tensors_of(copy.batch):
+        tensor.record_stream(training)  # or the allocator could hand its memory to the next copy too soon
+    return copy.batch
