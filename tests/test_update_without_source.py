@@ -148,6 +148,7 @@ def test_somebody_elses_home_folder_is_not_stored(tmp_path, out):
 def test_a_copy_does_not_guess_between_its_own_source_and_the_originals(home):
     build(photo_folder(home / "first/photos", 2), home / "first/out")
     copy = shutil.copytree(home / "first", home / "second")
+    write(copy / "photos", {"000.txt": "edited"})
     refused(copy / "out", "may be either .*second/photos or .*first/photos")
     build(copy / "photos", copy / "out", update=True)
     assert update(copy / "out").changes == (0, 0, 0)

@@ -110,7 +110,7 @@ class SourceOpener:
     def _open(self, found: Found, matcher: SourceMatcher, name: str | None, may_repeat: bool = False) -> None:
         """`name` says which of the dataset's sources it is, where that is known.
 
-        With `may_repeat`, a source that is open already is passed over: remembered locations may overlap.
+        `may_repeat` is for remembered locations. They may overlap, so a source that is open already is passed over.
         """
         guessed, _ = self._options_for(found, matcher.guess(found, name), is_sure=False)
         source = found.open(guessed)
@@ -125,6 +125,8 @@ class SourceOpener:
         if may_repeat and not earlier and self._is_open(source.name, place_of(found.store)):
             return
         options, stored = self._options_for(found, earlier, is_sure=True)
+        if may_repeat and earlier and earlier.place != place_of(found.store):
+            source_locations.refuse_a_stranger(found.open(options), earlier, self._request.destination)
         if options.settings() != guessed.settings():
             source = found.open(options)
         name = earlier.name if earlier else matcher.new_name(options.source_name or source.name)
@@ -195,7 +197,7 @@ class SourceOpener:
         names = [name for name in PER_SOURCE if name not in self._flags and name != "exclude"]
         if options.append and not (options.update and record):
             names = [name for name in names if name not in ("limit", "positions")]
-        stored = self._stored_values(record or self._records[0], names)
+        stored = self._stored_values(found, record or self._records[0], names)
         has_own_type = is_sure and record and "source_type" not in record.borrowed
         if not has_own_type and not found.holds(stored.get("source_type", "auto")):
             del stored["source_type"]
@@ -207,7 +209,7 @@ class SourceOpener:
             given = local_paths.absolute(name, own[name])
             stored[name] = []
             for one in records:
-                stored[name] += self._stored_values(one, [name], given)[name] or ()
+                stored[name] += self._stored_values(found, one, [name], given)[name] or ()
             # A URL that is given again, with its signature, takes the place of the stored one.
             by_public_form = {redact(value): value for value in (*stored[name], *given)}
             own[name] = list(by_public_form.values()) or None
@@ -226,11 +228,14 @@ class SourceOpener:
             joined["captions"] = [record]
         return joined
 
-    def _stored_values(self, record: SourceRecord, names: Sequence[str], passed: Sequence[str] = ()) -> dict[str, Any]:
+    def _stored_values(
+        self, found: Found, record: SourceRecord, names: Sequence[str], passed: Sequence[str] = ()
+    ) -> dict[str, Any]:
         """With their full paths. A file that has moved may be among those `passed` again."""
         settings = {name: record.setting(name) for name in names}
+        former = source_locations.former_folder(record, found)
         try:
-            return local_paths.found_again(settings, record.paths, self._store, passed, record.list_marks)
+            return local_paths.found_again(settings, record.paths, self._store, passed, record.list_marks, former)
         except OptionError as error:
             if len(self._records) == 1:
                 raise

@@ -1,7 +1,6 @@
 """How a dataset remembers the models and files that its options name, without holding a home path.
 
-The manifest shows only the last part of a local path. The inputs ledger keeps a *way back* to it: from the home
-folder, as in `~/lists/bad.txt`, or else from the dataset, as in `../lists/bad.txt`.
+The manifest shows only the last part of a local path. The inputs ledger keeps the ways to it, as `ways.py` makes them.
 """
 
 import os
@@ -9,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from shardwriter.building.settings import ways
 from shardwriter.building.stored.source_records import Ways
 from shardwriter.encoders import MODEL_OPTIONS
 from shardwriter.encoders.locate import is_local, public_name, split_architecture, weights_stamp
@@ -46,13 +46,13 @@ def own_encoder_name(name: str) -> str:
 
 
 def ways_back(options: BuildOptions, store: Store, names: Collection[str]) -> Ways:
-    """For each value of these options: None if it is no local path, and empty if it is one that cannot be kept."""
-    ways = {}
+    """The ways to the local paths among the values of these options."""
+    by_option = {}
     for name in _PATH_OPTIONS:
         paths = [local_path(name, value) for value in _each(getattr(options, name))]
         if name in names and any(path is not None for path in paths):
-            ways[name] = [_way_back(path, store) for path in paths]
-    return ways
+            by_option[name] = [None if path is None else _packed(ways.ways_to(path, store)) for path in paths]
+    return by_option
 
 
 def marks_of(value: str) -> list[str]:
@@ -69,48 +69,66 @@ def absolute(name: str, values: Sequence[str] | None) -> list[str]:
 
 def found_again(
     stored: Mapping[str, Any],
-    ways: Ways,
+    stored_ways: Ways,
     store: Store,
     passed: Sequence[str] = (),
     list_marks: Sequence[list[str]] = (),
+    former_folder: str | None = None,
 ) -> dict[str, Any]:
-    """The stored settings, with their local paths. One that cannot be found may be among those `passed`."""
+    """The stored settings, with their local paths. One that is lost or in doubt may be among those `passed`."""
     settings = dict(stored)
-    for name in ways.keys() & settings.keys():
+    for name in stored_ways.keys() & settings.keys():
         values = []
         all_marks = list_marks if name == "exclude" else ()
-        for value, way, marks in zip_longest(_each(settings[name]), ways[name], all_marks):
+        for value, packed, marks in zip_longest(_each(settings[name]), stored_ways[name], all_marks):
             if value is None:
                 break
-            if way is None:
+            if packed is None:
                 values.append(value)
                 continue
-            found = _at_end_of(way, name, value, store)
+            paths = ways.follow(_unpacked(packed), store, former_folder)
+            found = _existing(paths, name, value, passed)
             if not found:
-                found = next((one for one in passed if _is_the_same(one, value, marks)), None)
-            if not found:
-                raise OptionError(
-                    f"{store} was built with {flag_of(name)} {value}, a local path that cannot be found from here: "
-                    f"pass it again, or pass {flag_of(name)} none to go without it"
-                )
-            values.append(found)
+                found = [one for one in passed if _is_the_same(one, value, marks)][:1]
+            if len(found) != 1:
+                raise _not_found(store, name, value, found, has_others=len(stored_ways[name]) > 1)
+            values.append(found[0])
         settings[name] = _like(settings[name], values)
     return settings
 
 
-def follow(way: str, start: str) -> str:
-    """The absolute path that a way back leads to, for a dataset in the folder `start`."""
-    return os.path.normpath(os.path.join(start, os.path.expanduser(way)))
+def _existing(paths: Sequence[str], name: str, value: str, passed: Sequence[str]) -> list[str]:
+    """What the stored value of the option `name` may be now, with its full path."""
+    if "*" in value:  # In --mask 'masks/*_mask.png', the star stands for an image's name.
+        folders = [os.path.dirname(path) for path in paths]
+        return [os.path.join(one, value) for one in ways.without_copies(list(filter(os.path.isdir, folders)))]
 
-
-def _at_end_of(way: str, name: str, value: str, store: Store) -> str | None:
-    """The stored value of the option `name` with its full path, or None if nothing is there."""
-    path = follow(way, store.root)
-    is_pattern = "*" in value  # as in --mask 'masks/*_mask.png', of which only the folder can exist
-    if not way or not os.path.exists(os.path.dirname(path) if is_pattern else path):
-        return None
+    existing = list(filter(os.path.exists, paths))
+    real_passed = {os.path.realpath(one) for one in passed}
+    confirmed = [path for path in existing if os.path.realpath(path) in real_passed]
+    found = confirmed[:1] or ways.without_copies(existing)
     architecture = split_architecture(value)[0] if name in MODEL_OPTIONS else None
-    return f"{architecture}:{path}" if architecture else path
+    return [f"{architecture}:{path}" for path in found] if architecture else found
+
+
+def _not_found(store: Store, name: str, value: str, candidates: Sequence[str], has_others: bool) -> OptionError:
+    flag = flag_of(name)
+    if candidates:
+        problem = f"which may now be either {' or '.join(candidates)}: pass the right one with {flag}"
+        if has_others and name != "exclude":  # Only the stored values of --exclude stay beside a given one.
+            problem += ", along with the other values of that flag"
+    else:
+        problem = f"a local path that cannot be found from here: pass it again, or pass {flag} none to go without it"
+    return OptionError(f"{store} was built with {flag} {value}, {problem}")
+
+
+def _packed(some: list[str]) -> str | list[str]:
+    """A single way is stored as a text, and none as an empty text."""
+    return some if len(some) > 1 else "".join(some)
+
+
+def _unpacked(packed: str | list[str]) -> list[str]:
+    return _each(packed) if packed else []
 
 
 def _is_the_same(passed: str, stored: str, marks: list[str] | None) -> bool:
@@ -142,12 +160,3 @@ def local_path(name: str, value: str) -> str | None:
         return value if is_list_file(value) else None
     path = split_architecture(value)[1] if name in MODEL_OPTIONS else value
     return path if is_local(path) else None
-
-
-def _way_back(path: str | None, store: Store) -> str | None:
-    if path is None:
-        return None
-    path, home = os.path.abspath(os.path.expanduser(path)), os.path.expanduser("~")
-    if path.startswith(home + os.sep):
-        return "~" + path.removeprefix(home)
-    return "" if store.remote else os.path.relpath(path, store.root)

@@ -1,26 +1,30 @@
 """Where a dataset's sources are, so that `build DATASET --update` needs no source.
 
-For each path, pattern or URL that a source was given as, its record keeps the *ways* to it:
+For each path, pattern or URL that a source was given as, its record keeps the ways to it, as `ways.py` makes them.
+The way to a URL is that URL, unless it has a password or a query: then there is none.
 
-    ../photos          from the dataset, which still holds after both have moved together
-    ~/data/photos      from the home folder, which still holds after the dataset has moved alone
-    /data/photos       only for a remote dataset, from which no relative way leads
-    s3://bucket/photos
-
-Datasets get shared, so no way names anybody's home folder, and a URL with a password or a query has no way at all.
+A way may lead to a stranger of the same name once the dataset has moved. So a source that is found in a new place
+must still have the images that the dataset has from it.
 """
 
+import math
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
-from shardwriter.building.settings.local_paths import follow
-from shardwriter.building.stored.source_records import SourceRecord
-from shardwriter.errors import OptionError
-from shardwriter.sources.patterns import is_pattern, matching
-from shardwriter.storage import LocalStore, Store, redact
+import numpy as np
 
-_ANY_HOME = re.compile(r".*?/(home|Users)/[^/]+|/root(?=/|$)")
+from shardwriter.building.settings import ways
+from shardwriter.building.stored.destination import Destination
+from shardwriter.building.stored.ledger import ROW
+from shardwriter.building.stored.source_records import SourceRecord, place_of
+from shardwriter.errors import OptionError, Rejected
+from shardwriter.format.names import sample_key
+from shardwriter.format.sample import string_code
+from shardwriter.sources import Found, Record, Source
+from shardwriter.storage import Store, redact
+
+_COMPARED_IMAGES = 16
 
 
 def ways_to(location: str, dataset: Store) -> list[str]:
@@ -28,26 +32,7 @@ def ways_to(location: str, dataset: Store) -> list[str]:
     location = location.removeprefix("file://")
     if "://" in location:
         return [location] if redact(location) == location else []
-
-    path = os.path.abspath(os.path.expanduser(location))
-    own_home = os.path.abspath(os.path.expanduser("~"))
-    in_own_home = own_home != "/" and _is_within(path, own_home)
-    other_home = _ANY_HOME.match(path)
-    home = None
-    if in_own_home:
-        home = own_home
-    elif other_home:
-        home = other_home[0]
-
-    ways = []
-    if dataset.remote:
-        if not home:
-            ways.append(path)
-    elif not home or _is_within(dataset.root, home):
-        ways.append(os.path.relpath(path, dataset.root))
-    if in_own_home:
-        ways.append("~" + path.removeprefix(own_home))
-    return ways
+    return ways.ways_to(location, dataset)
 
 
 def locations_of(record: SourceRecord, dataset: Store) -> tuple[str, ...]:
@@ -59,7 +44,39 @@ def locations_of(record: SourceRecord, dataset: Store) -> tuple[str, ...]:
         )
     if not record.locations:
         raise refusal(record, dataset, "the dataset has no record of where it is")
-    return tuple(dict.fromkeys(_found_by(ways, record, dataset) for ways in record.locations))
+
+    candidates = [_candidates(some, record, dataset) for some in record.locations]
+    chosen = [_choose(paths, record, dataset) for paths in candidates]
+    found = tuple(dict.fromkeys(filter(None, chosen)))
+    folders = {os.path.dirname(path) for path in found}
+    is_list_of_files = bool(found) and all(map(os.path.isfile, found))
+    for paths, path in zip(candidates, chosen):
+        if path is None:
+            # A file that is gone from a folder that is there counts as removed.
+            if not is_list_of_files or not any(os.path.isdir(os.path.dirname(one)) for one in paths):
+                raise refusal(record, dataset, f"there is nothing at {' or '.join(paths)}")
+        elif path != paths[0] and os.path.dirname(paths[0]) in folders:
+            # A copy of the folder lacks this file, and must not be filled up from the original.
+            raise refusal(record, dataset, _either([os.path.dirname(paths[0]), os.path.dirname(path)]))
+    return found
+
+
+def former_folder(record: SourceRecord, found: Found) -> str | None:
+    """Where the dataset lay, as far as a source that has stayed in its place tells."""
+    if not record.locations or not found.locations or record.place != place_of(found.store):
+        return None
+    return ways.former_folder(record.locations[0], found.locations[0])
+
+
+def refuse_a_stranger(source: Source, record: SourceRecord, destination: Destination) -> None:
+    """For a source that was found in a new place. At least half of the images that are compared must be stored."""
+    rows = np.concatenate([np.empty(0, ROW), *(ledger.rows for ledger in destination.ledgers.values())])
+    rows = rows[rows["source"] == string_code(record.name)]
+    digests = [_image_digest(one) for one in _some_inputs(source, record.name, rows["key"])]
+    stored = np.isin(np.array(digests, rows["digest"].dtype), rows["digest"]).sum()
+    if not stored or stored < len(digests) / 2:
+        cause = f"it lay elsewhere before, and {source.root or source.name} has other images"
+        raise refusal(record, destination.store, cause)
 
 
 def refusal(record: SourceRecord, dataset: Store, cause: str) -> OptionError:
@@ -75,41 +92,43 @@ def shown(locations: Sequence[str]) -> str:
     return f"{locations[0]} and {len(locations) - 1:,} more"
 
 
-def _found_by(ways: Sequence[str], record: SourceRecord, dataset: Store) -> str:
-    if not ways:
+def _candidates(stored: Sequence[str], record: SourceRecord, dataset: Store) -> list[str]:
+    """Where one of a source's locations may be now."""
+    if not stored:
         raise refusal(record, dataset, "its location was not stored, as it may have held a secret or a home folder")
-    if "://" in ways[0]:
-        return ways[0]
+    if "://" in stored[0]:
+        return [stored[0]]
+    paths = ways.follow(stored, dataset)
+    if not paths:
+        raise refusal(record, dataset, "that lay beside the folder from which the dataset was copied")
+    return paths
 
-    starts = [dataset.root]
-    if dataset.remote:
-        ways = [way for way in ways if way.startswith(("/", "~"))]
-        if not ways:
-            raise refusal(record, dataset, "that lay beside the folder from which the dataset was copied")
-    else:  # The dataset may be reached through a link, such as `latest`, while its source lies beside the real folder.
-        starts.append(os.path.realpath(dataset.root))
-    paths = list(dict.fromkeys(follow(way, start) for way in ways for start in starts))
 
-    existing: dict[str, str] = {}
-    for path in filter(_exists, paths):
-        existing.setdefault(os.path.realpath(path), path)
-    if not existing:
-        raise refusal(record, dataset, f"there is nothing at {' or '.join(paths)}")
+def _choose(candidates: Sequence[str], record: SourceRecord, dataset: Store) -> str | None:
+    existing = ways.without_copies([one for one in candidates if "://" in one or ways.exists(one)])
     if len(existing) > 1:
-        raise refusal(record, dataset, f"it may be either {' or '.join(existing.values())}")
-    return next(iter(existing.values()))
+        raise refusal(record, dataset, _either(existing))
+    return existing[0] if existing else None
 
 
-def _exists(path: str) -> bool:
-    store = LocalStore(path)
-    if not is_pattern(store):
-        return os.path.exists(path)
+def _either(paths: Sequence[str]) -> str:
+    return f"it may be either {' or '.join(paths)}"
+
+
+def _some_inputs(source: Source, name: str, stored_keys: np.ndarray) -> Iterable[Record]:
+    """The start of a stream, or a few from all over a listed source."""
+    records = source.records()
+    if not isinstance(records, Sequence):
+        return islice(records, _COMPARED_IMAGES)
+    # Inputs that are new, or that a filter left out, show nothing.
+    keys = np.fromiter((sample_key(name, record.path) for record in records), stored_keys.dtype)
+    positions = np.flatnonzero(np.isin(keys, stored_keys)).tolist() or range(len(records))
+    step = max(1, math.ceil(len(positions) / _COMPARED_IMAGES))
+    return [records[position] for position in positions[::step]]
+
+
+def _image_digest(record: Record) -> bytes:
     try:
-        matching(store)
-    except OptionError:
-        return False
-    return True
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + os.sep)
+        return record.load().image_digest()
+    except Rejected:
+        return b""

@@ -25,8 +25,8 @@ PER_SOURCE = (*BuildOptions().settings(INPUTS, CAPTIONS), "labels", "label_colum
 Place = list[str]
 """A checksum of each part of a folder's path. That tells folders apart, and gives no path away."""
 
-Ways = dict[str, list[str | None]]
-"""By option, the way back to each local file that it names. `settings/local_paths.py` makes and follows them."""
+Ways = dict[str, list[str | list[str] | None]]
+"""By option, the way or ways to each value, or None if it is no local path. See `settings/local_paths.py`."""
 
 
 @dataclass(frozen=True)
