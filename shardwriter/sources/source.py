@@ -38,7 +38,7 @@ class Content:
     Attributes:
         image: The bytes of an image file, a Pillow image, or a uint8 array of height × width × 1 or 3. Bytes are
             best, since the build then decodes them on every core, and keeps a JPEG that needs no change as it is.
-        captions: Any number of captions.
+        captions: One caption, or a list of any number of them.
         members: Further files to store with the image, by suffix, such as "depth.npy". Every input must have the same.
         metadata: Anything that JSON can hold. `where=` can filter by its numbers, strings and booleans.
         original_size: The width and height that the image had at first, if another tool has resized it.
@@ -99,7 +99,9 @@ class Record:
     key: str | None = None
 
     @classmethod
-    def holding(cls, path: str, stamp: str, content: Content, size: int, label: int | str | None = None) -> "Record":
+    def holding(
+        cls, path: str, stamp: str, content: Content, size: int = 0, label: int | str | None = None
+    ) -> "Record":
         """A record of content that has been read already. Unlike a lambda, this can be sent to another machine."""
         return cls(path, stamp, partial(_return, content), size, label)
 

@@ -21,6 +21,7 @@ from shardwriter.errors import BuildError, OptionError, ShardwriterError
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
 from shardwriter.sources.source import SourceLike
+from shardwriter.sources.user_records import checked_records
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def gather_inputs(request: Request, source: SourceLike | None) -> Inputs:
 def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any]) -> Listing:
     filters = Filters(sources.given)
     # A source knows its classes only once it has been asked for its records.
-    records = [one.source.records() for one in sources.given]
+    records = [checked_records(one.source) for one in sources.given]
     for given, some in zip(sources.given, records):
         _refuse_if_empty(given, some)
     has_streams = not all(isinstance(some, Sequence) for some in records)

@@ -25,6 +25,7 @@ from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.sources import Record, Source
 from shardwriter.sources.kinds.own import OwnSource
 from shardwriter.sources.source import MapFiles
+from shardwriter.sources.user_records import checked_spread
 
 _TAKEN_ONCE_NOTE = "samples that another source has too, taken once"
 
@@ -136,7 +137,7 @@ def open_streams(
         if isinstance(source, OwnSource):
             yield source, source.records(members_to_read[source.name])
         elif map_files:
-            yield source, source.spread(records, map_files)
+            yield source, checked_spread(source, records, map_files)
         else:
             yield source, records
 

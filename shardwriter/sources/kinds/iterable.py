@@ -64,7 +64,7 @@ def _record_of(path: str, item: Any, options: SourceOptions, original_size: tupl
         store, file = _find_file(image, options)
         load = partial(_load_file, store, file, captions, members, metadata, original_size)
         return Record(path, stamp + file.stamp, load, file.size + member_bytes, label)
-    content = Content(_copy_of_image(image), captions, members, metadata, original_size)
+    content = Content(copy_of_image(image), captions, members, metadata, original_size)
     size = _bytes_in(content.image) + member_bytes
     return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
 
@@ -77,18 +77,26 @@ def _members_and_metadata(item: Mapping[str, Any], options: SourceOptions) -> tu
         if name in (options.conditioning, options.mask) and isinstance(value, str | os.PathLike):
             store, file = _find_file(value, options)
             value = read_file(store, "", file.size, version=file.version)
-        try:
-            if isinstance(value, bytes):
-                members[name if "." in name else f"{name}.bin"] = value
-            elif isinstance(value, Image.Image):
-                members[f"{name}.png"] = _as_png(value)
-            elif getattr(value, "ndim", 0) > 0:
-                members[f"{name.removesuffix('.npy')}.npy"] = to_npy(_as_array(value))
-            else:
-                metadata[name] = cells.metadata(value)
-        except (OSError, ValueError) as error:
-            raise Rejected("bad record", f"cannot store {name!r}: {error}") from error
+        if member := as_member(name, value):
+            stored_name, data = member
+            members[stored_name] = data
+        else:
+            metadata[name] = cells.metadata(value)
     return members, metadata
+
+
+def as_member(name: str, value: Any) -> tuple[str, bytes] | None:
+    """The name and the bytes that store an array, a picture or bytes. None for any other value."""
+    try:
+        if isinstance(value, bytes):
+            return name if "." in name else f"{name}.bin", value
+        if isinstance(value, Image.Image):
+            return f"{name}.png", _as_png(value)
+        if getattr(value, "ndim", 0) > 0:
+            return f"{name.removesuffix('.npy')}.npy", to_npy(_as_array(value))
+    except (OSError, ValueError) as error:
+        raise Rejected("bad record", f"cannot store {name!r}: {error}") from error
+    return None
 
 
 def _other_values(item: Mapping[str, Any]) -> dict[Any, Any]:
@@ -134,7 +142,7 @@ def _unwrapped(value: Any) -> Any:
     return value
 
 
-def _copy_of_image(image: Any) -> bytes | Image.Image | np.ndarray:
+def copy_of_image(image: Any) -> bytes | Image.Image | np.ndarray:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, Image.Image):
