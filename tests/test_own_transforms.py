@@ -19,6 +19,7 @@ from shardwriter.errors import OptionError
 from shardwriter.loaders import (
     Affix,
     Batch,
+    Choices,
     Dataset,
     Draws,
     Loader,
@@ -105,6 +106,52 @@ def test_a_crop_of_ones_own_keeps_the_coordinates_true(squares, full):
     assert (half["crop_top_left"].tolist(), half["target_size"].tolist()) == ([0, 24], [32, 24])
     with pytest.raises(OptionError, match="LeftHalf would not match the cached latent"):
         Dataset(full, transforms=[LeftHalf()])
+
+
+class UnannouncedHalf(LeftHalf):
+    def check(self, schema: Schema) -> None:
+        schema.need_uint8_image(self)
+
+
+@dataclass(frozen=True)
+class Mirror(Transform):
+    announces: bool = True
+    chooses: bool = True
+
+    def check(self, schema: Schema) -> None:
+        if self.announces:
+            schema.will_mirror(self)
+
+    def choose(self, choices: Choices, draws: Draws) -> None:
+        if self.chooses:
+            choices.flipped[draws.uniform() < 0.5] ^= True
+
+    def apply(self, batch: Batch, draws: Draws) -> None:
+        batch.mirror(draws.uniform() < 0.5)
+
+
+@pytest.mark.parametrize(
+    ("transforms", "told"),
+    [
+        ([UnannouncedHalf()], "call schema.will_reframe"),
+        ([Mirror(announces=False)], "call schema.will_mirror"),
+        ([Mirror(announces=False, chooses=False)], "call schema.will_mirror"),
+        ([Mirror(chooses=False)], "choices.flipped.* in choose"),
+        ([RandomFlip(), Mirror(announces=False, chooses=False)], "choices.flipped.* in choose"),
+    ],
+)
+def test_pictures_cannot_move_away_from_their_latents(full, transforms, told):
+    with pytest.raises(OptionError, match=told):
+        list(samples(full, *transforms, fields=["image", "latent"]))
+    assert len(list(samples(full, *transforms, fields=["image"]))) == 45
+
+
+def test_a_flip_of_ones_own_beside_another_reads_the_right_latent(full):
+    known = {sample["key"]: sample for sample in stored(full).values()}
+    delivered = list(samples(full, Mirror(), RandomFlip(), fields=["image", "latent"]))
+    assert {bool(one["flipped"]) for one in delivered} == {False, True}
+    for one in delivered:
+        assert np.array_equal(one["latent"], known[one["key"]]["latent_flip" if one["flipped"] else "latent"])
 
 
 @dataclass(frozen=True)

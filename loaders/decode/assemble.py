@@ -88,10 +88,30 @@ class Assembler:
         batch = self._decode(raw)
         for number, transform in enumerate(self.transforms):
             transform.apply(batch, Draws(raw.seeds).fork(number))
+        if self._spec.spatial_fields:
+            self._check_flips(batch, raw.choices)
         for name in self._missing:
             if name not in batch.fields:
                 raise OptionError(f"the dataset has no field {name!r}, and no transform has added it")
         return batch.finish()
+
+    def _check_flips(self, batch: Batch, choices: Choices) -> None:
+        """The mirrored samples must be those whose cached fields were read flipped.
+
+        Only the state after the last transform counts, since a second flip undoes the first.
+        """
+        name = self._spec.spatial_fields[0]
+        if not self.flipped_fields:
+            if batch.flipped.any():
+                raise OptionError(
+                    f"a transform calls batch.mirror, and the cached {name} was not flipped with the image: call "
+                    "schema.will_mirror(self) in its check, and mark the same samples in choices.flipped in its choose"
+                )
+        elif (batch.flipped != choices.flipped).any():
+            raise OptionError(
+                f"a transform has mirrored other samples than it chose, so the cached {name} would not match: it needs "
+                "`choices.flipped[picked] ^= True` in choose, and `batch.mirror(picked)` with the same samples in apply"
+            )
 
     def _decode(self, raw: Raw) -> Batch:
         keys = [key.decode() for key in raw.rows["key"].tolist()]

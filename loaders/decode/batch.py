@@ -92,6 +92,11 @@ class Batch:
             placements: One for each sample, from `Placement.cut`, `Placement.centred` or `Placement.whole`.
             filter: The resampling filter, as `Resize` takes it.
         """
+        if self.spec.spatial_fields:  # `will_reframe` would have refused these.
+            raise OptionError(
+                f"a transform calls batch.reframe, which the cached {self.spec.spatial_fields[0]} cannot follow: "
+                "call schema.will_reframe(self) in its check, and take that field out of fields="
+            )
         for name in self.pictures:
             pairs = zip(self.fields[name], placements, strict=True)
             self.fields[name] = [_placed(pixels, placement, filter) for pixels, placement in pairs]

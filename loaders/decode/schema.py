@@ -36,6 +36,11 @@ class BatchSpec:
         return [name for name in self.loaded if name in SIZE_FIELDS]
 
     @cached_property
+    def spatial_fields(self) -> list[str]:
+        """The cached fields that are laid out like the stored image."""
+        return [name for name, field in self.loaded.items() if field.spatial]
+
+    @cached_property
     def picture_names(self) -> frozenset[str]:
         return frozenset(name for name, field in self.possible.items() if field.is_picture)
 
