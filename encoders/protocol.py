@@ -37,7 +37,7 @@ class Encoder(Protocol):
         fields: The names of the arrays that it gives. Each is stored as the member `FIELD.npy`.
         reads: `"pixels"` for the resized image, as uint8 of height × width × 1 or 3, or `"captions"` for the list of
             the sample's captions.
-        identity: Anything that JSON can hold and that changes whenever the outputs would. An update encodes again when
+        identity: A dict that JSON can hold and that changes whenever the outputs would. An update encodes again when
             it changes. The key `"model"` is only a name, and may change freely.
         chunk_size: How many samples `encode` should get at a time. It may get fewer.
     """

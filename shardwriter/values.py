@@ -6,6 +6,7 @@ returns it again. For anything else it raises a ValueError whose text ends the s
 
 import codecs
 import copy
+import json
 import math
 import operator
 import os
@@ -148,8 +149,6 @@ def encoding(value: Any) -> str:
 
 
 def mapping(value: Any) -> dict[str, Any]:
-    import json
-
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except ValueError:
@@ -202,4 +201,14 @@ def encoders(value: Any) -> tuple[Any, ...]:
 
     if not isinstance(value, list | tuple) or not all(map(is_encoder, value)):
         raise ValueError(f"a list of objects with {', '.join(needed)}, where reads is 'pixels' or 'captions'")
+    if not all(_is_json_dict(one.identity) for one in value):
+        raise ValueError("encoders whose identity is a dict that JSON can hold, such as {'version': 1}")
     return tuple(value)
+
+
+def _is_json_dict(value: Any) -> bool:
+    try:
+        json.dumps(value, sort_keys=True)
+    except (TypeError, ValueError):
+        return False
+    return isinstance(value, dict)

@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from helpers import build, distance, encoded, picture, stored, tarred, write
+from helpers import Counting, build, distance, encoded, picture, stored, tarred, write
 from PIL import Image
 from test_transforms import cropping, samples
 from torchvision.transforms import v2
@@ -274,3 +274,11 @@ def test_an_encoder_may_change_its_input_without_touching_the_others(tiny_vae, t
     assert not together["blanked"][0].any()
     for field in ("image", "latent", "seen", "read"):
         assert np.array_equal(together[field], alone[field]), field
+
+
+@pytest.mark.parametrize("identity", ["v1", None, ["v", 1], {"scale": np.float32(1)}])
+def test_an_identity_must_be_a_dict_that_json_can_hold(photos, out, identity):
+    encoder = Counting()
+    encoder.identity = identity
+    with pytest.raises(OptionError, match="identity is a dict that JSON can hold"):
+        build(photos, out, encoders=[encoder])
