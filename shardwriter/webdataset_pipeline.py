@@ -1,8 +1,9 @@
 """`shardwriter.webdataset`: a dataset as a pipeline of the webdataset library, for code that is written for that.
 
-The pipeline is the library's own `WebDataset`, made from the list of live shards. Only the stage that opens a shard is
+The pipeline is the library's own `WebDataset`, made from the list of live shards. The stage that opens a shard is
 ours. The library's takes a path for a URL, and reaches a bucket through a shell command that knows nothing of
-`storage_options`. Ours travels with the pipeline into a DataLoader's workers, so nothing has to be registered.
+`storage_options`. Ours travels with the pipeline into a DataLoader's workers, so nothing has to be registered. The
+check for an empty pipeline is ours too, since the library's refuses a DataLoader with more workers than shards.
 """
 
 import os
@@ -15,7 +16,7 @@ from typing import IO, Any, TypedDict, Unpack
 import webdataset as wds
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from shardwriter.errors import NotFoundError, OptionError
+from shardwriter.errors import DamagedError, DatasetError, NotFoundError, OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.storage import LocalStore, Location
 
@@ -60,8 +61,9 @@ def webdataset(
         index: The folder that holds the index, if that is kept apart from read-only shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
         **keywords: Passed on to `webdataset.WebDataset`, such as `shardshuffle`, `resampled`, `handler` and
-            `cache_dir`. Two defaults differ from the library's: `shardshuffle` is False, and `nodesplitter` is
-            `split_by_node`, so that each rank takes shards of its own.
+            `cache_dir`. Three defaults differ from the library's. `shardshuffle` is False. `nodesplitter` is
+            `split_by_node`, so that each rank takes shards of its own. And without `empty_check`, a DataLoader's worker
+            may get no samples, while a whole rank that gets none raises `DatasetError`.
 
     Returns:
         A `webdataset.WebDataset` over the shards that the dataset has now.
@@ -74,7 +76,29 @@ def webdataset(
     defaults: WebDatasetKeywords = {"shardshuffle": False, "nodesplitter": wds.split_by_node}
     pipeline = wds.WebDataset(shards.urls, **defaults | keywords)
     _replace_opener(pipeline.pipeline, shards, keywords)
+    if "empty_check" not in keywords:
+        _replace_empty_check(pipeline.pipeline)
     return pipeline
+
+
+def _replace_empty_check(stages: list[Any]) -> None:
+    if getattr(stages[-1], "__name__", "") == "check_empty":  # Older releases have no such stage.
+        stages.pop()
+    stages.append(_refuse_empty_rank)
+
+
+def _refuse_empty_rank(samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A rank without samples would leave the others waiting for it. Its first worker gets a shard if any does."""
+    is_empty = True
+    for sample in samples:
+        is_empty = False
+        yield sample
+    rank, ranks, worker, _ = wds.utils.pytorch_worker_info()
+    if is_empty and worker == 0:
+        raise DatasetError(
+            f"rank {rank} of {ranks} got no samples: if the dataset has fewer shards than there are ranks, pass "
+            "resampled=True, or use shardwriter's Loader. empty_check=False allows an empty rank"
+        )
 
 
 def _replace_opener(stages: list[Any], opener: "_ShardOpener", keywords: WebDatasetKeywords) -> None:
@@ -157,7 +181,15 @@ class _ShardOpener:
         store, table = self._dataset.shards, self._dataset.table
 
         def open_stored() -> IO[bytes]:
-            return store.open(table.name(shard), _READ_BYTES)
+            name, expected = table.name(shard), int(table.shards["size"][shard])
+            stream = store.open(name, _READ_BYTES)
+            # A tar that is cut between two members reads as a sound one with fewer samples.
+            size = stream.seek(0, os.SEEK_END)
+            if size < expected:
+                stream.close()
+                raise DamagedError(f"{store.describe(name)} is cut short: it has {size:,} of {expected:,} bytes")
+            stream.seek(0)
+            return stream
 
         try:
             if self._cache is None:

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from servers import S3_KEY, S3_SECRET, Server
 from torch.utils.data import DataLoader
 
 import shardwriter
-from shardwriter.errors import DatasetError, OptionError
+from shardwriter.errors import DamagedError, DatasetError, OptionError
 
 
 @pytest.fixture
@@ -58,6 +59,34 @@ def test_a_missing_shard_goes_to_the_handler_and_an_update_is_named(dataset, tmp
     assert len(keys(lenient)) == 9
     with pytest.raises(DatasetError, match="was updated while it was being read"):
         keys(strict)
+
+
+def test_a_shard_that_is_cut_between_samples_is_an_error_and_is_not_cached(dataset, tmp_path):
+    shard = dataset / "shard-000001.tar"
+    with tarfile.open(shard) as tar:
+        infos = tar.getmembers()
+    os.truncate(shard, infos[len(infos) // 3].offset)
+    with pytest.raises(DamagedError, match=r"shard-000001\.tar is cut short"):
+        keys(shardwriter.webdataset(dataset))
+    assert len(keys(shardwriter.webdataset(dataset, handler=wds.ignore_and_continue))) == 9
+
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    with Server(dataset) as server, pytest.raises(DamagedError, match="cut short"):
+        keys(shardwriter.webdataset(server.url, cache_dir=cache))
+    assert len(list(cache.iterdir())) == 1
+
+
+def test_a_worker_may_be_without_a_shard_but_a_rank_may_not(photos, out, monkeypatch):
+    assert build(photos, out, size=16, image_format="png").shards == 1
+    pairs = shardwriter.webdataset(out).decode("rgb8").to_tuple("jpg;png;webp", "txt")
+    assert len(list(DataLoader(pairs, batch_size=None, num_workers=2))) == 12
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with pytest.raises(DatasetError, match="rank 1 of 2 got no samples"):
+        keys(shardwriter.webdataset(out))
+    with pytest.raises(DatasetError, match="rank 1 of 2 got no samples"):
+        list(DataLoader(pairs, batch_size=None, num_workers=2))
 
 
 def test_ranks_take_shards_of_their_own(dataset, monkeypatch):
