@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import webdataset
-from helpers import build, column, distance, encoded, jpeg, picture, rejects, stored, tarred, write
+from helpers import build, column, distance, encoded, jpeg, picture, rejects, stored, tarred, write, zipped
 from PIL import PngImagePlugin
 
 from shardwriter.errors import BuildError, OptionError
@@ -216,6 +216,13 @@ def test_a_file_of_no_known_kind_is_named(tmp_path, out):
         build(write(tmp_path, {"list.csv": "a,b"}) / "list.csv", out)
     with pytest.raises(OptionError, match="nothing of --source-type lmdb"):
         build(tmp_path, out, source_type="lmdb")
+
+
+def test_a_self_extracting_zip_is_told_how_to_be_read(tmp_path, out):
+    archive = write(tmp_path, {"sfx.zip": b"#!/bin/sh\nexit\n" + zipped({"a.jpg": jpeg(0)})}) / "sfx.zip"
+    with pytest.raises(OptionError, match="pass --source-type zip"):
+        build(archive, out)
+    assert build(archive, out, source_type="zip").samples == 1
 
 
 def test_shards_beside_a_test_shard_are_for_training_and_a_damaged_first_one_is_a_reject(shards, out):

@@ -47,6 +47,8 @@ def kind_of_file(store: Store, file: File, options: SourceOptions, stored_types:
         return kind
     if file.name.lower().endswith((".csv", ".tsv", ".json", ".jsonl", ".txt")):
         advice = "to use it for captions, pass the images' folder and --captions with this file"
+    elif file.name.lower().endswith((".zip", ".exe")):
+        advice = "it does not start as a zip does. If it is a self-extracting one, pass --source-type zip"
     else:
         advice = "sources are folders, or files of these kinds: " + ", ".join(one.title for one in _LISTED_KINDS)
     raise OptionError(f"cannot tell what {store.describe(file.name)} is: {advice}")
