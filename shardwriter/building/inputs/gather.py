@@ -23,6 +23,7 @@ from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.source import SourceLike
+from shardwriter.sources.user_records import checked_records
 
 _log = logging.getLogger(__name__)
 
@@ -96,7 +97,7 @@ def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any]) 
                 source.files_with_known_classes = unchanged[source.name].counts.keys()
 
     # A source knows its classes only once it has been asked for its records.
-    records = [one.source.records() for one in sources.given]
+    records = [checked_records(one.source) for one in sources.given]
     for given, some in zip(sources.given, records):
         _refuse_if_empty(given, some)
     has_streams = not all(isinstance(some, Sequence) for some in records)

@@ -26,8 +26,8 @@ NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and s
 Place = list[str]
 """A checksum of each part of a folder's path. That tells folders apart, and gives no path away."""
 
-Ways = dict[str, list[str | None]]
-"""By option, the way back to each local file that it names. `settings/local_paths.py` makes and follows them."""
+Ways = dict[str, list[str | list[str] | None]]
+"""By option, the way or ways to each value, or None if it is no local path. See `settings/local_paths.py`."""
 
 
 @dataclass(frozen=True)
