@@ -120,7 +120,7 @@ def _info(dataset: str, json: bool = False, **access: Any) -> int:
     if json:
         print(manifest.to_text().rstrip())
     else:
-        _print_summary(manifest, dataset, **access)
+        _print_summary(manifest, dataset, with_versions=True, **access)
     return _OK
 
 
@@ -162,6 +162,7 @@ def _print_summary(
     index: str | None = None,
     storage_options: values.StorageOptions | None = None,
     may_name_files: bool = False,
+    with_versions: bool = False,
 ) -> None:
     """`may_name_files` is for `index`, which takes a glob or one shard as well as a folder."""
     from shardwriter.format.names import FOREIGN_FOLDER
@@ -174,7 +175,7 @@ def _print_summary(
         shards, _ = locate(shards)
     if manifest.foreign and indexes is None:
         indexes = shards.below(FOREIGN_FOLDER)
-    print(summarise(shards, manifest, indexes))
+    print(summarise(shards, manifest, indexes, with_versions))
 
 
 class _StoreOnce(argparse.Action):

@@ -1,6 +1,6 @@
 """What a build prints when it ends, and `info` at any time after.
 
-All of it comes from the manifest, whose notes and reasons are stored as they were first worded. This module decides
+Most of it comes from the manifest, whose notes and reasons are stored as they were first worded. This module decides
 which are worth showing, and makes them agree with their counts.
 """
 
@@ -9,11 +9,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from shardwriter.errors import NotFoundError
+from shardwriter.errors import NotFoundError, StorageError
 from shardwriter.format.fields import Field, Kind, stored_fields
-from shardwriter.format.manifest import Manifest
-from shardwriter.format.names import REJECTS
+from shardwriter.format.manifest import Change, Cleaned, Manifest
+from shardwriter.format.names import HISTORY_FOLDER, REJECTS
 from shardwriter.format.rejects import parse_rejects
+from shardwriter.format.versions import list_versions
 from shardwriter.messages import counted, human_bytes, printable
 from shardwriter.storage import Store
 
@@ -39,11 +40,13 @@ _SINGULAR_PHRASES = {
 }
 
 
-def summarise(store: Store, manifest: Manifest, indexes: Store | None = None) -> str:
+def summarise(store: Store, manifest: Manifest, indexes: Store | None = None, with_versions: bool = False) -> str:
     """`indexes` is where the manifest is, if that is not beside the shards."""
     indexes = indexes or store
     lines = [
         *_contents(store, manifest),
+        *_version(indexes, manifest),
+        *(_versions(indexes, manifest) if with_versions else ()),
         *_rejects(indexes, manifest),
         *_notes(manifest),
         *_buckets(manifest),
@@ -74,6 +77,41 @@ def _model_of(identity: Mapping[str, Any]) -> str:
         f"{key} {value}" for key, value in identity.items() if key in _SHOWN_OF_AN_ENCODER and type(value) is not list
     ]
     return f"{model} ({', '.join(details)})" if details else model
+
+
+def _version(indexes: Store, manifest: Manifest) -> Iterator[str]:
+    """A dataset that was never changed needs no word about versions."""
+    if manifest.dataset_version == 1:
+        return
+    line = f"Version:  {manifest.dataset_version}"
+    if size := _history_bytes(indexes):
+        line += f", with {human_bytes(size)} of replaced shards in {HISTORY_FOLDER} until `shardwriter clean`"
+    yield line
+
+
+def _history_bytes(indexes: Store) -> int:
+    try:
+        return sum(file.size for file in indexes.below(HISTORY_FOLDER.rstrip("/")).walk())
+    except StorageError:  # Readers need no right to list a folder, and a web server may offer no listing.
+        return 0
+
+
+def _versions(indexes: Store, newest: Manifest) -> Iterator[str]:
+    if newest.dataset_version == 1:
+        return
+    for version in list_versions(indexes, newest):
+        cleaned = " (cleaned)" if isinstance(version, Cleaned) else ""
+        yield _row(version.dataset_version, _in_words(version.change) + cleaned)
+
+
+def _in_words(change: Change) -> str:
+    counts = {"added": change.added, "changed": change.changed, "removed": change.removed}
+    parts = [f"{counted(count, 'sample')} {verb}" for verb, count in counts.items() if count]
+    for verb, fields in (("added", change.fields_added), ("dropped", change.fields_dropped)):
+        if fields:
+            parts.append(f"{', '.join(fields)} {verb}")
+    command = change.command or "written by an earlier release"
+    return f"{command}: {'; '.join(parts)}" if parts else command
 
 
 def _rejects(indexes: Store, manifest: Manifest) -> Iterator[str]:
