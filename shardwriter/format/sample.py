@@ -52,7 +52,7 @@ def add_types(types: dict[str, str], metadata: Mapping[str, Any]) -> None:
 
 def string_code(text: str) -> int:
     """An index holds a string as its checksum, which is enough to test for equality."""
-    return checksum(text.encode(errors="surrogatepass"))
+    return checksum(text.encode("utf-8", "surrogatepass"))
 
 
 def metadata_columns(metadata: Mapping[str, Any], types: MetadataTypes) -> dict[str, float | int]:

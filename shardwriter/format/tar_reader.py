@@ -4,11 +4,13 @@ import bz2
 import errno
 import lzma
 import posixpath
+import re
 import struct
 import tarfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
+from zlib import adler32
 
 from isal import igzip, isal_zlib
 
@@ -39,6 +41,21 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"BZh": bz2.BZ2File,
     b"\xfd7zXZ\0": lzma.LZMAFile,
 }
+_NAME_BYTES = 100
+# What follows the name in the header of an ordinary file, whose name has no prefix.
+_PLAIN_HEADER = re.compile(
+    rb"""
+    (?:[0-7]{6}[0-7\ ][\0\ ]){3}  # mode and owner
+    (?P<size>[0-7]{11})[\0\ ]
+    [0-7]{11}[\0\ ]               # time
+    (?P<sum>[0-7]{6}\0\ )
+    0\0.{99}                      # its type, and no link
+    ustar.{83}                    # the format's version, the owner's names and a device
+    \0.{166}                      # no prefix
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_ADLER_MODULUS = 65521
 
 
 class TarMember(NamedTuple):
@@ -46,7 +63,7 @@ class TarMember(NamedTuple):
     size: int
     offset: int  # of its data, after decompression
     link: str  # the member that it stands for, if it is a link
-    info: tarfile.TarInfo
+    start: int  # the same as `offset`, for this reader's use where a caller has replaced that
 
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:
@@ -57,6 +74,12 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
             unpacked: IO[bytes] = decompressor(file)
             return unpacked
     return file
+
+
+def _has_sum(header: bytes, field: bytes) -> bool:
+    """A header's checksum is the sum of its bytes, with spaces for its own `field`. Adler-32's low half is that sum."""
+    total = (adler32(header, 0) & 0xFFFF) - sum(field) + len(field) * ord(" ")
+    return total % _ADLER_MODULUS == int(field[:6], 8)
 
 
 class _End(Exception):
@@ -107,6 +130,7 @@ class TarReader:
         """`encoding` is that of the members' names, if it is not UTF-8."""
         self._name = name
         self._tar: tarfile.TarFile | None = None
+        self._expects_plain = False
         with self._checked(), suppress(_End):
             self._file = decompressed(file)
             self.compressed = self._file is not file
@@ -116,6 +140,8 @@ class TarReader:
 
     def __iter__(self) -> Iterator[TarMember]:
         while self._tar:
+            if self._expects_plain:
+                yield from self._plain_members(self._tar)
             try:
                 with self._checked():
                     info = self._tar.next()
@@ -127,21 +153,45 @@ class TarReader:
             self._tar.members.clear()  # type: ignore[attr-defined]
             if info.issparse():  # its bytes do not lie in one piece
                 raise BuildError(f"{info.name} in {self._name} is a sparse file: pack the tar without --sparse")
+            # A header that is not plain is read twice, so tars that are full of them are left to tarfile.
+            self._expects_plain = info.offset_data == info.offset + tarfile.BLOCKSIZE and not self.compressed
             link = info.linkname if info.islnk() else ""
             if info.issym():
                 link = posixpath.normpath(posixpath.join(posixpath.dirname(info.name), info.linkname))
             if link or info.isreg():
-                yield TarMember(info.name, info.size, info.offset_data, link, info)
+                yield TarMember(info.name, info.size, info.offset_data, link, info.offset_data)
+
+    def _plain_members(self, tar: Any) -> Iterator[TarMember]:
+        """The members up to the first whose header is anything but a sound one of an ordinary file.
+
+        tarfile takes ten times as long over such a header. It goes on from where this stops, and finds any damage.
+        """
+        file = self._file
+        while not tar.pax_headers:  # Those would hold for every member.
+            try:
+                file.seek(tar.offset)
+                header = file.read(tarfile.BLOCKSIZE)
+                plain = _PLAIN_HEADER.fullmatch(header, _NAME_BYTES)
+                if not plain or not _has_sum(header, plain["sum"]):
+                    return
+            except READ_ERRORS:
+                return
+            name = header[:_NAME_BYTES].partition(b"\0")[0].decode(tar.encoding, tar.errors)
+            size, start = int(plain["size"], 8), tar.offset + tarfile.BLOCKSIZE
+            tar.offset = start + size + -size % tarfile.BLOCKSIZE
+            yield TarMember(name, size, start, "", start)
 
     def open(self, member: TarMember) -> IO[bytes]:
         assert self._tar
-        file = self._tar.extractfile(member.info)
+        info = tarfile.TarInfo(member.name)
+        info.size, info.offset_data = member.size, member.start
+        file = self._tar.extractfile(info)
         assert file
         return file
 
     def read(self, member: TarMember) -> bytes:
         with self._checked():
-            self._file.seek(member.info.offset_data)
+            self._file.seek(member.start)
             data = self._file.read(member.size)
             if len(data) != member.size:
                 raise EOFError(f"it ends inside {member.name}")

@@ -137,6 +137,9 @@ class LazyRecords(Sequence[Record]):
     def __len__(self) -> int:
         return len(self._positions)
 
+    def __iter__(self) -> Iterator[Record]:
+        return map(self._make, self._positions)
+
     @overload
     def __getitem__(self, at: int) -> Record: ...
     @overload

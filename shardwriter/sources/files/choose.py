@@ -45,7 +45,8 @@ class Chooser:
         """`name` is the source's in the dataset. `own_name` is its folder's, which may give kohya's repeats."""
         tree, images = self._tree, self._files.images
         candidates = np.flatnonzero(~self._set_aside_companions())
-        all_parts = self._parts_of({tree.path(images[at]).rpartition("/")[0] for at in candidates.data})
+        files = images[candidates]
+        all_parts = self._parts_of({path.rpartition("/")[0] for path in tree.paths(files)})
         parts, split = folders.in_split(all_parts, self._options.split, name)
         if self._options.source_type == "kohya":
             meanings = folders.kohya_folders(parts, own_name)
@@ -55,9 +56,8 @@ class Chooser:
         taken = array("i")
         in_split = np.zeros(len(images), bool)
         left_out: dict[str, array[int]] = defaultdict(lambda: array("q"))
-        for at in candidates.data:
-            file = images[at]
-            folder, _, file_name = tree.path(file).rpartition("/")
+        for at, file, path in zip(candidates.data, files.data, tree.paths(files)):
+            folder, _, file_name = path.rpartition("/")
             if folder not in meanings:
                 left_out[f"images outside the split {split}"].append(file)
                 continue
@@ -69,8 +69,8 @@ class Chooser:
             else:
                 taken.append(at)
 
-        for note, files in left_out.items():
-            self._count.skip(files, note)
+        for note, skipped in left_out.items():
+            self._count.skip(skipped, note)
         self._count.images(images[taken])
         self._joined.settle(in_split, split, self._count)
         return Choice(np.frombuffer(taken, np.int32), split, parts, meanings)

@@ -97,7 +97,7 @@ class ByName:
 
 def name_codes(tree: Tree, files: np.ndarray, rename: Callable[[str], str] = str) -> np.ndarray:
     """The code of each file's path, or of what `rename` makes of it."""
-    return np.fromiter((string_code(rename(tree.path(file))) for file in files), np.uint64, len(files))
+    return np.fromiter(map(string_code, map(rename, tree.paths(files))), np.uint64, len(files))
 
 
 def pair(

@@ -52,14 +52,15 @@ def sort_files(
         one.prefix for one in folders if one.is_inside and one.option != "captions" and not one.is_source
     )
 
-    for file in _files_not_named_by_options(tree, named, folders).data:
-        path = tree.path(file)
+    to_sort = _files_not_named_by_options(tree, named, folders)
+    for file, path in zip(to_sort.data, tree.paths(to_sort)):
         stem = stem_of(path)
         if mask_folders and path.startswith(mask_folders):
             skipped["other files skipped"].append(file)
         elif is_image_name(path) or (stem == path and _is_image_by_content(tree, file)):
             images.append(file)
-            longest_path = max(longest_path, len(_sortable(path)))
+            if len(path) > longest_path or not path.isascii():
+                longest_path = max(longest_path, len(_sortable(path)))
             if stem.endswith(_COMPANION_SUFFIXES):
                 named_like_companions.append(file)
         else:
@@ -77,9 +78,10 @@ def sort_files(
 
     for note, files in skipped.items():
         count.skip(files, note)
-    paths = np.fromiter((_sortable(tree.path(file)) for file in images), f"S{longest_path}", len(images))
+    unsorted = np.array(images, np.int32)
+    paths = np.fromiter(map(_sortable, tree.paths(unsorted)), f"S{longest_path}", len(images))
     return SortedFiles(
-        images=np.array(images, np.int32)[np.argsort(paths, kind="stable")],
+        images=unsorted[np.argsort(paths, kind="stable")],
         sidecars={extension: files for extension, files in sidecars.items() if files},
         tables=sorted(tables, key=tree.path),
         named_like_companions=named_like_companions,
@@ -99,7 +101,7 @@ def _files_not_named_by_options(
 
 
 def _sortable(path: str) -> bytes:
-    return path.encode(errors="surrogatepass")
+    return path.encode("utf-8", "surrogatepass")
 
 
 def _is_image_by_content(tree: Tree, file: int) -> bool:

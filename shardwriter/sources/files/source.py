@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from shardwriter.sources.files.sidecars import NO_FILE, ByName, Sidecar, Sidecar
 from shardwriter.sources.files.sorting import sort_files
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
 from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
+from shardwriter.sources.tables.image_rows import RowContent
 from shardwriter.sources.tables.join import Joined, TableUse
 from shardwriter.sources.trees.file_count import FileCount
 from shardwriter.sources.trees.folder import FolderTree
@@ -73,7 +73,7 @@ class FilesSource(Source):
         if self._tree.sequential and len(self._images):
             self.total = len(taken)
             return self._stream()
-        return LazyRecords(len(taken), lambda position: self._record(int(taken[position])))
+        return LazyRecords(len(taken), lambda position: self._record(taken.item(position)))
 
     def also_reads(self, path: str) -> bool:
         return path in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -295,15 +295,19 @@ class FilesSource(Source):
             yield self._record(int(positions[file]), read)
 
     def _record(self, at: int, read: Read | None = None) -> Record:
-        tree, file = self._tree, int(self._images[at])
+        tree, file = self._tree, self._images.item(at)
         path = tree.path(file)
         folder_path, _, name = path.rpartition("/")
         folder = self._choice.folders[folder_path]
         row = self._joined.row(at)
         sidecars = self._sidecars.of(at)
-        stamps = [tree.stamps[file], *(sidecar.stamp for sidecar in sidecars)]
+        stamps = [tree.stamps[file]]
+        for sidecar in sidecars:
+            stamps.append(sidecar.stamp)
 
-        companions = {option: (tree, companion) for option, companion in row.companions.items()}
+        companions = {}
+        for option, companion in row.companions.items():
+            companions[option] = tree, companion
         for companion_folder in self._companion_folders:
             companion = int(companion_folder.found[at, 0])
             if companion != NO_FILE:
@@ -314,7 +318,7 @@ class FilesSource(Source):
             members[f"{option}.bin"] = its_tree.reader(companion)
 
         read = read or tree.reader(file)
-        load = partial(_load, read, sidecars, members, row.captions, folder.caption, row.metadata, self._labels.reading)
+        load = partial(_load, read, sidecars, members, row.text, folder.caption, self._labels.reading)
         label = self._labels.of(at, folder_path, name) if row.label is None else row.label
         return Record(path, f"{stamps} {row.stamp} {folder.caption}", load, tree.sizes[file], label, folder.repeats)
 
@@ -323,11 +327,11 @@ def _load(
     read_image: Read,
     sidecars: Sequence[Sidecar],
     members: Mapping[str, Read],
-    table_captions: Sequence[str],
+    row: str,
     folder_caption: str,
-    metadata: Mapping[str, Any],
     reading: Reading,
 ) -> Content:
+    table_captions, _, metadata, _ = RowContent.parse(row)
     captions = list(table_captions)
     for sidecar in sidecars:
         if not sidecar.is_json:

@@ -103,7 +103,7 @@ class DelimitedRows:
 
 
 def _lines_in(text: str) -> Iterator[str]:
-    return (line[0] for line in re.finditer(r".*\n|.+", text))
+    return map(re.Match.group, re.finditer(r".*\n|.+", text))
 
 
 def _is_about_an_image(cells: list[str], header: list[str]) -> bool:
@@ -240,7 +240,7 @@ def _parse(
         for cells in reader:
             if strict and reader.line_num > line and _holds_a_row(cells, delimiter):
                 raise _own_csv.Error("it runs on into another image's row")
-            yield line, [cell.strip() for cell in cells]
+            yield line, list(map(str.strip, cells))
             line = reader.line_num + 1
     except _own_csv.Error as error:
         too_long = "field limit" in str(error)  # csv has one class for all its errors

@@ -52,8 +52,11 @@ def entries_of(rows: Rows, table: Table, kind: str, header: Sequence[str] = ()) 
             captions = captions_in(caption_in(row), caption or "")
             if tags:
                 captions = _with_tags(captions, captions_in(row.get(tags), tags))
-            values = ((name, parse(row.get(name))) for name, parse in others.items())
-            metadata = {name: cells.metadata(value) for name, value in values if value is not None}
+            metadata = {}
+            for name, parse in others.items():
+                value = parse(row.get(name))
+                if value is not None:
+                    metadata[name] = cells.metadata(value)
             yield Entry(_file_name(file_in(row)), captions, class_of(row), metadata)
         except Rejected as rejected:
             raise OptionError(f"row {number} of {table.name}: {rejected.detail}") from None
@@ -115,6 +118,9 @@ def _file_name(value: Any) -> str:
 
 
 def captions_in(value: Any, column: str) -> list[str]:
+    if type(value) is str and value.isascii() and len(value) <= MAX_CELL:  # The usual case needs none of the checks.
+        caption = value.strip()
+        return [caption] if caption else []
     try:
         captions = cells.captions(value)
     except Rejected as rejected:

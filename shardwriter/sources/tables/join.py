@@ -1,10 +1,9 @@
 """Gives each image of a tree what the tables say of it."""
 
-import json
 import re
 import sys
 import unicodedata
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -15,28 +14,19 @@ import numpy as np
 
 from shardwriter.errors import OptionError
 from shardwriter.format import headers
-from shardwriter.format.checksum import checksum
 from shardwriter.format.sample import COMPANIONS, add_types
 from shardwriter.options import LABEL_WORDS, SourceOptions
+from shardwriter.sources.packed import PackedTexts
 from shardwriter.sources.splits import word_of
 from shardwriter.sources.tables.entries import is_companion_column
 from shardwriter.sources.tables.find import FoundTable
+from shardwriter.sources.tables.image_rows import ImageRows, Row, RowContent
 from shardwriter.sources.tables.json_tables import is_stylegans
 from shardwriter.sources.tables.match import Matcher, split_named_in
 from shardwriter.sources.tables.read import read_labels, read_table
 from shardwriter.sources.tables.table import Entry, NoFileColumnError, names_an_image
 from shardwriter.sources.trees.file_count import FileCount
 from shardwriter.sources.trees.tree import Tree
-
-
-class Row(NamedTuple):
-    """All that the tables say of one image."""
-
-    captions: Sequence[str] = ()
-    label: int | str | None = None
-    metadata: Mapping[str, Any] = {}
-    companions: Mapping[str, int] = {}  # file numbers
-    stamp: int = 0  # changes when any of the above does, and is 0 if no table names the image
 
 
 class TableUse(NamedTuple):
@@ -52,6 +42,16 @@ class _JoinedTable(NamedTuple):
     error: OptionError | None = None
 
 
+class _ReadEntries(NamedTuple):
+    """A table's entries, before they are matched with images."""
+
+    first_entry: int  # the number that the first of them has in `ImageRows`
+    names: Sequence[str]
+    splits: Sequence[str]
+    names_others: np.ndarray  # for each, whether its metadata may name other images, such as a mask
+    types: dict[str, str]  # of the metadata
+
+
 class Joined:
     """Images go by their positions in `images`. Tables are joined to those of every split, so that all splits
     number their classes alike. `settle` then checks them against the split that is built."""
@@ -64,7 +64,7 @@ class Joined:
         self._source = source
         self._options = options
         self._notes = notes
-        self._rows: list[bytes] = []  # as JSON, which takes a fraction of the memory of objects
+        self._rows = ImageRows(len(images))
         self._tables: list[_JoinedTable] = []
         self._not_tables: list[int] = []  # files called dataset.json that are not StyleGAN's
         self._labelled = np.zeros(len(images), bool)
@@ -97,11 +97,7 @@ class Joined:
         return bool(self._tables)
 
     def row(self, at: int) -> Row:
-        stored = self._rows[at] if self._rows else None
-        if not stored:
-            return Row()
-        captions, label, metadata, companions = json.loads(stored)
-        return Row(captions, label, metadata, companions, checksum(stored))
+        return self._rows.row(at)
 
     def companions(self) -> list[int]:
         """The images that serve only as masks or conditioning. In a chain of edits, one is also a sample."""
@@ -111,7 +107,7 @@ class Joined:
         """By column, the images that it names and that have no row of their own."""
         by_column: dict[str, list[int]] = {}
         for at, column in self._named_by.items():
-            if not self._rows[at] and at not in self._companions:
+            if not self.row(at).text and at not in self._companions:
                 by_column.setdefault(column, []).append(at)
         return by_column
 
@@ -174,33 +170,72 @@ class Joined:
 
     def _join_entries(self, entries: Iterable[Entry], found: FoundTable) -> np.ndarray:
         """Add the entries to their images' rows, and give those images."""
-        # Which image a name means can depend on all the other names, so the entries wait here, packed as JSON.
-        names, splits = [], []
-        waiting: deque[bytes] = deque()
-        split_of_table = split_named_in(found.name) or self._options.split or "train"
-        for entry in entries:
-            names.append(entry.file)
-            splits.append(_split_of_row(entry.metadata) or split_of_table)
-            waiting.append(json.dumps([entry.captions, entry.label, entry.metadata]).encode())
+        # Which image a name means can depend on all the other names, so all entries are read first.
+        read = self._read_entries(entries, found)
+        names = read.names
         if not names:
             return np.empty(0, int)
-        self._rows = self._rows or [b""] * len(self._images)
-        pairs = self._matcher.find_all(names, splits, found.name, found.folder)
+        pairs = self._matcher.find_all(names, read.splits, found.name, found.folder)
         name_of_pair, image_of_pair = pairs.T
-        bounds = name_of_pair.searchsorted(np.arange(len(names) + 1))  # where each name's pairs start
-        self._note_use(found, np.diff(bounds) > 0, names[0])
+        self._note_use(found, np.bincount(name_of_pair, minlength=len(names)) > 0, names[0])
 
-        name_of_image = {}
-        if self._options.mask or self._options.conditioning:
-            name_of_image = {at: names[number] for number, at in pairs.tolist()}
-        for name, split, start, stop in zip(names, splits, bounds, bounds[1:]):
-            captions, label, metadata = json.loads(waiting.popleft())
-            images = image_of_pair[start:stop].tolist()
-            companions = self._take_companions(metadata, images, name_of_image, found, split)
-            self._add(Entry(name, captions, label, metadata), images, companions, found)
+        # An image's first entry is its row as it stands, unless that entry names other images.
+        is_first = np.zeros(len(pairs), bool)
+        is_first[np.unique(image_of_pair, return_index=True)[1]] = True
+        is_whole = is_first & self._rows.are_without_row(image_of_pair) & ~read.names_others[name_of_pair]
+        self._assign(image_of_pair[is_whole], read.first_entry + name_of_pair[is_whole])
+        self._merge_entries(read, pairs[~is_whole], found)
+
+        self.types |= {key: kind for key, kind in read.types.items() if key not in self.types}
         _refuse_two_spellings(self.labels, found.name)
         self.names.append(found.base_name)
         return np.array(image_of_pair)
+
+    def _read_entries(self, entries: Iterable[Entry], found: FoundTable) -> _ReadEntries:
+        options, first_entry = self._options, self._rows.entry_count
+        names, names_others = PackedTexts(), bytearray()
+        splits: list[str] = []
+        types: dict[str, str] = {}
+        split_of_table = split_named_in(found.name) or options.split or "train"
+        takes_labels = options.labels not in ("none", "folders", "subfolders")
+        has_companions = bool(options.mask or options.conditioning)
+        for name, captions, label, metadata in entries:
+            names.append(name)
+            self._rows.add_entry(captions, label if takes_labels else None, metadata)
+            if not metadata:
+                splits.append(split_of_table)
+                names_others.append(has_companions)
+                continue
+            splits.append(_split_of_row(metadata) or split_of_table)
+            names_others.append(has_companions or any(map(_names_other_images, metadata)))
+            if not has_companions:  # Their columns leave the metadata.
+                add_types(types, metadata)
+        return _ReadEntries(first_entry, names, splits, np.frombuffer(names_others, bool), types)
+
+    def _assign(self, images: np.ndarray, entries: np.ndarray) -> None:
+        self._rows.assign(images, entries)
+        labels = self._rows.labels_of(entries)
+        self._labelled[images] = [label is not None for label in labels]
+        self.labels.update(label for label in set(labels) if label is not None)
+
+    def _merge_entries(self, read: _ReadEntries, pairs: np.ndarray, found: FoundTable) -> None:
+        """One at a time, those of these `pairs`, and those that name other images even if they have none themselves."""
+        name_of_pair, image_of_pair = pairs.T
+        numbers = np.union1d(name_of_pair, np.flatnonzero(read.names_others))
+        starts, stops = name_of_pair.searchsorted(numbers), name_of_pair.searchsorted(numbers, side="right")
+        name_of_image = {}
+        if self._options.mask or self._options.conditioning:
+            name_of_image = {at: read.names[number] for number, at in pairs.tolist()}
+        for number, start, stop in zip(numbers.data, starts.data, stops.data):
+            captions, label, metadata, _ = self._rows.entry(read.first_entry + number)
+            metadata = dict(metadata)
+            images = image_of_pair[start:stop].tolist()
+            companions = self._take_companions(metadata, images, name_of_image, found, read.splits[number])
+            add_types(read.types, metadata)
+            self._note_named_images(metadata, found)
+            content = RowContent(captions, label, metadata, companions)
+            for at in images:
+                self._merge(at, read, number, content, found)
 
     def _note_use(self, found: FoundTable, matched: np.ndarray, first_name: str) -> None:
         example = self._tree.path(self._images[0])
@@ -215,25 +250,27 @@ class Joined:
         else:
             raise _NoMatchError(complaint)
 
-    def _add(self, entry: Entry, images: Sequence[int], companions: Mapping[str, int], found: FoundTable) -> None:
-        table, metadata = found.name, entry.metadata
+    def _note_named_images(self, metadata: Mapping[str, Any], found: FoundTable) -> None:
         for column in filter(_names_other_images, metadata):
             value = metadata[column]
             for name in filter(names_an_image, value if isinstance(value, list) else [value]):
                 self._named_by.update(dict.fromkeys(self._matcher.best(name, found.folder).images, column))
-        add_types(self.types, metadata)
-        label = None if self._options.labels in ("none", "folders", "subfolders") else entry.label
-        for at in images:
-            row = self.row(at)
-            if label is not None and row.label is not None and label != row.label:
-                raise OptionError(f"{table} gives {entry.file} two labels, {row.label!r} and {label!r}")
-            captions = list(dict.fromkeys([*row.captions, *entry.captions]))
-            merged_label = row.label if label is None else label
-            merged = [captions, merged_label, {**metadata, **row.metadata}, {**row.companions, **companions}]
-            self._rows[at] = json.dumps(merged).encode()
-            if label is not None:
-                self._labelled[at] = True
-                self.labels.add(label)
+
+    def _merge(self, at: int, read: _ReadEntries, number: int, new: RowContent, found: FoundTable) -> None:
+        """Adds the entry of this `number` to the row of the image `at`."""
+        old = RowContent.parse(self.row(at).text)
+        if new.label is not None and old.label is not None and new.label != old.label:
+            raise OptionError(f"{found.name} gives {read.names[number]} two labels, {old.label!r} and {new.label!r}")
+        merged = RowContent(
+            captions=list(dict.fromkeys([*old.captions, *new.captions])),
+            label=old.label if new.label is None else new.label,
+            metadata={**new.metadata, **old.metadata},
+            companions={**old.companions, **new.companions},
+        )
+        self._rows.replace(at, read.first_entry + number, merged)
+        if new.label is not None:
+            self._labelled[at] = True
+            self.labels.add(new.label)
 
     def _take_companions(
         self,

@@ -9,6 +9,7 @@ import re
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ from shardwriter.format.sample import string_code
 from shardwriter.sources.splits import canonical, word_of
 from shardwriter.sources.tables.table import without_caption_number
 from shardwriter.sources.trees.tree import Tree, clean_path, stem_of
+
+_NO_IMAGE = -1
 
 
 class Match(NamedTuple):
@@ -41,21 +44,25 @@ class Matcher:
         self._images = images
         self._source = source
         self._other_sources = {name.casefold() for name in other_sources}
-        # Images are looked up by the checksums of their stems, which take far less memory than a dict of names.
-        stems = (stem_of(tree.path(file).rpartition("/")[2]).casefold() for file in images)
-        codes = np.fromiter(map(string_code, stems), np.uint64, len(images))
+
+    @cached_property
+    def _by_stem(self) -> tuple[memoryview, memoryview]:
+        """The sorted checksums of the images' stems, which take far less memory than a dict, and the image of each."""
+        stems = (stem_of(path.rpartition("/")[2]).casefold() for path in self._tree.paths(self._images))
+        codes = np.fromiter(map(string_code, stems), np.uint64, len(self._images))
         order = np.argsort(codes, kind="stable")
-        self._order, self._codes = order.data, codes[order].data  # Bisecting a memoryview is faster than an array.
+        return codes[order].data, order.data  # Bisecting a memoryview is faster than an array.
 
     def find_all(self, names: Sequence[str], splits: Sequence[str], table: str, folder: str | None) -> np.ndarray:
         """Pairs of a name's number and an image, in order. `splits` has the split of each name's row.
 
         val/a.jpg is not the a.jpg of the source train/, although it ends with that path. So the part of a name that
         lies above the source, its prefix, must fit the source too."""
+        exact = self._exact_images(names, folder)
         flat = array("i")
         prefix_numbers = {"": 0}
-        for number, name in enumerate(names):
-            match = self.find(name, splits[number], table, folder)
+        for number in np.flatnonzero(exact == _NO_IMAGE).data:
+            match = self.find(names[number], splits[number], table, folder)
             for at in match.images:
                 flat.extend((number, at, prefix_numbers.setdefault(match.above, len(prefix_numbers))))
         matches = np.frombuffer(flat, np.int32).reshape(-1, 3)  # a name, an image and a prefix in each row
@@ -67,7 +74,23 @@ class Matcher:
             if len(fitting) > 1:
                 self._refuse_two_prefixes(matches, fitting, names, table)
         kept = np.isin(matches[:, 2], [prefix_numbers[""], *fitting])
-        return matches[kept, :2]
+        with_exact = np.flatnonzero(exact != _NO_IMAGE).astype(np.int32)
+        pairs = np.concatenate([matches[kept, :2], np.column_stack([with_exact, exact[with_exact]])])
+        return pairs[np.argsort(pairs[:, 0], kind="stable")]
+
+    def _exact_images(self, names: Sequence[str], folder: str | None) -> np.ndarray:
+        """For each name, the one image of which it is the whole path to the letter. No other image could fit better.
+
+        Most tables are like that, and this finds their images all at once.
+        """
+        prefix = f"{folder}/" if folder else ""
+        paths = np.fromiter(map(string_code, self._tree.paths(self._images)), np.uint64, len(self._images))
+        known, first, counts = np.unique(paths, return_index=True, return_counts=True)
+        # `best` would look for something else than a name with a caption's number, or with spaces around it.
+        wanted = ("" if "#" in name or name != name.strip() or name[:2] == ".." else prefix + name for name in names)
+        codes = np.fromiter(map(string_code, wanted), np.uint64, len(names))
+        at = known.searchsorted(codes).clip(max=len(known) - 1)
+        return np.where((known[at] == codes) & (counts[at] == 1), first[at], _NO_IMAGE).astype(np.int32)
 
     def _may_be_earlier_name(self, folder: str) -> bool:
         """Whether the source may have been called so. It was not if that is another source, or another split."""
@@ -127,7 +150,8 @@ class Matcher:
 
     def _with_stem(self, stem: str) -> Sequence[int]:
         code = string_code(stem)
-        return self._order[bisect_left(self._codes, code) : bisect_right(self._codes, code)]
+        codes, images = self._by_stem
+        return images[bisect_left(codes, code) : bisect_right(codes, code)]
 
     def _path(self, at: int) -> str:
         return self._tree.path(self._images[at])

@@ -27,6 +27,7 @@ from shardwriter.storage import File, Store
 from shardwriter.storage.hidden import is_hidden_path
 
 TAR_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+_TAR_ENDS = frozenset("rz2RZ")  # Looking at a name's last letter is far quicker than that search.
 MAX_NESTING = 3
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # how tarfile keeps a byte of a name that it cannot decode
 _TEXT_SUFFIXES = (".txt", ".caption", ".csv", ".tsv", ".json", ".jsonl", ".parquet")
@@ -54,9 +55,10 @@ class TarTree(Tree):
         self._refused: dict[int, Read] = {}
         self._links_to: dict[int, list[int]] = {}  # for a file, the links that lead to it
         links: dict[str, list[int]] = {}  # by the path of their target
+        # A file's stamp is its archive's, because tars that are made to be reproducible give every member one time.
+        stamps = [string_code(archive.stamp) for archive in archives]
         for archive, path, member, reader in self._walk(self.notes):
-            # The stamp is the archive's, because tars that are made to be reproducible give every member one time.
-            self.add(path, member.size, string_code(archives[archive].stamp))
+            self.add(path, member.size, stamps[archive])
             self._archive_of.append(archive)
             self._offsets.append(member.offset)
             self._is_in_texts.append(False)
@@ -135,8 +137,8 @@ class TarTree(Tree):
             prefix = TAR_SUFFIX.sub("", archive.name) + "/" if len(self._archives) > 1 else ""
             with self._stores[number].open(archive.name) as file:
                 name = self._store.describe(archive.name)
-                for found in self._members(file, name, prefix, base=0, depth=1, notes=notes):
-                    yield number, *found
+                for path, member, reader in self._members(file, name, prefix, base=0, depth=1, notes=notes):
+                    yield number, path, member, reader
 
     def _members(
         self, file: IO[bytes], name: str, prefix: str, base: int, depth: int, notes: Counter[str]
@@ -152,9 +154,11 @@ class TarTree(Tree):
             offset = _COMPRESSED if reader.compressed or base == _COMPRESSED else base + member.offset
             if is_hidden_path(path):
                 notes[HIDDEN_IMAGES] += is_hidden_image(path)
-            elif TAR_SUFFIX.search(path) and not member.link:
+            elif path[-1:] in _TAR_ENDS and TAR_SUFFIX.search(path) and not member.link:
                 folder = prefix + TAR_SUFFIX.sub("", path) + "/"
                 yield from self._members(reader.open(member), f"{path} in {name}", folder, offset, depth + 1, notes)
+            elif offset == member.offset and not member.link:
+                yield prefix + path, member, reader
             else:
                 link = prefix + member.link if member.link else ""
                 yield prefix + path, member._replace(offset=offset, link=link), reader

@@ -13,8 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
+
 from shardwriter.errors import Rejected
 from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
+from shardwriter.sources.packed import PackedTexts
 from shardwriter.storage.hidden import is_system_file
 
 Read = Callable[[], bytes]
@@ -76,8 +79,7 @@ class Tree(ABC):
     sequential = False  # whether images can only be read in order, through `stream`
 
     def __init__(self) -> None:
-        self._names = bytearray()  # end to end
-        self._name_bounds = array("q", [0])
+        self._names = PackedTexts()
         self._all_clean = True  # whether `clean_path` leaves every name as it is
         self.sizes = array("q")
         self.stamps = array("Q")  # Each changes when its file's content does.
@@ -89,9 +91,8 @@ class Tree(ABC):
         return len(self.sizes)
 
     def add(self, name: str, size: int, stamp: int) -> None:
-        self._names += name.encode(errors="surrogatepass")
+        self._names.append(name)
         self._all_clean &= clean_path(name) == name
-        self._name_bounds.append(len(self._names))
         self.sizes.append(size)
         self.stamps.append(stamp)
 
@@ -100,11 +101,15 @@ class Tree(ABC):
         self.notes["names that are not UTF-8, which --name-encoding would spell rightly"] += 1
 
     def stored_name(self, file: int) -> str:
-        start, end = self._name_bounds[file], self._name_bounds[file + 1]
-        return self._names[start:end].decode(errors="surrogatepass")
+        return self._names[file]
 
     def path(self, file: int) -> str:
-        return self.stored_name(file) if self._all_clean else clean_path(self.stored_name(file))
+        return self._names[file] if self._all_clean else clean_path(self._names[file])
+
+    def paths(self, files: np.ndarray) -> Iterator[str]:
+        """Like `path` for each, and faster."""
+        names = self._names.at(np.ascontiguousarray(files).data)
+        return names if self._all_clean else map(clean_path, names)
 
     @abstractmethod
     def reader(self, file: int) -> Read:
