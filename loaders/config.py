@@ -17,10 +17,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, Self
 
+import numpy as np
+
 from shardwriter import values
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.decode.transform import Transform
+from shardwriter.messages import counted
 from shardwriter.storage import Location
 
 P = ParamSpec("P")
@@ -42,19 +45,34 @@ def _as_list(transforms: object) -> list[object]:
     return list(transforms) if isinstance(transforms, Sequence) else [transforms]
 
 
+def _as_keys(keys: Any) -> np.ndarray:
+    """An iterator can be gone through only once, and a list of texts would take several times the memory."""
+    if isinstance(keys, str) or not isinstance(keys, Iterable):
+        raise ValueError("a list of keys")
+    return np.unique(np.array([str(key).encode() for key in keys], "S"))
+
+
+def _as_versions(version: Any) -> list[int | None]:
+    if not isinstance(version, list | tuple):
+        version = [version]
+    return [None if one is None else values.whole(1)(one) for one in version]
+
+
 @dataclass(frozen=True)
 class DataConfig:
     """Which data is read, and how. The values are checked and converted, and `Loader` documents each."""
 
     locations: list[Location]
     weights: list[float] | None  # one for each location, if the data was a dict
+    several: bool  # whether it was a list or a dict, even of one dataset
 
+    version: Sequence[int | None] | None = _keyword(None, _as_versions)
     fields: Sequence[str] | None = _keyword(None)
     transforms: list[AnyTransform] = _keyword((), _as_list)
     seed: int = _keyword(0, values.whole(-(2**63)))
 
     where: str | None = _keyword(None)
-    keys: Iterable[str] | None = _keyword(None)
+    keys: np.ndarray | None = _keyword(None, _as_keys)  # sorted, as bytes
     split: str | None = _keyword(None, values.one_of("train", "val"))
     val_share: float | None = _keyword(None, values.share, needs="split")
     size: Size | None = _keyword(None, values.size)
@@ -82,17 +100,25 @@ class DataConfig:
             if parse and not left_out:
                 value = values.checked(name, value, parse)
             checked[name] = value
-        return cls(_locations(data), _weights(data), **checked)
+        return cls(_locations(data), _weights(data), isinstance(data, Mapping | list | tuple), **checked)
 
     @classmethod
     def keywords(cls) -> list[dataclasses.Field[Any]]:
         return [one for one in dataclasses.fields(cls) if one.metadata]
 
+    @property
+    def versions(self) -> Sequence[int | None]:
+        """For each dataset, the version that was asked for, or None for the newest."""
+        return [None] * len(self.locations) if self.version is None else self.version
+
     def __post_init__(self) -> None:
         if self.size is not None and self.buckets is not None:
             raise OptionError("pass size= or buckets=, not both")
-        if isinstance(self.keys, str):
-            raise OptionError("keys= takes a list of keys, not one string")
+        if len(self.versions) != len(self.locations):
+            raise OptionError(
+                f"version= takes a number or None for each dataset, and got {len(self.versions)} "
+                f"for {counted(len(self.locations), 'dataset')}"
+            )
         if self.index is not None and len(self.locations) > 1:
             raise OptionError("index= goes with one dataset; to mix several, index each in its own folder")
 

@@ -4,9 +4,10 @@ It has no plan of its own. The samples are numbered shard after shard, and each 
 through the same `Pipeline` as a Loader's chunks do.
 """
 
+import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, SupportsIndex
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 import torch
@@ -14,28 +15,31 @@ import torch
 from shardwriter import values
 from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
 from shardwriter.loaders.io.on_damage import make_batch
+from shardwriter.loaders.io.reader import ReadSession
 from shardwriter.loaders.pipeline import Pipeline
 from shardwriter.loaders.plan.arithmetic import parts_holding, running_totals
 from shardwriter.loaders.plan.epoch_plan import Chunk
+from shardwriter.loaders.runtime.agreement import Agreement
+from shardwriter.loaders.versions import as_given, open_versions
 from shardwriter.storage import Location
 
-
-class _KeyLookup(NamedTuple):
-    epoch: int
-    keys: np.ndarray  # sorted
-    numbers: np.ndarray  # of the first sample that has each key
+_log = logging.getLogger(__name__)
 
 
 class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
     """Gives single samples by position or by key. It is map-style, and works in any torch `DataLoader`.
 
-    A sample is a dict of its fields, without `padding`. torch's default collation cannot batch `captions`, `metadata`
-    whose keys differ, or a field that some samples lack, so give the `DataLoader` a `collate_fn` for those.
+    A sample is a dict of its fields. torch's default collation cannot batch `captions`, `metadata` whose keys differ,
+    or a field that some samples lack, so give the `DataLoader` a `collate_fn` for those.
+
+    Samples have `padding` only on a version after which some were removed. It is true for those that stand in for them.
 
     Args:
         data: The path or URL of a dataset. A list of them is read as one dataset. A dict such as
             `{"a/": 0.7, "b/": 0.3}` gives each its share of the samples. An epoch is then the shortest that has every
             sample at least once, so the samples of a dataset that is small for its share are repeated.
+        version: The version of the dataset to read, or for a list or a dict of datasets a list with one for each.
+            The default is the newest when this object is made. Ranks of a process group agree on which that is.
         fields: The fields to deliver, such as `["image", "caption"]`. Only these are read. The default is everything
             but `latent_flip`, the standard deviations, `captions` and metadata.
         transforms: What is done to the samples, in order. Each is a `Transform`, a torchvision transform, or a
@@ -43,7 +47,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         seed: The seed of all random draws. Order and augmentation depend on the dataset, the settings, the seed and
             the epoch alone, and not on workers, timing or where the data is stored.
         where: A filter that samples must pass, such as `"short_side >= 512 and aspect < 2"`. It is parsed and never
-            run. A filter reads every shard's index once at the start, and so do `keys`, `split` and `buckets`.
+            run. At the start, a filter reads the values that it tests for every sample.
         keys: The keys of the only samples to deliver. A key that the dataset lacks is an error.
         split: The side of a train and validation split to deliver. A hash of the key decides, so a sample keeps its
             side as the dataset grows.
@@ -75,6 +79,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         self,
         data: Data,
         *,
+        version: int | Sequence[int | None] | None = None,
         fields: Sequence[str] | None = None,
         transforms: Sequence[AnyTransform] | AnyTransform = (),
         seed: int = 0,
@@ -93,15 +98,26 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         read_through: int | str | None = None,
         retry_seconds: float = 600,
     ) -> None:
-        self._pipeline = Pipeline(DataConfig.from_arguments(data, locals()))
+        config = DataConfig.from_arguments(data, locals())
+        opened = open_versions(config, Agreement(config, "Dataset").version_to_open)
+        self._pipeline = Pipeline(config, opened, random_access=True)
+        if self._pipeline.has_removed:
+            _log.warning(
+                "samples were removed after version %s. Others take their positions, and have padding=True",
+                self.version,
+            )
         self._shard_starts = running_totals(self._pipeline.mix.counts.sum(axis=1, dtype=np.int64))
         # The epoch lies in shared memory, so that a DataLoader's persistent workers see it change.
         self._shared_epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        self._key_lookup: _KeyLookup | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._shared_epoch.share_memory_()  # A plain pickle or a deep copy has made it private.
+
+    @property
+    def version(self) -> int | list[int]:
+        """The version of the dataset that it reads, or for a list or a dict of datasets a list with each one's."""
+        return as_given(self._pipeline.config, self._pipeline.versions)
 
     @property
     def class_names(self) -> list[str]:
@@ -124,8 +140,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         """Reads one sample.
 
         Args:
-            which: Its position, which may be negative, or its key. The first look-up by key reads every shard's index.
-                Where several datasets have the key, the first one's sample is given.
+            which: Its position, which may be negative, or its key. Where several datasets have the key, the first
+                one's sample is given.
 
         Raises:
             IndexError: The position is out of range.
@@ -138,13 +154,14 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         if not len(several):
             return []
         epoch = int(self._shared_epoch)  # It is read once, since another process may set it at any moment.
-        chunk = self._chunk(np.array([self._number(which, epoch) for which in several], np.int64))
         with self._pipeline.reader.session(epoch) as session:
+            chunk = self._chunk(np.array([self._number(which, session) for which in several], np.int64))
             opened = session.open(chunk)
             batches = [make_batch(opened, step, self._pipeline.assembler) for step in range(len(chunk.sizes))]
         samples = []
         for batch in batches:
-            batch.pop("padding", None)
+            if not self._pipeline.has_removed:
+                batch.pop("padding", None)
             samples += [dict(zip(batch, sample)) for sample in zip(*batch.values())]
         return samples
 
@@ -158,28 +175,17 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         # Only prefetching and substituting look at a step's bucket, and a Dataset does neither.
         return Chunk(shards, positions, sizes, buckets=np.zeros_like(sizes), padding=np.zeros(len(sizes), bool))
 
-    def _number(self, which: SupportsIndex | str, epoch: int) -> int:
+    def _number(self, which: SupportsIndex | str, session: ReadSession) -> int:
         if isinstance(which, str):
-            return self._number_of_key(which, epoch)
+            return self._number_of_key(which, session)
         number = operator.index(which)
         if not -len(self) <= number < len(self):
             raise IndexError(f"there is no sample {number} among {len(self):,}")
         return number % len(self)
 
-    def _number_of_key(self, key: str, epoch: int) -> int:
-        _, keys, numbers = self._key_lookup_for(epoch)
-        at = int(np.searchsorted(keys, key.encode()))
-        if at == len(keys) or keys[at] != key.encode():
+    def _number_of_key(self, key: str, session: ReadSession) -> int:
+        found = session.find(key)
+        if found is None:
             raise KeyError(f"no sample has the key {key!r}")
-        return int(numbers[at])
-
-    def _key_lookup_for(self, epoch: int) -> _KeyLookup:
-        """Making one reads all indexes. Only a weighted mix needs a new one each epoch, since its samples move."""
-        if not self._pipeline.weights:
-            epoch = 0
-        lookup = self._key_lookup
-        if lookup is None or lookup.epoch != epoch:
-            with self._pipeline.reader.session(epoch) as session:
-                keys, numbers = np.unique(session.keys(), return_index=True)
-            lookup = self._key_lookup = _KeyLookup(epoch, keys, numbers)
-        return lookup
+        shard, position = found
+        return int(self._shard_starts[shard]) + position

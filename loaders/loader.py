@@ -4,10 +4,12 @@ For each pass it asks the `PassTracker` where to begin, makes the `EpochPlan` fr
 this rank's chunks of it through the `Pipeline`. It tells the tracker of every batch as it hands it over.
 """
 
+import logging
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,17 +18,28 @@ from shardwriter.errors import OptionError
 from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
 from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.pipeline import Pipeline
-from shardwriter.loaders.plan import state
 from shardwriter.loaders.plan.assign_ranks import steps_per_rank
 from shardwriter.loaders.plan.epoch_plan import EpochPlan
 from shardwriter.loaders.plan.order import EpochOrder, batch_count
 from shardwriter.loaders.plan.passes import PassTracker
-from shardwriter.loaders.plan.state import Cursor
+from shardwriter.loaders.plan.state import Cursor, State
+from shardwriter.loaders.runtime.agreement import Agreement
 from shardwriter.loaders.runtime.device import checked_device, on_device, resolved_device
 from shardwriter.loaders.runtime.prefetch import Prefetcher
 from shardwriter.loaders.runtime.ranks import find_rank, warn_if_tasks_are_ignored
+from shardwriter.loaders.runtime.resume import pipeline_for
+from shardwriter.loaders.versions import as_given, open_versions
 from shardwriter.messages import counted
 from shardwriter.storage import Location
+
+_log = logging.getLogger(__name__)
+
+
+class _Resumed(NamedTuple):
+    """An epoch that is finished on the version that a loaded state names, and not on the loader's own."""
+
+    epoch: int
+    prefetcher: Prefetcher
 
 
 class Loader:
@@ -61,6 +74,8 @@ class Loader:
         on_damage: What happens to a sample that is damaged or cannot be decoded. `"raise"` raises a `DamagedError`
             that names the shard and the sample. `"substitute"` warns, puts another sample of the same bucket in its
             place, and marks that one in `batch["padding"]`.
+        version: The version of the dataset to read, or for a list or a dict of datasets a list with one for each.
+            The default is the newest when this object is made. Ranks of a process group agree on which that is.
         fields: The fields to deliver, such as `["image", "caption"]`. Only these are read. The default is everything
             but `latent_flip`, the standard deviations, `captions` and metadata.
         transforms: What is done to the samples, in order. Each is a `Transform`, a torchvision transform, or a
@@ -68,7 +83,7 @@ class Loader:
         seed: The seed of all random draws. Order and augmentation depend on the dataset, the settings, the seed and
             the epoch alone, and not on workers, timing or where the data is stored.
         where: A filter that samples must pass, such as `"short_side >= 512 and aspect < 2"`. It is parsed and never
-            run. A filter reads every shard's index once at the start, and so do `keys`, `split` and `buckets`.
+            run. At the start, a filter reads the values that it tests for every sample.
         keys: The keys of the only samples to deliver. A key that the dataset lacks is an error.
         split: The side of a train and validation split to deliver. A hash of the key decides, so a sample keeps its
             side as the dataset grows.
@@ -118,6 +133,7 @@ class Loader:
         processes: int = 0,
         start_method: Literal["fork", "spawn", "forkserver"] | None = None,
         on_damage: Literal["raise", "substitute"] = "raise",
+        version: int | Sequence[int | None] | None = None,
         fields: Sequence[str] | None = None,
         transforms: Sequence[AnyTransform] | AnyTransform = (),
         seed: int = 0,
@@ -151,11 +167,16 @@ class Loader:
         processes = values.checked("processes", processes, values.whole(0))
         if start_method:
             values.checked("start_method", start_method, values.one_of("fork", "spawn", "forkserver"))
+        self._prefetcher_for = partial(Prefetcher, workers=workers, processes=processes, start_method=start_method)
 
-        self._pipeline = Pipeline(config)
-        self._prefetcher = Prefetcher(self._pipeline, workers, processes, start_method)
+        # A loader with the whole dataset to itself shares no epoch with other ranks.
+        self._agreement = None if world_size == 1 else Agreement(config, ["Loader", self._batching(), world_size])
+        agree = self._agreement.version_to_open if self._agreement else None
+        self._pipeline = Pipeline(config, open_versions(config, agree))
+        self._prefetcher = self._prefetcher_for(self._pipeline)
+        self._resumed: _Resumed | None = None
         self._passes = PassTracker(self._shuffle)
-        self._check_images_can_share_a_batch()
+        self._check_images_can_share_a_batch(self._pipeline)
         self._checked_steps()
         if drop_last:
             self._warn_of_small_buckets()
@@ -178,7 +199,12 @@ class Loader:
     @property
     def samples(self) -> int:
         """The number of samples in an epoch on all ranks together, before `drop_last` leaves any out."""
-        return int(self._pipeline.mix.totals.sum())
+        return self._pipeline.mix.samples
+
+    @property
+    def version(self) -> int | list[int]:
+        """The version of the dataset that it reads, or for a list or a dict of datasets a list with each one's."""
+        return as_given(self._pipeline.config, self._pipeline.versions)
 
     @property
     def class_names(self) -> list[str]:
@@ -192,6 +218,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The number of steps that each rank takes in a whole epoch, also when a loaded state has done some."""
+        # That is on the loader's own version, whatever a state names. Lightning asks once, and keeps it for all epochs.
         return self._checked_steps()
 
     def set_epoch(self, epoch: int) -> None:
@@ -203,7 +230,10 @@ class Loader:
         Args:
             epoch: The number of the epoch, from 0.
         """
-        self._passes.set_epoch(values.checked("epoch", epoch, values.whole(0)))
+        epoch = values.checked("epoch", epoch, values.whole(0))
+        self._passes.set_epoch(epoch)
+        if self._resumed and self._resumed.epoch != epoch:
+            self._resumed = None
 
     def state_dict(self) -> dict[str, Any]:
         """Describes the batches that have been handed over so far.
@@ -214,7 +244,10 @@ class Loader:
         Returns:
             A small dict that JSON can hold, for `load_state_dict`.
         """
-        return state.save(self._passes.cursor, self._settings(), self.samples)
+        cursor = self._passes.cursor
+        pipeline = self._prefetcher_of(cursor.epoch).pipeline
+        mix = pipeline.mix
+        return State(cursor, self._settings(pipeline), pipeline.versions, mix.samples, mix.fingerprint).to_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Has the next pass go on after the last batch that the state counts, without reading any batch again.
@@ -222,20 +255,32 @@ class Loader:
         Load the same state on every rank. On another world size or `accumulate`, the rest of the epoch is shared out
         anew and still comes exactly once. Fields, transforms, workers and the data's location may differ as well.
 
+        If the dataset has changed so that this loader's version has another order, the rest of the state's epoch is
+        read from the version that the state names. Later epochs are read from the loader's own.
+
         Args:
             saved: What `state_dict` returned.
 
         Raises:
-            OptionError: The state is from another dataset, batch size, seed or selection. The message says which.
+            OptionError: The state is from another dataset, batch size, seed or selection, or it needs a version
+                that has been cleaned. The message says which.
         """
-        cursor = state.load(saved, self._settings(), self.samples)
+        state = State.from_dict(saved)
+        pipeline = pipeline_for(state, self._pipeline, self._settings(self._pipeline))
+        self._check_images_can_share_a_batch(pipeline)
+        state.warn_of_older_filter()
+        cursor = state.cursor
         continued = cursor.continued_on(self.world_size, self.accumulate)
-        steps = self._plan(continued).steps
+        steps = self._plan(pipeline, continued).steps
         if continued.steps > steps:
             raise OptionError(f"the state is at step {continued.steps} of an epoch of {steps}")
         if continued.steps == steps:  # On another world size, all that was left of the epoch may have been padding.
             cursor = cursor.next_epoch()
         self._passes.resume_at(cursor)
+        self._resumed = None
+        if pipeline is not self._pipeline and cursor.segments:
+            self._resumed = _Resumed(cursor.epoch, self._prefetcher_for(pipeline))
+            self._warn_of_longer_epoch(pipeline)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Begins a pass, which delivers this rank's batches up to the end of the epoch.
@@ -262,6 +307,8 @@ class Loader:
             with closing(self._batches_from(current.start)) as batches:
                 for batch, reached in batches:
                     self._passes.hand_over(current, reached)
+                    if self._resumed and self._resumed.epoch < reached.epoch and not reached.segments:
+                        self._resumed = None
                     yield batch
         finally:
             self._passes.end(current)
@@ -269,13 +316,18 @@ class Loader:
     def _batches_from(self, cursor: Cursor) -> Generator[tuple[dict[str, Any], Cursor]]:
         """The rest of an epoch, each batch with the cursor after it."""
         start = cursor.continued_on(self.world_size, self.accumulate)
-        plan = self._plan(start)
-        chunks = plan.chunks(self.rank, first_step_alone=self._pipeline.reader.remote)
+        prefetcher = self._prefetcher_of(start.epoch)
+        pipeline = prefetcher.pipeline
+        plan = self._plan(pipeline, start)
+        chunks = plan.chunks(self.rank, first_step_alone=pipeline.reader.remote)
         on_substitute = self._note_substitute if self._on_damage == "substitute" else None
         device = None if self._device is None else resolved_device(self._device)
-        with closing(self._prefetcher.run(chunks, start.epoch, on_substitute, device)) as prefetched:
+        with closing(prefetcher.run(chunks, start.epoch, on_substitute, device)) as prefetched:
             batches = prefetched if device is None else on_device(prefetched, device)
             for done, batch in enumerate(batches, start.steps + 1):
+                # Not at the first batch, at which one rank alone may peek.
+                if done == start.steps + 2 and self._agreement and self.world_size > 1:
+                    self._agreement.check_pass(pipeline.versions)
                 if done < plan.steps:
                     yield batch, start.at_step(done)
                 else:
@@ -283,16 +335,37 @@ class Loader:
                     prefetched.close()
                     yield batch, start.next_epoch()
 
-    def _plan(self, cursor: Cursor) -> EpochPlan:
-        mix = self._pipeline.mix
-        seed = (self._pipeline.seed, cursor.epoch) if self._shuffle else None
+    def _prefetcher_of(self, epoch: int) -> Prefetcher:
+        if self._resumed and self._resumed.epoch == epoch:
+            return self._resumed.prefetcher
+        return self._prefetcher
+
+    def _plan(self, pipeline: Pipeline, cursor: Cursor) -> EpochPlan:
+        mix = pipeline.mix
+        seed = (pipeline.config.seed, cursor.epoch) if self._shuffle else None
         order = EpochOrder(mix.counts, mix.shuffle_sizes, self.batch_size, self._drop_last, seed)
         return EpochPlan(order, cursor.segments, self._drop_last)
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self, pipeline: Pipeline) -> dict[str, Any]:
         """What the order depends on, and so what a loaded state must agree with."""
-        batching = {"batch_size": self.batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
-        return self._pipeline.settings() | batching
+        return pipeline.settings() | self._batching()
+
+    def _batching(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
+
+    def _warn_of_longer_epoch(self, pipeline: Pipeline) -> None:
+        steps = self._steps_on(pipeline)
+        if steps > len(self):
+            _log.warning(
+                "the loaded state's epoch has %d steps, and later epochs have %d, which is what len(loader) gives. "
+                "A loop that stops at that number, as Lightning's does, leaves out the rest of this one epoch",
+                steps,
+                len(self),
+            )
+
+    def _steps_on(self, pipeline: Pipeline) -> int:
+        batches = batch_count(pipeline.mix.totals, self.batch_size, self._drop_last)
+        return steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
 
     def _note_substitute(self, damage: DamagedSample) -> None:
         if damage.key not in self.substituted:
@@ -301,9 +374,9 @@ class Loader:
 
     def _checked_steps(self) -> int:
         """The steps of a whole epoch on each rank, or an OptionError if there would be none."""
-        batches = batch_count(self._pipeline.mix.totals, self.batch_size, self._drop_last)
-        steps = steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
+        steps = self._steps_on(self._pipeline)
         if not steps:
+            batches = batch_count(self._pipeline.mix.totals, self.batch_size, self._drop_last)
             raise OptionError(
                 f"an epoch would have no steps: {counted(self.samples, 'sample makes', 'samples make')} "
                 f"{counted(batches, 'full batch', 'full batches')} of {self.batch_size}, "
@@ -312,8 +385,8 @@ class Loader:
             )
         return steps
 
-    def _check_images_can_share_a_batch(self) -> None:
-        schema = self._pipeline.schema
+    def _check_images_can_share_a_batch(self, pipeline: Pipeline) -> None:
+        schema = pipeline.schema
         if schema.any_size and schema.pictures and self.batch_size > 1:
             raise OptionError(
                 "the images differ in size, so they cannot share a batch: pass size= or buckets=, or a crop "

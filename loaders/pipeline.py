@@ -1,4 +1,4 @@
-"""Opens the datasets and sets up the stages that a `Loader` and a `Dataset` share.
+"""Sets up the stages that a `Loader` and a `Dataset` share, for one version of each dataset.
 
     plan/     the mix says how many samples are selected from each shard and bucket
     io/       the reader turns planned samples into checked bytes
@@ -8,49 +8,74 @@ A `Loader` adds an order, ranks and prefetching to these. A `Dataset` asks them 
 """
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.fields import Field, Kind
 from shardwriter.imaging.geometry import Geometry
+from shardwriter.loaders.added_geometry import fields_made_with, geometry_of_fields, refuse_without_geometry
 from shardwriter.loaders.config import DataConfig
 from shardwriter.loaders.decode.assemble import Assembler
 from shardwriter.loaders.decode.schema import Schema
+from shardwriter.loaders.io.cached_dataset import CachedDataset
 from shardwriter.loaders.io.disk_cache import DiskCache
 from shardwriter.loaders.io.downloader import Downloader
-from shardwriter.loaders.io.index_cache import IndexCache, read_index
+from shardwriter.loaders.io.index_cache import IndexCache
+from shardwriter.loaders.io.keys import KeyFinder
 from shardwriter.loaders.io.locate import Locator
 from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.io.reader import Reader
+from shardwriter.loaders.io.removed import Substitutes
+from shardwriter.loaders.io.shard_rows import RowMaker
 from shardwriter.loaders.plan.mix import Mix
 from shardwriter.loaders.plan.selection import Selection
 from shardwriter.loaders.transforms.adapters import as_transform
+from shardwriter.loaders.versions import OpenedVersion
 
 
 class Pipeline:
-    """Making one checks the keywords against the data, so that a mistake shows before the first batch."""
+    """Making one checks the keywords against the data, so that a mistake shows before the first batch.
 
-    def __init__(self, config: DataConfig) -> None:
-        self.seed = config.seed
-        self.weights = config.weights
-        self._selection = selection = Selection.of(config)
-        # These first reads wait out no outage, so that a wrong address fails soon.
-        self._datasets = [StoredDataset.open(one, config.storage_options, config.index) for one in config.locations]
+    Attributes:
+        versions: The version of each dataset that it reads.
+        has_removed: Whether any of those may have samples that were removed later.
+    """
+
+    def __init__(self, config: DataConfig, opened: Sequence[OpenedVersion], random_access: bool = False) -> None:
+        self.config = config
+        self.versions = [one.dataset.manifest.dataset_version for one in opened]
+        self.has_removed = any(one.removals for one in opened)
+        disk_cache = _disk_cache(config, [one.dataset for one in opened])
+        self.datasets = datasets = [CachedDataset.around(one.dataset, disk_cache) for one in opened]
+
+        self._given_selection = selection = Selection.of(config)
+        if selection.geometry is None:
+            selection = replace(selection, geometry=geometry_of_fields(datasets, config.fields))
+        self.takes_geometry_from_fields = selection.geometry != self._given_selection.geometry
         if selection.geometry:
-            _check_images_are_stored(self._datasets)
-        disk_cache = _disk_cache(config, self._datasets)
-        with waiting_out(self._datasets, config.retry_seconds) as datasets:
-            self.mix = Mix(datasets, config.weights, selection, partial(read_index, disk_cache=disk_cache))
+            _check_images_are_stored(datasets)
+        with waiting_out(datasets, config.retry_seconds) as patient:
+            self.mix = mix = Mix(patient, config.weights, selection)
+            self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection.geometry)
+            members = self._members_to_read()
+            column_bytes = [_column_bytes(dataset, fields) for dataset, fields in zip(patient, members)]
 
-        self.schema, self.assembler = _decoding(config, self._datasets, self.mix.any_size, selection.geometry)
-        index_cache = IndexCache(self._datasets, self.mix, selection, self._members_to_read(), disk_cache)
+        removals = [one.removals for one in opened]
+        row_maker = RowMaker(datasets, removals, selection, members, self.assembler.added.names)
+        index_cache = IndexCache(mix, row_maker, disk_cache, random_access)
+        substitutes = Substitutes(mix, index_cache) if self.has_removed else None
         self.reader = Reader(
-            datasets=self._datasets,
-            mix=self.mix,
-            locator=Locator(self.mix, index_cache, self.assembler, config.seed),
+            datasets=datasets,
+            mix=mix,
+            locator=Locator(mix, index_cache, substitutes, row_maker.columns, self.assembler, config.seed),
+            key_finder=KeyFinder(mix, index_cache),
             downloader=Downloader(config.read_through),
             disk_cache=disk_cache,
+            sample_bytes=mix.sample_bytes + np.array(column_bytes),
             flipped_fields=self.assembler.flipped_fields,
             retry_seconds=config.retry_seconds,
         )
@@ -58,20 +83,25 @@ class Pipeline:
     @property
     def class_names(self) -> list[str]:
         """The first dataset's. The schema refuses to mix labels whose class names differ."""
-        return list(self._datasets[0].manifest.class_names)
+        return list(self.datasets[0].manifest.class_names)
 
     def settings(self) -> dict[str, Any]:
-        """What decides which samples an epoch has, for a saved state.
+        """What decides which samples an epoch has, for a saved state."""
+        given = {"dataset": table_checksums(self.datasets), "weights": self.config.weights, "seed": self.config.seed}
+        return given | self._given_selection.settings()
 
-        A dataset goes by the checksum of its shard table, so a state fits a copy of it anywhere.
-        """
-        checksums = " ".join(dataset.manifest.files[dataset.manifest.table] for dataset in self._datasets)
-        return {"dataset": checksums, "weights": self.weights, "seed": self.seed, **self._selection.settings()}
+    def _members_to_read(self) -> list[dict[str, Field]]:
+        """For each dataset, the fields whose members may be read. `txt` and `json` go by their own names."""
+        names = [*self.assembler.reads, *self.assembler.flipped_fields.values()]
+        return [
+            {name: fields.get(name) or Field(name, Kind.BYTES, member=name) for name in names}
+            for fields in self.schema.with_members
+        ]
 
-    def _members_to_read(self) -> list[dict[str, str]]:
-        """For each dataset, the member behind each field that may be read. `txt` and `json` go by their own names."""
-        fields = [*self.assembler.reads, *self.assembler.flipped_fields.values()]
-        return [{field: members.get(field, field) for field in fields} for members in self.schema.members]
+
+def table_checksums(datasets: Sequence[StoredDataset]) -> str:
+    """A state knows datasets by these, so that it fits a copy of them anywhere."""
+    return " ".join(dataset.manifest.files[dataset.manifest.table] for dataset in datasets)
 
 
 def _check_images_are_stored(datasets: Sequence[StoredDataset]) -> None:
@@ -93,15 +123,23 @@ def _disk_cache(config: DataConfig, datasets: Sequence[StoredDataset]) -> DiskCa
     return DiskCache(config.cache_dir, config.cache_size, in_use)
 
 
+def _column_bytes(dataset: StoredDataset, members: dict[str, Field]) -> float:
+    """The mean stored size of a sample in the parts that these members are read from."""
+    columns = {field.column for field in members.values() if field.column}
+    return sum(part.size for column in columns for part in dataset.parts(column).values()) / dataset.manifest.samples
+
+
 def _decoding(
     config: DataConfig, datasets: Sequence[StoredDataset], any_size: bool, geometry: Geometry | None
 ) -> tuple[Schema, Assembler]:
     """The schema once every transform has had its say, and the assembler that follows it."""
     schema = Schema(datasets, config.fields, any_size)
     if geometry:
-        schema.refuse_spatial("size= or buckets=", "which has the stored size")
+        schema.will_fit(fields_made_with(datasets, geometry))
     transforms = [as_transform(one) for one in config.transforms]
     for transform in transforms:
         transform.check(schema)
     schema.check()
-    return schema, Assembler(schema, transforms, geometry, [dataset.manifest for dataset in datasets])
+    if not geometry:
+        refuse_without_geometry(datasets, schema.spec().loaded)
+    return schema, Assembler(schema, transforms, geometry, datasets)

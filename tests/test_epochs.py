@@ -145,7 +145,7 @@ def test_states_of_the_first_release_resume_at_the_exact_batch(tmp_path):
         data = tmp_path / named if isinstance(named, str) else {tmp_path / name: named[name] for name in named}
         loader = Loader(data, transforms=[DropCaption(0.3)], **case["keywords"])
         loader.load_state_dict(case["state"])
-        assert loader.state_dict() == case["state"] | {"samples": loader.samples}
+        assert loader.state_dict().items() >= (case["state"] | {"samples": loader.samples}).items()
         assert [[batch["caption"] for batch in loader] for _ in range(2)] == case["captions"]
 
 

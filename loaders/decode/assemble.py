@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import SIZE_FIELDS, Field, Origin, field_of
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, gunzipped
-from shardwriter.format.manifest import Manifest
-from shardwriter.format.sample import user_metadata
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.decode import columns
+from shardwriter.loaders.decode.added import Added, AddedFields, overridden, replaced_captions, whole_metadata
 from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.buffers import Buffers
 from shardwriter.loaders.decode.schema import Schema
@@ -35,6 +35,7 @@ class Raw(NamedTuple):
     choices: Choices
     seeds: np.ndarray
     padding: np.ndarray
+    added: Added  # under the names in `AddedFields.names`
 
 
 class Assembler:
@@ -43,8 +44,9 @@ class Assembler:
         schema: Schema,
         transforms: Sequence[Transform],
         geometry: Geometry | None,
-        manifests: Sequence[Manifest],
+        datasets: Sequence[StoredDataset],
     ) -> None:
+        manifests = [dataset.manifest for dataset in datasets]
         self.transforms = transforms
         self.flipped_fields = schema.flipped_fields
         self.buffers = Buffers()
@@ -56,7 +58,8 @@ class Assembler:
         loaded = self._spec.loaded.values()
         self._pictures = [field.name for field in loaded if field.is_picture]
         self._other_fields = [field for field in loaded if not field.is_picture and field.name not in SIZE_FIELDS]
-        self._reads_metadata = any(_is_user_metadata(field) for field in loaded)
+        self.added = AddedFields(datasets, loaded)
+        self._reads_metadata = any(_is_user_metadata(field) and self.added.needs_json(field.name) for field in loaded)
 
         # For each dataset of other people's shards, how its members are read.
         self._indexed = [Indexed(manifest) if manifest.foreign else None for manifest in manifests]
@@ -74,7 +77,7 @@ class Assembler:
         self.reads = list(dict.fromkeys(name for field in loaded for name in self._reads_for(field)))
 
     def _reads_for(self, field: Field) -> list[str]:
-        if field.origin is Origin.INDEX:
+        if field.origin is Origin.INDEX or not self.added.needs_json(field.name):
             return []
         if field.origin is Origin.MEMBER:
             return [field.name]
@@ -131,25 +134,35 @@ class Assembler:
 
     def _column(self, batch: Batch, field: Field, raw: Raw, parsed: list[_Json]) -> Column:
         name = field.name
+        if field.encoder is not None and field.origin is Origin.MEMBER:
+            columns.require_encoded(batch, name, raw.members[name])
         if field.per_caption:
             return columns.decode_caption_rows(name, raw.members[name], raw.choices)
         if field.origin is Origin.MEMBER:
             return columns.decode_members(batch, field, raw.members[name])
         if field.origin is Origin.METADATA:
-            return [user_metadata(sample).get(name) for sample in parsed]
+            return self.added.metadata_key(name, raw.added, parsed)
 
         # What remains are the fields that every dataset describes its samples with.
         if name == "label":
             return raw.rows["label"].copy()
         if name == "label_name":
             return self._label_names(raw)
-        if name == "caption" and self._caption_from_txt:
-            return list(map(bytes.decode, raw.members["txt"]))
         if name == "caption":
-            return [sample["captions"][chosen] for sample, chosen in zip(parsed, raw.choices.caption.tolist())]
+            return self._chosen_captions(raw, parsed)
+        if name == "captions":
+            return _all_captions(raw, parsed)
         if name == "metadata":
-            return [user_metadata(sample) for sample in parsed]
-        return [sample[name] for sample in parsed]  # captions or source
+            return whole_metadata(raw.added, parsed)
+        return [sample["source"] for sample in parsed]
+
+    def _chosen_captions(self, raw: Raw, parsed: list[_Json]) -> list[str]:
+        if not self._caption_from_txt:
+            pairs = zip(_all_captions(raw, parsed), raw.choices.caption.tolist())
+            return [captions[chosen] for captions, chosen in pairs]
+        own = list(map(bytes.decode, raw.members["txt"]))
+        replaced = replaced_captions(raw.added)
+        return overridden(own, replaced and [captions and captions[0] for captions in replaced])
 
     def _label_names(self, raw: Raw) -> list[str]:
         label_names = []
@@ -191,6 +204,10 @@ class Assembler:
         if self._reads_metadata:
             sample["metadata"] = indexed.record(members)
         return sample
+
+
+def _all_captions(raw: Raw, parsed: list[_Json]) -> list[list[str]]:
+    return overridden([sample["captions"] for sample in parsed], replaced_captions(raw.added))
 
 
 def _is_user_metadata(field: Field) -> bool:

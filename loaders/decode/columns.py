@@ -78,6 +78,12 @@ def _fitted(name: str, file: bytes, image_size: Size, placement: Placement, geom
     return fit_companion(name, Picture(file), image_size, placement, geometry)
 
 
+def require_encoded(batch: Batch, name: str, files: Sequence[bytes]) -> None:
+    """`add` cannot leave a sample out as a build does, so one that it could not encode has nothing in that field."""
+    if not all(files):
+        raise _damaged(batch, name, files.index(b""), "is not there, since its input could not be encoded")
+
+
 def decode_members(batch: Batch, field: Field, files: Sequence[bytes]) -> Column:
     """A field that is not a picture. A sample that lacks the member gets None, or "" if the field is text."""
     try:

@@ -6,7 +6,7 @@ caption. Whatever would train on mismatched data, such as a cropped image beside
 that point. The result is a `BatchSpec`, which no longer changes and can be sent to a worker process.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -227,11 +227,14 @@ class Schema:
         return any(field.is_picture for field in self._loaded.values())
 
     @property
-    def members(self) -> list[dict[str, str]]:
-        """For each dataset, the member that stores each field that has one."""
-        return [
-            {name: field.member for name, field in fields.items() if field.member} for fields in self._fields_by_dataset
-        ]
+    def with_members(self) -> list[dict[str, Field]]:
+        """For each dataset, the fields that are stored in a member of their own."""
+        return [{name: field for name, field in fields.items() if field.member} for fields in self._fields_by_dataset]
+
+    def will_fit(self, matching: Collection[str]) -> None:
+        """Announces `size=` or `buckets=`, and refuses the spatial fields that are not among the `matching` ones."""
+        why = "which was made from images of another size"
+        self._rule_out(lambda field: field.spatial and field.name not in matching, "size= or buckets=", why)
 
     def spec(self) -> BatchSpec:
         possible = {**KNOWN_FIELDS, **self._present}

@@ -15,7 +15,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterable
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class DiskCache(PerProcess):
             raise OptionError(f"cache_dir= takes the path of a local folder, not {redact(str(folder))}")
         self._folder = Path(folder).expanduser()
         self._cap_bytes = cap_bytes
-        self._in_use = in_use
+        self._in_use = set(in_use)
         self._full = False
         self._warned = False
         try:  # Counting now shows at once whether the folder can be used, and applies a cap that was lowered.
@@ -73,6 +73,10 @@ class DiskCache(PerProcess):
     def _start_afresh(self) -> None:
         self._writing = threading.Lock()
         self._paused_until = 0.0
+
+    def keep(self, checksums: Iterable[int]) -> None:
+        """Counts these files as in use too."""
+        self._in_use.update(checksums)
 
     def get(self, checksum: int, offset: int = 0, size: int | None = None) -> bytes:
         """What the cache has there, unchecked. Without a size, that is the whole file."""

@@ -1,132 +1,197 @@
-"""Looks up the index rows of planned samples, and keeps those of the shards that were used last.
+"""Looks up the rows of planned samples, and keeps those of the shards that were used last.
 
 The shuffle works through one group of shards at a time, so holding two groups means that each index is read about
-once an epoch. What is held is not the stored index. It has a row for each occurrence that the selection takes, in the
-order of their positions, and only the members that are read.
+once an epoch.
+
+A `Dataset` jumps between all shards. If their rows are too many to hold, it keeps the outlines of a shard's indexes
+when it lets go of the rows. A later look-up then reads a few rows from the file, and not the whole index again.
 """
 
 import threading
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.errors import NotFoundError
-from shardwriter.format.checksum import checksum
+from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.index import Index, member_columns, row_type
-from shardwriter.format.sample import Facts
 from shardwriter.loaders.forks import PerProcess
 from shardwriter.loaders.io.disk_cache import DiskCache
+from shardwriter.loaders.io.outline import BLOCK_ROWS
+from shardwriter.loaders.io.shard_rows import RowMaker, ShardRows
 from shardwriter.loaders.plan.mix import Mix
 from shardwriter.loaders.plan.order import GROUP_SAMPLES
-from shardwriter.loaders.plan.selection import Selection
 
 GROUPS_HELD = 2
+OUTLINED_BYTES = 256 << 20  # for all that is kept of shards whose rows are not
+OUTLINE_OVERHEAD_BYTES = 1024  # Python's objects for one such shard
 
 
-def read_index(dataset: StoredDataset, shard: int, disk_cache: DiskCache | None) -> Index:
-    """A shard's stored index. A remote one goes through the disk cache."""
-    name, expected = dataset.table.name(shard), dataset.table.index_checksum(shard)
-    if not dataset.indexes.remote:
-        disk_cache = None
-    if disk_cache:
-        data = disk_cache.get(expected)
-        if checksum(data) == expected:
-            return Index.from_bytes(name, data)
-    try:
-        data = dataset.index_bytes(shard)
-    except NotFoundError as error:
-        raise dataset.explain(error) from error
-    if disk_cache:
-        disk_cache.put(expected, 0, data)
-    return Index.from_bytes(name, data)
+class Found(NamedTuple):
+    """Each has an entry per sample."""
+
+    rows: np.ndarray
+    added: dict[str, list[Any]]  # the values of each added field, with None where its column has none
+
+
+class _SingleRow(NamedTuple):
+    sample: int  # among those that are looked up
+    stored_shard: int
+    held: ShardRows
+    position: int
+
+
+class _LastUsed:
+    """Shards by their numbers. Those that were used longest ago go when the weights add up to more than `limit`."""
+
+    def __init__(self, limit: int, weigh: Callable[[ShardRows], int]) -> None:
+        self._shards: OrderedDict[int, ShardRows] = OrderedDict()
+        self._limit = limit
+        self._weigh = weigh
+        self._weight = 0
+
+    def __contains__(self, shard: int) -> bool:
+        return shard in self._shards
+
+    def get(self, shard: int) -> ShardRows | None:
+        held = self._shards.get(shard)
+        if held:
+            self._shards.move_to_end(shard)
+        return held
+
+    def put(self, shard: int, held: ShardRows) -> None:
+        if shard not in self._shards:  # Another thread may have read it meanwhile.
+            self._shards[shard] = held
+            self._weight += self._weigh(held)
+        while self._weight > self._limit and len(self._shards) > 1:
+            _, oldest = self._shards.popitem(last=False)
+            self._weight -= self._weigh(oldest)
 
 
 class IndexCache(PerProcess):
-    """`members` says, for each dataset, which of its members each field is read from.
+    _per_process = ("_whole", "_outlined", "_lock")
 
-    The rows name a member's columns after its field. So `jpg` in one dataset and `png` in another are both `image`,
-    and their rows can stand in one array.
-    """
-
-    _per_process = ("_held", "_held_rows", "_lock")
-
-    def __init__(
-        self,
-        datasets: Sequence[StoredDataset],
-        mix: Mix,
-        selection: Selection,
-        members: Sequence[Mapping[str, str]],
-        disk_cache: DiskCache | None,
-    ) -> None:
-        super().__init__()
+    def __init__(self, mix: Mix, maker: RowMaker, disk_cache: DiskCache | None, random_access: bool) -> None:
         self._mix = mix
-        self._selection = selection
-        self._members = members
+        self._maker = maker
         self._disk_cache = disk_cache
-        longest_key = max(dataset.manifest.longest_key for dataset in datasets)
-        self._row_type = row_type(list(members[0]), longest_key, metadata=())
         # numpy moves rows of plain bytes much faster, since it need not visit each column.
-        self._row_as_bytes = np.dtype((np.void, self._row_type.itemsize))
+        self._row_as_bytes = np.dtype((np.void, maker.row_type.itemsize))
         largest_group = mix.shuffle_sizes.group_shards * int(mix.counts.sum(axis=1).max())
         self._most_rows = GROUPS_HELD * max(GROUP_SAMPLES, largest_group)
+        self._keeps_outlines = random_access and int(mix.stored_counts.sum(dtype=np.int64)) > self._most_rows
+        super().__init__()
 
     def _start_afresh(self) -> None:
-        self._held: OrderedDict[int, np.ndarray] = OrderedDict()  # by stored shard; the last used is last
-        self._held_rows = 0
+        self._whole = _LastUsed(self._most_rows, lambda held: 0 if held.rows is None else len(held.rows))
+        self._outlined = _LastUsed(OUTLINED_BYTES, lambda held: held.bytes_beside_rows + OUTLINE_OVERHEAD_BYTES)
         self._lock = threading.Lock()
 
-    def rows(
+    def shard(self, datasets: Sequence[StoredDataset], stored_shard: int) -> ShardRows:
+        """What is held of a shard, which may be without its rows. It is read if nothing is held."""
+        with self._lock:
+            held = self._whole.get(stored_shard) or self._outlined.get(stored_shard)
+        return held or self._read(datasets, stored_shard)
+
+    def shards(
+        self, datasets: Sequence[StoredDataset], stored_shards: list[int], pool: Executor | None
+    ) -> Iterator[ShardRows]:
+        """The same for several. With a pool, missing ones are read at the same time."""
+        if pool is None or all(shard in self._whole or shard in self._outlined for shard in stored_shards):
+            return map(partial(self.shard, datasets), stored_shards)
+        return pool.map(partial(self.shard, datasets), stored_shards)
+
+    def find(
         self, datasets: Sequence[StoredDataset], stored_shards: np.ndarray, positions: np.ndarray, pool: Executor | None
-    ) -> np.ndarray:
-        """The row at each of these shards and positions. With a pool, missing indexes are read at the same time."""
-        by_shard = np.argsort(stored_shards, kind="stable")
-        distinct, starts = np.unique(stored_shards[by_shard], return_index=True)
-        shards = distinct.tolist()
-        rows_of_shard = partial(self._rows_of_shard, datasets)
-        if pool is None or all(shard in self._held for shard in shards):
-            rows_of_shards: Iterator[np.ndarray] = map(rows_of_shard, shards)
-        else:
-            rows_of_shards = pool.map(rows_of_shard, shards)
+    ) -> Found:
+        """The samples at these shards and positions."""
+        shards, samples_of_shards = by_shard(stored_shards)
+        rows = np.empty(len(stored_shards), self._row_as_bytes)
+        added_names = self._maker.added_names
+        added = [(None,) * len(added_names)] * len(rows) if added_names else []
+        single_rows: list[_SingleRow] = []
+        for shard, held, samples in zip(shards, self.shards(datasets, shards, pool), samples_of_shards):
+            its_positions = positions[samples]
+            if held.rows is None and len(samples) > BLOCK_ROWS:  # The whole index costs less than so many reads.
+                held = self._read(datasets, shard)
+            if held.rows is None:
+                pairs = zip(samples.tolist(), its_positions.tolist())
+                single_rows += [_SingleRow(sample, shard, held, position) for sample, position in pairs]
+            else:
+                rows[samples] = held.rows.view(self._row_as_bytes)[its_positions]
+            if held.added:
+                for sample, values in zip(samples.tolist(), held.added.at(held.index_rows(its_positions))):
+                    added[sample] = values
+        if single_rows:
+            self._fill_in(rows, datasets, single_rows, pool)
 
-        found = np.empty(len(stored_shards), self._row_as_bytes)
-        for its_rows, its_samples in zip(rows_of_shards, np.split(by_shard, starts[1:])):
-            found[its_samples] = its_rows.view(self._row_as_bytes)[positions[its_samples]]
-        return found.view(self._row_type)
+        found = Found(rows.view(self._maker.row_type), dict(zip(added_names, map(list, zip(*added)))))
+        _count_replaced_captions(found)
+        return found
 
-    def _rows_of_shard(self, datasets: Sequence[StoredDataset], stored_shard: int) -> np.ndarray:
-        with self._lock:
-            if stored_shard in self._held:
-                self._held.move_to_end(stored_shard)
-                return self._held[stored_shard]
-        rows = self._read(datasets, stored_shard)
-        with self._lock:
-            if stored_shard not in self._held:  # Another thread may have read it meanwhile.
-                self._held[stored_shard] = rows
-                self._held_rows += len(rows)
-            while self._held_rows > self._most_rows and len(self._held) > 1:
-                _, oldest = self._held.popitem(last=False)
-                self._held_rows -= len(oldest)
-        return rows
-
-    def _read(self, datasets: Sequence[StoredDataset], stored_shard: int) -> np.ndarray:
+    def _read(self, datasets: Sequence[StoredDataset], stored_shard: int) -> ShardRows:
         dataset_number, shard = self._mix.locate(stored_shard)
-        dataset = datasets[dataset_number]
-        index = read_index(dataset, shard, self._disk_cache)
-        stored = index.rows
-        if self._selection.needs_indexes(dataset.manifest):
-            stored = stored[self._selection.apply(stored, dataset.manifest).rows]
+        held = self._maker.read(datasets[dataset_number], dataset_number, shard, self._keeps_outlines)
+        with self._lock:
+            self._whole.put(stored_shard, held)
+            if self._keeps_outlines:
+                self._outlined.put(stored_shard, held._replace(rows=None))
+        return held
 
-        rows = np.zeros(len(stored), self._row_type)
-        for column in ("key", *Facts._fields):
-            rows[column] = stored[column]
-        for field, member in self._members[dataset_number].items():
-            if member in index.members:
-                for column, stored_column in zip(member_columns(field), member_columns(member)):
-                    rows[column] = stored[stored_column]
-            else:  # A shard that another tool wrote may lack a member, which then reads as empty.
-                rows[member_columns(field).checksum] = checksum(b"")
-        return rows
+    def _fill_in(
+        self, rows: np.ndarray, datasets: Sequence[StoredDataset], wanted: list[_SingleRow], pool: Executor | None
+    ) -> None:
+        """Reads single rows from the index files. Those of one type are then converted together, which costs less."""
+        dataset_numbers = self._mix.datasets_of(np.array([one.stored_shard for one in wanted])).tolist()
+        its_datasets = [datasets[number] for number in dataset_numbers]
+        stored_rows: Iterable[list[bytes] | None] = (pool.map if pool else map)(self._read_row, its_datasets, wanted)
+
+        alike: dict[tuple[Any, ...], list[tuple[int, list[bytes]]]] = defaultdict(list)
+        for one, dataset_number, stored in zip(wanted, dataset_numbers, stored_rows):
+            if stored is None:
+                whole = self._read(datasets, one.stored_shard).rows
+                assert whole is not None
+                rows[one.sample] = whole.view(self._row_as_bytes)[one.position]
+                continue
+            types = tuple((place, outline.row_type) for place, outline in one.held.outlines.items())
+            alike[dataset_number, types].append((one.sample, stored))
+
+        for (dataset_number, types), group in alike.items():
+            samples, of_samples = zip(*group)
+            by_place = {
+                place: np.frombuffer(b"".join(data), row_type)
+                for (place, row_type), data in zip(types, zip(*of_samples))
+            }
+            rows[list(samples)] = self._maker.combine(dataset_number, by_place).view(self._row_as_bytes)
+
+    def _read_row(self, dataset: StoredDataset, wanted: _SingleRow) -> list[bytes] | None:
+        """The sample's row in each index of its shard, or None if one of them cannot be read soundly."""
+        selected = wanted.held.selected
+        row = wanted.position if selected is None else selected.item(wanted.position)
+        stored = []
+        for outline in wanted.held.outlines.values():
+            data = outline.read_row(dataset.indexes, row, self._disk_cache)
+            if data is None:
+                return None
+            stored.append(data)
+        return stored
+
+
+def by_shard(shards: np.ndarray) -> tuple[list[int], list[np.ndarray]]:
+    """The distinct shards in this array, and for each the places at which it stands there."""
+    order = np.argsort(shards, kind="stable")
+    distinct, starts = np.unique(shards[order], return_index=True)
+    bounds = [*starts.tolist(), len(shards)]
+    return distinct.tolist(), [order[start:stop] for start, stop in pairwise(bounds)]
+
+
+def _count_replaced_captions(found: Found) -> None:
+    """An index counts the captions that its shard holds."""
+    counts = found.rows["caption_count"]
+    for sample, captions in enumerate(found.added.get(CAPTIONS, ())):
+        if captions is not None:
+            counts[sample] = max(1, len(captions))

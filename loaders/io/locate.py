@@ -1,12 +1,14 @@
 """Finds where the bytes of a chunk's samples lie: the file, offset and size of every member that is to be read.
+The file is the sample's shard, or the part of a column.
 
 Some transforms have a say in that. A sample that is to be flipped reads its flipped latent and not the plain one, so
 the transforms make their `Choices` here, before anything is read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,8 @@ from shardwriter.loaders.decode.assemble import Assembler
 from shardwriter.loaders.decode.transform import Choices
 from shardwriter.loaders.io.fetch import Members, ShardFile
 from shardwriter.loaders.io.index_cache import IndexCache
+from shardwriter.loaders.io.removed import Substitutes
+from shardwriter.loaders.io.shard_rows import IN_SHARD, place_column
 from shardwriter.loaders.plan.arithmetic import running_totals
 from shardwriter.loaders.plan.epoch_plan import Chunk
 from shardwriter.loaders.plan.mix import Mix
@@ -28,13 +32,15 @@ class LocatedChunk:
     step_starts: list[int]  # the number of each step's first sample, and then the number of samples
     read_bytes: np.ndarray  # for each step
 
-    rows: np.ndarray  # These five have an entry per sample.
+    rows: np.ndarray  # These five have an entry per sample, and so has each list of `added`.
     dataset_numbers: np.ndarray
-    file_numbers: np.ndarray
     seeds: np.ndarray
     choices: Choices
+    padding: np.ndarray
+    added: Mapping[str, list[Any]]
 
     files: list[ShardFile]
+    file_numbers: Mapping[str, np.ndarray]  # for each field that may be read, the file of each sample's member
     fields: Sequence[str]  # those that are read
     members: Members  # sample after sample, with one for each of those fields
 
@@ -47,9 +53,21 @@ class LocatedChunk:
 
 
 class Locator:
-    def __init__(self, mix: Mix, index_cache: IndexCache, assembler: Assembler, seed: int) -> None:
+    """`columns` names the columns that members are read from, in the order of their places."""
+
+    def __init__(
+        self,
+        mix: Mix,
+        index_cache: IndexCache,
+        substitutes: Substitutes | None,
+        columns: Sequence[str],
+        assembler: Assembler,
+        seed: int,
+    ) -> None:
         self._mix = mix
         self._index_cache = index_cache
+        self._substitutes = substitutes
+        self._columns = columns
         self._assembler = assembler
         self._seed = seed
 
@@ -57,18 +75,25 @@ class Locator:
         self, chunk: Chunk, epoch: int, datasets: Sequence[StoredDataset], pool: Executor | None
     ) -> LocatedChunk:
         """Reads the indexes that the chunk needs and the cache lacks, at the same time if there is a pool."""
-        stored_shards, positions = self._mix.resolve(chunk.shards, chunk.positions, epoch)
-        rows = self._index_cache.rows(datasets, stored_shards, positions, pool)
-        distinct_shards, file_numbers = np.unique(stored_shards, return_inverse=True)
-
         # The seed goes by the planned sample and not the stored one, so that each repeat gets its own augmentation.
         shard_seeds = splitmix64(chunk.shards, derive_seed(self._seed, epoch, "draws"))
         seeds = splitmix64(chunk.positions, shard_seeds)
+
+        stored_shards, positions = self._mix.resolve(chunk.shards, chunk.positions, epoch)
+        padding = np.repeat(chunk.padding, chunk.sizes)
+        if self._substitutes:
+            stored_shards, positions, removed = self._substitutes.put_in(
+                datasets, stored_shards, positions, seeds, pool
+            )
+            padding |= removed
+        rows, added = self._index_cache.find(datasets, stored_shards, positions, pool)
+
         choices = Choices.plain(rows["caption_count"])
         for number, transform in enumerate(self._assembler.transforms):
             transform.choose(choices, Draws(seeds).fork(number))
 
         fields = self._assembler.reads
+        files, file_numbers = self._files(datasets, stored_shards, rows)
         members = self._chosen_members(rows, file_numbers, choices)
         step_starts = running_totals(chunk.sizes)
         bytes_before_member = running_totals(members.sizes)
@@ -78,42 +103,58 @@ class Locator:
             read_bytes=np.diff(bytes_before_member[step_starts * len(fields)]),
             rows=rows,
             dataset_numbers=self._mix.datasets_of(stored_shards),
-            file_numbers=file_numbers,
             seeds=seeds,
             choices=choices,
-            files=[self._file(datasets, shard) for shard in distinct_shards.tolist()],
+            padding=padding,
+            added=added,
+            files=files,
+            file_numbers=file_numbers,
             fields=fields,
             members=members,
         )
 
-    def keys(self, shard: int, epoch: int, datasets: Sequence[StoredDataset]) -> np.ndarray:
-        """The key at each position of a planned shard."""
-        count = int(self._mix.counts[shard].sum())
-        stored_shards, positions = self._mix.resolve(np.full(count, shard), np.arange(count), epoch)
-        rows = self._index_cache.rows(datasets, stored_shards, positions, None)
-        return rows["key"].copy()  # A view would keep all the other columns in memory.
+    def _files(
+        self, datasets: Sequence[StoredDataset], stored_shards: np.ndarray, rows: np.ndarray
+    ) -> tuple[list[ShardFile], dict[str, np.ndarray]]:
+        """The shards and parts that the members lie in, and for each field the number of each sample's among them."""
+        fields = [*self._assembler.reads, *self._assembler.flipped_fields.values()]
+        if not self._columns:
+            shards, numbers = np.unique(stored_shards, return_inverse=True)
+            return [self._file(datasets, shard, IN_SHARD) for shard in shards.tolist()], dict.fromkeys(fields, numbers)
 
-    def _chosen_members(self, rows: np.ndarray, file_numbers: np.ndarray, choices: Choices) -> Members:
+        place_count = 1 + len(self._columns)
+        codes = np.tile(stored_shards * place_count, (len(fields), 1))  # one number for a shard and a place
+        for of_field, field in zip(codes, fields):
+            if place_column(field) in (rows.dtype.names or ()):
+                of_field += rows[place_column(field)]
+        distinct, numbers = np.unique(codes.ravel(), return_inverse=True)
+        files = [self._file(datasets, *divmod(code, place_count)) for code in distinct.tolist()]
+        return files, dict(zip(fields, numbers.reshape(codes.shape)))
+
+    def _file(self, datasets: Sequence[StoredDataset], stored_shard: int, place: int) -> ShardFile:
+        dataset_number, shard = self._mix.locate(stored_shard)
+        dataset = datasets[dataset_number]
+        if place == IN_SHARD:
+            return ShardFile(dataset.shards, dataset.table.name(shard), dataset.table.checksum(shard))
+        part = dataset.part(self._columns[place - 1], shard)
+        assert part
+        return ShardFile(dataset.indexes, part.name, part.checksum)
+
+    def _chosen_members(self, rows: np.ndarray, file_numbers: Mapping[str, np.ndarray], choices: Choices) -> Members:
         fields = self._assembler.reads
         shape = len(rows), len(fields)
-        offsets, sizes, checksums = np.empty(shape, np.int64), np.empty(shape, np.int64), np.empty(shape, np.uint64)
+        chosen = Members(*(np.empty(shape, dtype) for dtype in (np.int64, np.int64, np.int64, np.uint64)))
         for number, field in enumerate(fields):
             members = _members(rows, file_numbers, field)
             flipped_field = self._assembler.flipped_fields.get(field)
             if flipped_field:
                 flipped = _members(rows, file_numbers, flipped_field)
                 members = Members(*(np.where(choices.flipped, *pair) for pair in zip(flipped, members)))
-            offsets[:, number] = members.offsets
-            sizes[:, number] = members.sizes
-            checksums[:, number] = members.checksums
-        return Members(np.repeat(file_numbers, len(fields)), offsets.ravel(), sizes.ravel(), checksums.ravel())
-
-    def _file(self, datasets: Sequence[StoredDataset], stored_shard: int) -> ShardFile:
-        dataset_number, shard = self._mix.locate(stored_shard)
-        dataset = datasets[dataset_number]
-        return ShardFile(dataset.shards, dataset.table.name(shard), dataset.table.checksum(shard))
+            for of_all_fields, of_this_field in zip(chosen, members):
+                of_all_fields[:, number] = of_this_field
+        return Members(*(array.ravel() for array in chosen))
 
 
-def _members(rows: np.ndarray, file_numbers: np.ndarray, field: str) -> Members:
+def _members(rows: np.ndarray, file_numbers: Mapping[str, np.ndarray], field: str) -> Members:
     columns = member_columns(field)
-    return Members(file_numbers, rows[columns.offset], rows[columns.size], rows[columns.checksum])
+    return Members(file_numbers[field], rows[columns.offset], rows[columns.size], rows[columns.checksum])

@@ -23,6 +23,7 @@ from shardwriter.loaders.io.descriptors import most_requests
 from shardwriter.loaders.io.disk_cache import DiskCache
 from shardwriter.loaders.io.downloader import Downloader
 from shardwriter.loaders.io.fetch import Fetch, LocalFetch, Members, RemoteFetch
+from shardwriter.loaders.io.keys import KeyFinder
 from shardwriter.loaders.io.locate import LocatedChunk, Locator
 from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.plan.epoch_plan import Chunk
@@ -39,8 +40,10 @@ class Reader:
     datasets: Sequence[StoredDataset]
     mix: Mix
     locator: Locator
+    key_finder: KeyFinder
     downloader: Downloader
     disk_cache: DiskCache | None
+    sample_bytes: np.ndarray  # for each dataset, the mean size of a sample in the files that are read
     flipped_fields: Mapping[str, str]  # what a flipped sample reads in place of a field
     retry_seconds: float
 
@@ -82,10 +85,9 @@ class ReadSession:
             for first, stop in pairwise([*first_steps.tolist(), len(chunk.sizes)]):
                 yield self.open(chunk.between(first, stop))
 
-    def keys(self) -> np.ndarray:
-        """The key of every planned sample, shard after shard. This reads all indexes."""
-        shards = range(len(self.reader.mix.counts))
-        return np.concatenate([self.reader.locator.keys(shard, self.epoch, self.datasets) for shard in shards])
+    def find(self, key: str) -> tuple[int, int] | None:
+        """The planned shard and the position of the first sample with this key."""
+        return self.reader.key_finder.find(key, self.epoch, self.datasets)
 
     def _locate(self, chunk: Chunk) -> LocatedChunk:
         return self.reader.locator.locate(chunk, self.epoch, self.datasets, self.requests)
@@ -94,7 +96,7 @@ class ReadSession:
         reader = self.reader
         if not located.fields:  # The index has all that was asked for, so no shard is opened.
             return OpenChunk(self, located, LocalFetch([], located.members))
-        stored_bytes = float(reader.mix.sample_bytes[located.dataset_numbers].sum())
+        stored_bytes = float(reader.sample_bytes[located.dataset_numbers].sum())
         if self.requests is None:
             local = LocalFetch(located.files, located.members)
             local.read_ahead(stored_bytes, reader.downloader.least_gap_limit)
@@ -132,7 +134,8 @@ class OpenChunk:
             datasets=located.dataset_numbers[start:stop],
             choices=located.choices.between(start, stop),
             seeds=located.seeds[start:stop],
-            padding=np.full(stop - start, located.chunk.padding[step]),
+            padding=located.padding[start:stop].copy(),
+            added={name: values[start:stop] for name, values in located.added.items()},
         )
 
     def _checked(self, members: slice) -> list[bytes]:

@@ -8,14 +8,15 @@ the largest stored shard, so that the shuffle spreads the repetitions over the e
 planned sample back to a stored one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwriter.errors import OptionError
+from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.index import Index
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, part_holding, parts_holding, running_totals
@@ -28,15 +29,14 @@ MOST_ADDED_COUNTS = 1 << 25  # that weights may add to the array of shards × bu
 LOCAL_INDEX_THREADS = 2
 REMOTE_INDEX_THREADS = 16
 
-ReadIndex = Callable[[StoredDataset, int], Index]
-"""Takes a dataset and the number of a shard in it."""
-
 
 class _Selected(NamedTuple):
     """What the selection takes from one dataset."""
 
     size_codes: list[int]  # of its buckets, ascending
     counts: np.ndarray  # shards × buckets
+    # For each shard, a checksum of which rows are taken and in which order. It is 0 where all are, as they are stored.
+    choices: np.ndarray
 
 
 class _Repetition(NamedTuple):
@@ -54,9 +54,11 @@ class Mix:
     Attributes:
         buckets: The size of each bucket, ascending.
         counts: The number of samples for each planned shard and bucket.
+        stored_counts: The same for each stored shard, before any weights.
         totals: The number of samples in each bucket.
         sample_bytes: For each dataset, the mean stored size of a sample.
         shuffle_sizes: How finely samples of those sizes are shuffled.
+        fingerprint: It stands for all that the order of samples depends on, apart from the loader's own settings.
     """
 
     def __init__(
@@ -64,23 +66,22 @@ class Mix:
         datasets: Sequence[StoredDataset],
         weights: Sequence[float] | None,
         selection: Selection,
-        read_index: ReadIndex,
     ) -> None:
-        selected = _select_from_all(datasets, selection, read_index)
+        selected = _select_from_all(datasets, selection)
         size_codes = sorted({code for one in selected for code in one.size_codes})
         self.buckets: list[Size] = [size_of_code(code) for code in size_codes]
 
         self._first_shards = running_totals(np.array([len(one.counts) for one in selected]))  # of each dataset
-        self._stored_counts = np.zeros((self._first_shards[-1], len(size_codes)), np.uint32)
+        self.stored_counts = np.zeros((self._first_shards[-1], len(size_codes)), np.uint32)
         for first, one in zip(self._first_shards, selected):
             columns = np.searchsorted(size_codes, one.size_codes)
-            self._stored_counts[first : first + len(one.counts), columns] = one.counts
+            self.stored_counts[first : first + len(one.counts), columns] = one.counts
         samples = np.array([one.counts.sum(dtype=np.int64) for one in selected])  # of each dataset
         if not samples.any() or (weights and not samples.all()):
             raise OptionError(f"the selection leaves no sample of {datasets[int(samples.argmin())].shards}")
 
         self._repetition = self._repeat(np.array(weights, float), samples) if weights else None
-        self.counts = self._repetition.counts if self._repetition else self._stored_counts
+        self.counts = self._repetition.counts if self._repetition else self.stored_counts
         self.totals = self.counts.sum(axis=0, dtype=np.int64)
 
         # These go by the stored sizes and not by the fields asked for, so that the order is the same for any fields.
@@ -88,6 +89,17 @@ class Mix:
         mean_sample_bytes = float(np.average(self.sample_bytes, weights=weights or samples))
         shard_samples = max(dataset.manifest.samples / dataset.manifest.shards for dataset in datasets)
         self.shuffle_sizes = ShuffleSizes.suited_to(mean_sample_bytes, shard_samples)
+
+        # An index's checksum stands for its keys, and so for which samples the counts and the choices mean.
+        arrays = [dataset.table.shards["index_checksum"] for dataset in datasets]
+        arrays += [one.choices for one in selected]
+        arrays.append(self.stored_counts)
+        checksums = [checksum(array.tobytes()) for array in arrays]
+        self.fingerprint = fingerprint([checksums, astuple(self.shuffle_sizes)])
+
+    @property
+    def samples(self) -> int:
+        return int(self.totals.sum())
 
     @property
     def any_size(self) -> bool:
@@ -103,6 +115,22 @@ class Mix:
         dataset = part_holding(self._first_shards, stored_shard)
         return dataset, stored_shard - int(self._first_shards[dataset])
 
+    def stored_shard(self, dataset: int, shard: int) -> int:
+        """The reverse of `locate`."""
+        return int(self._first_shards[dataset]) + shard
+
+    def first_planned(self, stored_shard: int, positions: np.ndarray, epoch: int) -> tuple[int, int]:
+        """The planned shard and position of the first sample that resolves to one of these ascending positions."""
+        if self._repetition is None:
+            return stored_shard, int(positions[0])
+        for shard in np.flatnonzero(self._repetition.stored_shards == stored_shard).tolist():
+            count = int(self.counts[shard].sum())
+            _, resolved = self.resolve(np.full(count, shard), np.arange(count), epoch)
+            matches = np.flatnonzero(np.isin(resolved, positions))
+            if len(matches):
+                return shard, int(matches[0])
+        raise AssertionError("an epoch has every selected sample at least once")
+
     def resolve(self, shards: np.ndarray, positions: np.ndarray, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """For these planned samples, the stored shard and the position among the occurrences selected from it."""
         repetition = self._repetition
@@ -115,8 +143,8 @@ class Mix:
         in_supply = repetition.starts[shards, buckets] + positions - bucket_starts
 
         stored_shards = repetition.stored_shards[shards]
-        stored_counts = self._stored_counts[stored_shards, buckets].astype(np.int64)
-        stored_ends = np.cumsum(self._stored_counts[stored_shards], axis=1, dtype=np.int64)[samples, buckets]
+        stored_counts = self.stored_counts[stored_shards, buckets].astype(np.int64)
+        stored_ends = np.cumsum(self.stored_counts[stored_shards], axis=1, dtype=np.int64)[samples, buckets]
         stored_starts = stored_ends - stored_counts
         # The last round of a supply is seldom whole, so some samples come once more than the others. Each epoch goes
         # on where the one before it stopped, so that it is not always the same ones.
@@ -127,14 +155,14 @@ class Mix:
         """Plans the shortest epoch that has the weights' proportions and every sample at least once."""
         epoch_scale = (samples / weights).max()
         rounds = weights / samples * epoch_scale  # how often each dataset is gone through, which is 1 for one of them
-        largest_shard = int(self._stored_counts.sum(axis=1).max())
+        largest_shard = int(self.stored_counts.sum(axis=1).max())
         added_samples = float(((rounds - 1) * samples).sum())
         if added_samples / largest_shard * len(self.buckets) > MOST_ADDED_COUNTS:
             raise OptionError(
                 f"with the weights {weights.tolist()}, an epoch that has every sample once would have "
                 f"{added_samples + samples.sum():.3g} samples, too many to plan: bring the weights closer together"
             )
-        counts_of_datasets = np.split(self._stored_counts, self._first_shards[1:-1])
+        counts_of_datasets = np.split(self.stored_counts, self._first_shards[1:-1])
         supplied = np.concatenate([_scaled(counts, times) for counts, times in zip(counts_of_datasets, rounds)])
 
         cuts = ceil_div(supplied.sum(axis=1), largest_shard)  # how many planned shards each stored one becomes
@@ -154,12 +182,12 @@ def _scaled(counts: np.ndarray, times: float) -> np.ndarray:
     return scaled
 
 
-def _select_from_all(datasets: Sequence[StoredDataset], selection: Selection, read_index: ReadIndex) -> list[_Selected]:
+def _select_from_all(datasets: Sequence[StoredDataset], selection: Selection) -> list[_Selected]:
     keys_found: set[bytes] = set()
     selected = []
     for dataset in datasets:
-        if selection.needs_indexes(dataset.manifest):
-            selected.append(_count_in_indexes(dataset, selection, read_index, keys_found))
+        if selection.needs_counting(dataset.manifest):
+            selected.append(_count_each_shard(dataset, selection, keys_found))
         else:
             selected.append(_count_in_shard_table(dataset, selection))
     if selection.keys is not None:
@@ -169,41 +197,47 @@ def _select_from_all(datasets: Sequence[StoredDataset], selection: Selection, re
             raise OptionError(f"{how_many} not in the dataset, such as {min(unknown).decode()!r}")
     # One dataset whose images have sizes of their own makes that so for the whole mix.
     if any(ANY_SIZE_CODE in one.size_codes for one in selected):
-        return [_in_one_bucket(one.counts, ANY_SIZE) for one in selected]
+        return [_in_one_bucket(one, ANY_SIZE) for one in selected]
     return selected
 
 
-def _in_one_bucket(counts: np.ndarray, size: Size) -> _Selected:
-    return _Selected([size_code(size)], counts.sum(axis=1, keepdims=True, dtype=np.uint32))
+def _in_one_bucket(selected: _Selected, size: Size) -> _Selected:
+    counts = selected.counts.sum(axis=1, keepdims=True, dtype=np.uint32)
+    return _Selected([size_code(size)], counts, selected.choices)
 
 
 def _count_in_shard_table(dataset: StoredDataset, selection: Selection) -> _Selected:
     table = dataset.table
+    size_codes = [size_code(size) for size in table.buckets.tolist()]
+    selected = _Selected(size_codes, table.counts, np.zeros(len(table.counts), np.uint64))
     if selection.geometry and selection.geometry.size:
-        return _in_one_bucket(table.counts, selection.geometry.size)
-    return _Selected([size_code(size) for size in table.buckets.tolist()], table.counts)
+        return _in_one_bucket(selected, selection.geometry.size)
+    return selected
 
 
-def _count_in_indexes(
-    dataset: StoredDataset, selection: Selection, read_index: ReadIndex, keys_found: set[bytes]
-) -> _Selected:
-    """Reads every index of the dataset. Those of the selection's keys that it meets are added to `keys_found`."""
+def _count_each_shard(dataset: StoredDataset, selection: Selection, keys_found: set[bytes]) -> _Selected:
+    """Applies the selection to every shard. Those of its keys that are met are added to `keys_found`."""
     if selection.where is not None:
         try:  # A bad filter should fail before any index is read.
             selection.filter_for(dataset.manifest)
         except OptionError as error:
             raise OptionError(f"{dataset.shards}: {error}") from None
 
-    def count(shard: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = read_index(dataset, shard).rows
+    def count(shard: int) -> tuple[np.ndarray, np.ndarray, int]:
+        index = None
         if selection.keys is not None:
-            keys_found.update(rows["key"][selection.among_keys(rows["key"])].tolist())
-        return np.unique(selection.apply(rows, dataset.manifest).size_codes, return_counts=True)
+            index = dataset.index(shard)
+            keys = index.rows["key"]
+            keys_found.update(keys[selection.among_keys(keys)].tolist())
+        occurrences = selection.apply(dataset, shard, index)
+        its_codes, its_counts = np.unique(occurrences.size_codes, return_counts=True)
+        return its_codes, its_counts, checksum(occurrences.rows.astype("<i8").tobytes())
 
     thread_count = REMOTE_INDEX_THREADS if dataset.indexes.remote else LOCAL_INDEX_THREADS
-    per_shard = list(map_on_threads(count, range(len(dataset.table.shards)), thread_count))
-    size_codes = np.unique(np.concatenate([its_codes for its_codes, _ in per_shard]))
-    counts = np.zeros((len(per_shard), len(size_codes)), np.uint32)
-    for shard, (its_codes, its_counts) in enumerate(per_shard):
+    shards = range(len(dataset.table.shards))
+    codes_of_shards, counts_of_shards, choices = zip(*map_on_threads(count, shards, thread_count))
+    size_codes = np.unique(np.concatenate(codes_of_shards))
+    counts = np.zeros((len(shards), len(size_codes)), np.uint32)
+    for shard, its_codes, its_counts in zip(shards, codes_of_shards, counts_of_shards):
         counts[shard, np.searchsorted(size_codes, its_codes)] = its_counts
-    return _Selected(size_codes.tolist(), counts)
+    return _Selected(size_codes.tolist(), counts, np.array(choices, np.uint64))

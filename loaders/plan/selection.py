@@ -14,6 +14,8 @@ import numpy as np
 
 from shardwriter.errors import DatasetError, OptionError
 from shardwriter.format.checksum import checksum, fingerprint
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.format.where import Test, compile_where
@@ -60,14 +62,12 @@ class Selection:
 
     @classmethod
     def of(cls, config: DataConfig) -> Self:
-        keys = None
-        if config.keys is not None:
-            keys = np.unique(np.array([str(key).encode() for key in config.keys], "S"))
         val_share = DEFAULT_VAL_SHARE if config.val_share is None else config.val_share
-        return cls(config.where, keys, config.split, val_share, _geometry(config))
+        geometry = geometry_of(config.size, config.fit, config.buckets, config.bucket_step)
+        return cls(config.where, config.keys, config.split, val_share, geometry)
 
-    def needs_indexes(self, manifest: Manifest) -> bool:
-        """Whether the shard table's counts do not hold under this selection, so that the indexes must be counted."""
+    def needs_counting(self, manifest: Manifest) -> bool:
+        """Whether the shard table's counts do not hold under this selection, so that each shard must be counted."""
         filters = self.where is not None or self.keys is not None or self.split is not None
         changes_buckets = self.geometry is not None and self.geometry.buckets is not None
         return filters or changes_buckets or manifest.repeats
@@ -104,8 +104,9 @@ class Selection:
         nearest = np.searchsorted(self.keys, stored.astype(self.keys.dtype)).clip(max=len(self.keys) - 1)
         return np.asarray(self.keys[nearest] == stored)
 
-    def apply(self, rows: np.ndarray, manifest: Manifest) -> Occurrences:
-        """The occurrences of the samples in these rows of an index."""
+    def apply(self, dataset: StoredDataset, shard: int, index: Index | None = None) -> Occurrences:
+        """The occurrences of a shard's samples. A caller that has its index saves a read."""
+        rows, manifest = (index or dataset.index(shard)).rows, dataset.manifest
         selected = self._selected(rows, manifest)
         repeats = np.where(selected, rows["repeats"], 0).astype(np.int64)
         if repeats.sum() - selected.sum() > MOST_REPEATS:
@@ -147,17 +148,20 @@ class Selection:
         return stored
 
 
-def _geometry(config: DataConfig) -> Geometry | None:
-    if config.size is not None:
-        return Geometry(config.size, config.fit or "crop")
-    if config.buckets is None:
+def geometry_of(
+    size: Size | None = None, fit: str | None = None, buckets: Size | None = None, bucket_step: int | None = None
+) -> Geometry | None:
+    """From the keywords of these names."""
+    if size is not None:
+        return Geometry(size, fit or "crop")
+    if buckets is None:
         return None
-    width, height = config.buckets
-    step = config.bucket_step or DEFAULT_BUCKET_STEP
+    width, height = buckets
+    step = bucket_step or DEFAULT_BUCKET_STEP
     if width * height < step**2:
         area = width if width == height else f"{width}x{height}"
         raise OptionError(f"buckets={area} is smaller than bucket_step={step}: lower the step")
-    return Geometry(buckets=Buckets.around(config.buckets, step, None, None, upscale=True))
+    return Geometry(buckets=Buckets.around(buckets, step, None, None, upscale=True))
 
 
 @lru_cache(maxsize=1 << 16)

@@ -1,19 +1,18 @@
 """How far training has come, as a `Cursor` in memory and as a small dict that JSON can hold.
 
-A state names no samples. It has the epoch, the steps taken on each world size, and the settings that the order
-depends on, from which any rank works out what is left. For example:
+A state names no samples. It has the epoch, the steps taken on each world size, and the settings and the
+versions that the order depends on, from which any rank works out what is left. For example:
 
     {"version": 1, "epoch": 3, "done": [{"world_size": 8, "accumulate": 1, "steps": 120}],
-     "settings": {"seed": 0, "batch_size": 32, ...}, "samples": 50000}
+     "settings": {"seed": 0, "batch_size": 32, ...}, "samples": 50000, "dataset_versions": [2], "order": "5f0c..."}
 """
 
 import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from shardwriter.errors import OptionError
 from shardwriter.loaders.plan.epoch_plan import Segment
-from shardwriter.messages import counted
 
 VERSION = 1  # of the state, and of the order that it refers to
 
@@ -49,50 +48,61 @@ class Cursor(NamedTuple):
         return Cursor(self.epoch + 1)
 
 
-def save(cursor: Cursor, settings: Mapping[str, Any], samples: int) -> dict[str, Any]:
-    done = [segment._asdict() for segment in cursor.segments if segment.steps]
-    return {"version": VERSION, "epoch": cursor.epoch, "done": done, "settings": dict(settings), "samples": samples}
+class State(NamedTuple):
+    cursor: Cursor
+    settings: Mapping[str, Any]
+    versions: list[int]  # of each dataset
+    # The first release's states have neither of these.
+    samples: int | None
+    order: str | None  # the `Mix.fingerprint`
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "epoch": self.cursor.epoch,
+            "done": [segment._asdict() for segment in self.cursor.segments if segment.steps],
+            "settings": dict(self.settings),
+            "samples": self.samples,
+            "dataset_versions": list(self.versions),
+            "order": self.order,
+        }
 
-def load(state: Mapping[str, Any], settings: Mapping[str, Any], samples: int) -> Cursor:
-    """The state's cursor, or an OptionError if a loader with these settings and samples would have another order."""
-    try:
-        version = state["version"]
-        saved_settings = dict(state["settings"])
-        cursor = Cursor(int(state["epoch"]), tuple(Segment(**segment) for segment in state["done"]))
-    except (KeyError, TypeError, ValueError):
-        raise OptionError(_NOT_A_STATE) from None
-    if not all(isinstance(number, int) and number > 0 for segment in cursor.segments for number in segment):
-        raise OptionError(_NOT_A_STATE)
-    if version != VERSION:
-        raise OptionError(f"the state has version {version} and this release reads version {VERSION}")
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        try:
+            version = saved["version"]
+            settings = dict(saved["settings"])
+            cursor = Cursor(int(saved["epoch"]), tuple(Segment(**segment) for segment in saved["done"]))
+            # Before there were versions, every dataset was what is now its version 1.
+            versions = list(saved.get("dataset_versions") or [1] * len(str(settings["dataset"]).split()))
+        except (KeyError, TypeError, ValueError):
+            raise OptionError(_NOT_A_STATE) from None
+        numbers = [*versions, *(number for segment in cursor.segments for number in segment)]
+        if not all(isinstance(number, int) and number > 0 for number in numbers):
+            raise OptionError(_NOT_A_STATE)
+        if version != VERSION:
+            raise OptionError(f"the state has version {version} and this release reads version {VERSION}")
+        return cls(cursor, settings, versions, saved.get("samples"), saved.get("order"))
 
-    differences = _differences(saved_settings, settings)
-    counts_samples = "samples" in state  # The first release's states do not.
-    if not differences and counts_samples and state["samples"] != samples:
-        differences.append(f"the same selection took {counted(state['samples'], 'sample')} and now takes {samples:,}")
-    if differences:
-        raise OptionError(
-            f"the state does not fit this loader: {'; '.join(differences)}. "
-            f"To go on from the start of its epoch instead, call set_epoch({cursor.epoch})"
+    def differences(self, settings: Mapping[str, Any]) -> list[str]:
+        """How these settings differ from the state's, apart from the dataset, which may be at another version."""
+        return [
+            f"{name} was {self.settings.get(name)!r} and is now {settings.get(name)!r}"
+            for name in {**settings, **self.settings}
+            if name != "dataset" and self.settings.get(name) != settings.get(name)
+        ]
+
+    def refused(self, problem: str) -> OptionError:
+        return OptionError(
+            f"the state does not fit this loader: {problem}. "
+            f"To go on from the start of its epoch instead, call set_epoch({self.cursor.epoch})"
         )
-    if not counts_samples and saved_settings.get("where") and cursor.segments:
-        _log.warning(
-            "the state is from a release whose filters read label, label_name, key and a bare number otherwise, "
-            "so where=%r may now take other samples; if it does, call set_epoch(%d)",
-            saved_settings["where"],
-            cursor.epoch + 1,
-        )
-    return cursor
 
-
-def _differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
-    differences = []
-    for name in {**present, **saved}:
-        if saved.get(name) == present.get(name):
-            continue
-        if name == "dataset":  # Its value is a checksum, which would tell the user nothing.
-            differences.append("the dataset is another one, or was updated")
-        else:
-            differences.append(f"{name} was {saved.get(name)!r} and is now {present.get(name)!r}")
-    return differences
+    def warn_of_older_filter(self) -> None:
+        if self.samples is None and self.settings.get("where") and self.cursor.segments:
+            _log.warning(
+                "the state is from a release whose filters read label, label_name, key and a bare number otherwise, "
+                "so where=%r may now take other samples; if it does, call set_epoch(%d)",
+                self.settings["where"],
+                self.cursor.epoch + 1,
+            )

@@ -64,7 +64,7 @@ class Prefetcher:
     """It lives as long as its loader, so what one pass learns about the size of batches serves the next."""
 
     def __init__(self, pipeline: Pipeline, workers: int | None, processes: int, start_method: str | None) -> None:
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._workers = workers
         self._processes = processes
         self._start_method = start_method
@@ -82,7 +82,7 @@ class Prefetcher:
         self, chunks: Iterable[Chunk], epoch: int, on_substitute: OnSubstitute | None, device: torch.device | None
     ) -> Generator[dict[str, Any]]:
         """The batches of these chunks, pinned if `device` is a GPU. Closing it stops everything that it started."""
-        assembler = self._pipeline.assembler
+        assembler = self.pipeline.assembler
         thread_count = self._thread_count()
         process_id = os.getpid()
         with ExitStack() as stack:
@@ -94,7 +94,7 @@ class Prefetcher:
             decoders = stack.enter_context(threads(thread_count, _without_inner_threads))
             planner = stack.enter_context(threads(1))
             # The session is entered last and so ends first. The threads then do not wait for unwanted downloads.
-            session = stack.enter_context(self._pipeline.reader.session(epoch))
+            session = stack.enter_context(self.pipeline.reader.session(epoch))
 
             opened = _one_ahead(session.open_each(chunks), planner)
             tasks = chain.from_iterable(map(self._tasks, opened))
@@ -142,7 +142,7 @@ class Prefetcher:
 
     def _pixels(self, located: LocatedChunk) -> np.ndarray:
         """How many pixels the images of each step have, once they are decoded."""
-        mix = self._pipeline.mix
+        mix = self.pipeline.mix
         if mix.any_size:
             of_samples = located.rows["width"].astype(np.int64) * located.rows["height"]
             return np.add.reduceat(of_samples, located.step_starts[:-1])

@@ -83,7 +83,7 @@ def warn_if_tasks_are_ignored() -> None:
     `srun -n8 bash train.sh` looks just like an interactive shell, and does start eight ranks.
     """
     tasks = os.environ.get(_SRUN.world_size, "1")
-    if tasks != "1" and _in_interactive_job() and not _launcher() and not _in_process_group():
+    if tasks != "1" and _in_interactive_job() and not _launcher() and not in_process_group():
         _warn_of_tasks(tasks)
 
 
@@ -98,7 +98,7 @@ def _warn_of_tasks(tasks: str) -> None:
 
 
 def _launched() -> Rank:
-    if _in_process_group():
+    if in_process_group():
         return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
     launcher = _launcher()
     if launcher is None:
@@ -126,7 +126,7 @@ def _launcher() -> _Launcher | None:
     return None
 
 
-def _in_process_group() -> bool:
+def in_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 

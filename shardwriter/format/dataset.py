@@ -11,7 +11,7 @@ from shardwriter.format.columns import Column, Part, columns_of, read_part_table
 from shardwriter.format.index import Index, read_index_bytes
 from shardwriter.format.manifest import Cleaned, Manifest, cleaned_error, find_manifest, read_version
 from shardwriter.format.names import moved_to
-from shardwriter.format.parts import files_of_part, read_part_index, read_values_part
+from shardwriter.format.parts import files_of_part, read_part_index, values_part_from_bytes
 from shardwriter.format.table import ShardTable
 from shardwriter.format.values import ShardValues
 from shardwriter.storage import Location, Store, open_store
@@ -57,7 +57,11 @@ class StoredDataset:
         return Index.from_bytes(self.table.name(shard), self.index_bytes(shard))
 
     def index_bytes(self, shard: int) -> bytes:
-        return read_index_bytes(self.indexes, self.table.index_name(shard), self.table.index_checksum(shard))
+        return self.read_file(self.table.index_name(shard), self.table.index_checksum(shard))
+
+    def read_file(self, name: str, expected: int) -> bytes:
+        """A whole index or part of values, which must have this checksum. A loader puts its disk cache in front."""
+        return read_index_bytes(self.indexes, name, expected)
 
     def shard_values(self, shard: int, index: Index | None = None) -> ShardValues:
         """It reads only what it is asked for. A caller that has the shard's index saves it that read."""
@@ -133,7 +137,7 @@ class StoredDataset:
         found: dict[str, list[Any]] = {}
         for name in dict.fromkeys(self.added_fields[field].name for field in wanted):
             if part := self.part(name, shard):
-                found |= read_values_part(self.indexes, self.columns[name], part).values
+                found |= values_part_from_bytes(self.columns[name], self.read_file(part.name, part.checksum)).values
         return {field: found[field] for field in wanted if field in found}
 
     def explain(self, error: NotFoundError) -> ShardwriterError:

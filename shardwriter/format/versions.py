@@ -17,6 +17,7 @@ from dataclasses import replace
 from shardwriter.errors import BuildError, ExistsError
 from shardwriter.format import followers, migration, names
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.key_hashes import key_files, write_key_files
 from shardwriter.format.manifest import FORMAT_VERSION, Change, Cleaned, Manifest, find_manifest, read_version
 from shardwriter.format.table import ShardTable
 from shardwriter.parallel import map_on_threads
@@ -71,6 +72,8 @@ def commit(old: StoredDataset | Store, manifest: Manifest, files: Mapping[str, b
     if earlier and earlier.manifest.format_version == 1:
         migration.keep_as_version_1(earlier)
     table = _table_of(store, manifest, files, earlier)
+    new = StoredDataset(store, store, manifest, table)
+    write_key_files(new, earlier)
     try:
         store.write(names.version_name(manifest.dataset_version), manifest.to_text().encode(), exclusive=True)
     except ExistsError:
@@ -78,7 +81,7 @@ def commit(old: StoredDataset | Store, manifest: Manifest, files: Mapping[str, b
             f"another writer has just committed version {manifest.dataset_version} of {store}, so this change was not "
             "made; run the command again"
         ) from None
-    followers.publish(earlier, StoredDataset(store, store, manifest, table), files)
+    followers.publish(earlier, new, files)
     return manifest
 
 
@@ -135,7 +138,7 @@ def files_of(version: StoredDataset) -> set[str]:
     manifest, table = version.manifest, version.table
     files = {names.version_name(manifest.dataset_version), *manifest.files} - set(names.FOLLOWERS)
     files.update(filter(None, [manifest.removed, manifest.inputs_ledger, manifest.rejects_copy]))
-    files.update(version.column_files())
+    files.update(version.column_files(), key_files(table))
     for shard, tar in enumerate(table.names()):
         files.update([table.index_name(shard), names.ledger_of(tar)])
         if not manifest.foreign:
