@@ -13,6 +13,7 @@ import numpy as np
 from shardwriter.building.context import Context
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE
+from shardwriter.building.inputs.removed import REMOVED, with_removals_kept
 from shardwriter.building.pipeline.prepare import REPEATS, SKIPPED, WITH_METADATA, WITHOUT_LABEL
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.planning.plan import Findings
@@ -25,6 +26,7 @@ from shardwriter.building.stored.source_records import NO_FINGERPRINT, InputsLed
 from shardwriter.encoders import empty_caption
 from shardwriter.errors import BuildError
 from shardwriter.format import names
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import fields_of
 from shardwriter.format.manifest import Change, Changes, Manifest
 from shardwriter.format.publishing import dataset_files
@@ -121,7 +123,7 @@ def _miscount(what: str) -> BuildError:
 def _check_share_of_rejects(request: Request, rejects: Sequence[Reject], samples: int) -> None:
     """`samples` are those of the given sources."""
     most = request.options.max_rejects
-    faults = [reject for reject in rejects if reject.reason != SKIPPED]
+    faults = [reject for reject in rejects if reject.reason not in (SKIPPED, REMOVED)]
     if samples and len(faults) <= most * (samples + len(faults)):
         return
     if not request.old:
@@ -165,7 +167,7 @@ def _describe(
     inputs_ledger: InputsLedger,
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files that readers need."""
-    inputs, encoders, old = context.inputs, context.encoders, context.request.old
+    inputs, encoders = context.inputs, context.encoders
     bucketed, layout, report = inputs.geometry.bucketed, ledgers[0].layout, findings.report
     table = ShardTable.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
     samples = sum(ledger.samples for ledger in ledgers)
@@ -175,7 +177,7 @@ def _describe(
     for ledger in ledgers:
         notes.update({note: int(counts.sum()) for note, counts in ledger.notes.items()})
     metadata = layout.metadata if notes.pop(WITH_METADATA, 0) else None
-    return dataset_files(
+    manifest, files = dataset_files(
         table,
         rejects,
         pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
@@ -191,8 +193,10 @@ def _describe(
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
         next_shard=context.destination.next_shard_after(ledgers),
         repeats=notes[REPEATS] > 0,
-        removed=old.removed if old else None,
     )
+    new = StoredDataset(context.request.store, context.request.store, manifest, table)
+    manifest, removals_files = with_removals_kept(new, context.request.old, inputs.removals)
+    return manifest, files | removals_files
 
 
 def _without_zeros(notes: Counter[str]) -> dict[str, int]:

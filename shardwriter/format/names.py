@@ -29,6 +29,11 @@ def sample_key(source_name: str, path: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=KEY_LENGTH // 2).hexdigest()
 
 
+def indexed_key(shard: str, own_key: str) -> str:
+    """Other people's keys may repeat from shard to shard, so ours start with the shard's name. They are valid UTF-8."""
+    return f"{shard.removesuffix('.tar')}/{own_key}".encode(errors="backslashreplace").decode()
+
+
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
 

@@ -8,18 +8,22 @@ all the earlier entries in it, and the manifest names the one that holds for its
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 
 from shardwriter.format.checksum import checksum, read_checked
-from shardwriter.format.index import Index
+from shardwriter.format.index import Index, read_index_bytes
+from shardwriter.format.manifest import Manifest
+from shardwriter.format.names import revised_index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import IMAGE_MEMBERS
+from shardwriter.format.table import ShardEntry, count_sizes
 from shardwriter.storage import Store
 
 _PREFIX, _SUFFIX = "removed-", ".index"
+_NOTE = "samples removed for good"
 
 
 def _no_texts() -> np.ndarray:
@@ -38,7 +42,7 @@ class Removals:
     images: np.ndarray = field(default_factory=_no_checksums)  # of the image members, as an index has them
     digests: np.ndarray = field(default_factory=_no_texts)  # of the source images, as a ledger has them
     spared: np.ndarray = field(default_factory=_no_texts)  # the keys of kept samples that have one of these images
-    ids: np.ndarray = field(default_factory=_no_checksums)  # of their sources and URLs, for a list that comes again
+    ids: np.ndarray = field(default_factory=_no_checksums)  # of their sources and metadata, to know them in a list
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -76,6 +80,28 @@ class Removals:
         return cls(**unpack(read_checked(lambda: store.read(name), expected, store.describe(name))))
 
 
+def with_removals(manifest: Manifest, removals: Removals) -> tuple[Manifest, dict[str, bytes]]:
+    """The manifest that names these removals and counts them, and the file to commit with it."""
+    if not removals:
+        return manifest, {}
+    name, data = removals.to_file()
+    notes = dict(sorted({**manifest.notes, _NOTE: len(removals)}.items()))
+    return replace(manifest, removed=name, notes=notes), {name: data}
+
+
+def without_removed(indexes: Store, entry: ShardEntry, removals: Removals) -> ShardEntry:
+    """Hides the removed samples of another tool's shard, by writing an index that lacks their rows."""
+    index = Index.from_bytes(entry.name, read_index_bytes(indexes, entry.index_name, entry.index_checksum))
+    rows = index.rows[~removals.removed_rows(index)]
+    if len(rows) == len(index.rows):
+        return entry
+    packed = replace(index, rows=rows).to_bytes()
+    name = revised_index_name(entry.name, checksum(packed))
+    indexes.write(name, packed)
+    counts = count_sizes(rows, bucketed=False) if len(rows) else []
+    return entry._replace(index_checksum=checksum(packed), counts=counts, index_file=name)
+
+
 def image_member(index: Index) -> str | None:
     return next((member for member in IMAGE_MEMBERS if member in index.members), None)
 
@@ -86,3 +112,8 @@ def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
         return np.zeros(len(values), bool)
     nearest = ordered.searchsorted(values).clip(max=len(ordered) - 1)
     return np.asarray(ordered[nearest] == values)
+
+
+def contains(ordered: np.ndarray, value: bytes | np.uint64) -> bool:
+    at = int(ordered.searchsorted(value))
+    return at < len(ordered) and bool(ordered[at] == value)

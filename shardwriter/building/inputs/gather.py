@@ -13,12 +13,14 @@ from shardwriter.building.inputs.inherited_fields import with_stored_sizes
 from shardwriter.building.inputs.input_files import unchanged_files
 from shardwriter.building.inputs.listing import Listing, Records, list_inputs
 from shardwriter.building.inputs.opening import FoundSources, SourceOpener
+from shardwriter.building.inputs.removed import removals_for
 from shardwriter.building.inputs.selection import Selector, no_images_in
 from shardwriter.building.inputs.source_tables import with_tables_checked
 from shardwriter.building.settings.carry_over import unsetting_flag
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.source_records import PER_SOURCE, SourceRecord
 from shardwriter.errors import BuildError, OptionError, ShardwriterError
+from shardwriter.format.removals import Removals
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
 from shardwriter.sources.file_by_file import FileByFileSource
@@ -45,6 +47,7 @@ class Inputs:
     geometry: Geometry
     metadata_types: Mapping[str, str]  # the JSON type of each key that the sources know of ahead
     source_kinds: dict[str, str]  # what each of the dataset's sources was taken for, by name
+    removals: Removals  # those of the destination and of the sources
 
     @property
     def remote(self) -> bool:
@@ -67,7 +70,8 @@ def gather_inputs(request: Request, found: FoundSources) -> Inputs:
     try:
         sources = opener.open(found)
         settings = manifest_settings(request, sources.records()[0])
-        listing = _list(request, sources, settings)
+        removals = removals_for(request.store, request.old, sources.sources)
+        listing = _list(request, sources, settings, removals)
         sources = with_tables_checked(sources, request)
     except (OptionError, BuildError) as error:
         raise _with_advice(error, request, opener.so_far()) from None
@@ -77,7 +81,9 @@ def gather_inputs(request: Request, found: FoundSources) -> Inputs:
         raise OptionError("--vae needs --size or --buckets, so that images batch (and not --fit short-side)")
     source_kinds = dict(request.old.sources) if request.old and options.append else {}
     source_kinds |= {one.name: one.description for one in sources.sources}
-    return Inputs(sources, listing, settings, geometry, _metadata_types(sources, options.drop or ()), source_kinds)
+    return Inputs(
+        sources, listing, settings, geometry, _metadata_types(sources, options.drop or ()), source_kinds, removals
+    )
 
 
 def manifest_settings(request: Request, oldest: SourceRecord) -> dict[str, Any]:
@@ -87,7 +93,7 @@ def manifest_settings(request: Request, oldest: SourceRecord) -> dict[str, Any]:
     return dict(request.settings)
 
 
-def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any]) -> Listing:
+def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any], removals: Removals) -> Listing:
     filters = Filters(sources.given)
     stored_classes = _stored_classes(request, sources, settings)
     unchanged = unchanged_files(request, sources.given)
@@ -104,7 +110,7 @@ def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any]) 
     classes = _classes(request, sources, stored_classes, has_streams)
     if not _keeps_classes(request, classes):
         unchanged = {name: replace(files, counts={}) for name, files in unchanged.items()}
-    selector = Selector(sources.given, filters, classes, request.revision, _new_lists(request, sources))
+    selector = Selector(sources.given, filters, classes, request.revision, _new_lists(request, sources), removals)
     return list_inputs(request, sources.given, records, selector, unchanged)
 
 

@@ -9,10 +9,12 @@ from shardwriter.building.inputs.classes import Classes
 from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
+from shardwriter.building.inputs.removed import REMOVED, has_removed_key
 from shardwriter.building.stored.file_counts import SourceFiles
 from shardwriter.building.stored.revision import reading_of
 from shardwriter.errors import BuildError, Rejected
 from shardwriter.format.names import sample_key
+from shardwriter.format.removals import Removals
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.sources import Record, Source
 
@@ -69,11 +71,13 @@ class Selector:
         classes: Classes,
         revision: int,
         must_match: Collection[str],
+        removals: Removals,
     ) -> None:
         """`must_match` are the values of --include and --exclude that are a slip if they match nothing."""
         self._sources = {one.name: one for one in sources}
         self._readings = {one.name: reading_of(one.options, revision) for one in sources}
         self._must_match = must_match
+        self._removals = removals
         self.classes = classes
         self._filters = filters
         self._taken_by_group: Counter[str] = Counter()
@@ -128,7 +132,7 @@ class Selector:
         self, source: Source, records: Iterable[Record], tally: Tally, room: int | None, first_position: int = 0
     ) -> Iterator[tuple[int, Job]]:
         """What `select` does for some of a source's records. It counts them in an empty `tally`."""
-        has_filters = self._filters.apply_to(source)
+        has_filters, has_removals = self._filters.apply_to(source), bool(self._removals)
         for position, record in enumerate(() if room == 0 else records, first_position):
             tally.read += 1
             if has_filters and not self._filters.takes(source, record.path, position):
@@ -140,7 +144,11 @@ class Selector:
                 continue
             tally.fingerprint += job.stamp
             tally.taken += 1
-            yield position, job
+            # A removed sample counts as taken, so that the source looks unchanged and --limit lets no other in for it.
+            if has_removals and has_removed_key(self._removals, job):
+                tally.leave_out(REMOVED)
+            else:
+                yield position, job
             if tally.taken == room:
                 break
 
@@ -157,7 +165,7 @@ class Selector:
         if is_cut_short:
             total = max(total, source.total or 0)
             left_out["inputs left out by --limit"] = total - tally.read
-        notes = dict(left_out)
+        notes = {reason: count for reason, count in left_out.items() if reason != REMOVED}  # The manifest counts those.
         is_last_source = len(self._counts) + 1 == len(self._sources)
         if is_last_source and not is_cut_short:
             notes["entries of --include or --exclude that match no input"] = self._check_lists()

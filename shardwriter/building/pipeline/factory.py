@@ -41,6 +41,7 @@ def set_up_pipeline(context: Context, layout: Layout | None, jobs: Iterator[Job]
         masks_from_alpha=options.mask == "alpha",
         encoders=encoders,
         users_encoders=frozenset(encoder.name for encoder in options.encoders),
+        removals=inputs.removals or None,
     )
     returns_rows = request.old is not None
     return Pipeline(request.store, preparer, options, options.workers, inputs.remote, returns_rows), jobs

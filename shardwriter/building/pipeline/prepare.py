@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shardwriter.building.inputs.job import Job
+from shardwriter.building.inputs.removed import refuse_removed_image
 from shardwriter.building.pipeline import companions
 from shardwriter.building.pipeline.companions import OwnMembers
 from shardwriter.building.stored.ledger import Layout, Origin
@@ -24,6 +25,7 @@ from shardwriter.encoders.protocol import Fields
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
+from shardwriter.format.removals import Removals
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.exif import without_metadata
@@ -81,12 +83,13 @@ class Preparer:
     masks_from_alpha: bool
     encoders: Sequence[Encoder]
     users_encoders: Collection[str]  # the names of those that are not ours
+    removals: Removals | None
 
     def __call__(self, work: Sequence[Job | StoredSample]) -> list[Draft | Reject]:
         drafts: list[Draft | Reject] = []
         for item in work:
             if isinstance(item, StoredSample):
-                drafts.append(_copy_of(item))
+                drafts.append(copy_of(item))
                 continue
             try:
                 drafts.append(self._draft(item))
@@ -124,6 +127,8 @@ class Preparer:
         notes = _notes(picture, facts, bool(captions), bool(metadata))
         sample = Sample(job.key, facts, members, metadata_columns(metadata, self.layout.metadata))
         origin = Origin(string_code(job.source), job.stamp, content.image_digest())
+        if self.removals:
+            refuse_removed_image(self.removals, job, origin.digest, members.get(self.layout.image_member or ""))
         draft = Draft(sample, origin, notes, job.source, path)
         for encoder in self.encoders:
             if encoder in waiting:
@@ -227,7 +232,7 @@ def kept_metadata(content: Content, dropped: Sequence[str] | None) -> Mapping[st
     return {key: value for key, value in content.metadata.items() if key not in dropped}
 
 
-def _copy_of(stored: StoredSample) -> Draft:
+def copy_of(stored: StoredSample) -> Draft:
     try:
         return Draft(stored.read(), stored.origin, stored.notes)
     except DamagedError as error:

@@ -8,7 +8,7 @@ import multiprocessing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from shardwriter.format import names, versions
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.removals import Removals, with_removals, without_removed
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.progress import Progress
@@ -106,10 +107,19 @@ def index_folder(
             for file, ledger in ledgers.items():
                 renumber_classes(indexes, taken, file, ledger, numbers)
 
+        removals = Removals.read(indexes, old.removed if old else None)
+        if removals:  # A ledger describes all of its shard, and the version only what is not hidden.
+            hidden = map_on_threads(partial(_with_hidden, indexes, removals), ledgers.values(), _SMALL_FILE_THREADS)
+            ledgers = dict(zip(ledgers, hidden))
+
         manifest, to_write = describe(shards, [ledgers[file] for file in files], reading, split, classes, skipped)
-        manifest = replace(manifest, removed=old.removed if old else None)
+        manifest, _ = with_removals(manifest, removals)
         change = change_between(stored, [entry_of(ledgers[file]) for file in files])
         return versions.commit(stored or indexes, manifest, to_write, change)
+
+
+def _with_hidden(indexes: Store, removals: Removals, ledger: Ledger) -> Ledger:
+    return {**ledger, "entry": without_removed(indexes, entry_of(ledger), removals)}
 
 
 def _our_own(store: Store) -> StoredDataset | None:

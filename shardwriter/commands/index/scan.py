@@ -15,6 +15,7 @@ from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.checksum import RunningChecksum, checksum
 from shardwriter.format.foreign import CAPTION_MEMBERS, Reading
 from shardwriter.format.index import Index, row_type
+from shardwriter.format.names import indexed_key
 from shardwriter.format.rejects import Reject
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Facts, add_types, metadata_columns
 from shardwriter.format.tar_reader import TarMember, TarReader
@@ -79,7 +80,6 @@ class _Hashing:
 
 def scan(store: Store, shard: File, reading: Reading) -> Scanned:
     where = store.describe(shard.name)
-    prefix = shard.name.removesuffix(".tar")
     rows: list[_Row] = []
     bad: list[BadSample] = []
     imageless: list[BadSample] = []
@@ -101,7 +101,7 @@ def scan(store: Store, shard: File, reading: Reading) -> Scanned:
                 continue
             members = _indexed_members(sample)
             try:
-                rows.append(_row(_key(prefix, sample.key), sample, members))
+                rows.append(_row(indexed_key(shard.name, sample.key), sample, members))
             except Rejected as rejected:
                 bad.append(BadSample(sample.path, rejected))
                 continue
@@ -115,18 +115,13 @@ def scan(store: Store, shard: File, reading: Reading) -> Scanned:
         rows = [row for row in rows if IMAGE_MEMBER in row.spans]
         bad += imageless
     rejects = [
-        Reject("", f"{shard.name}/{path}", rejected.reason, rejected.detail, _key(prefix, path))
+        Reject("", f"{shard.name}/{path}", rejected.reason, rejected.detail, indexed_key(shard.name, path))
         for path, rejected in bad
     ]
     index, types, classes = _index(shard.name, rows, where)
     samples.notes[WITHOUT_CAPTION] = sum(not row.has_caption for row in rows)
     notes = Counter({note: count for note, count in samples.notes.items() if count > 0})
     return Scanned(index, shard_checksum, types, rejects, notes, gzipped, classes)
-
-
-def _key(prefix: str, own_key: str) -> str:
-    """Keys may repeat from shard to shard, so ours start with the shard's name. They must be valid UTF-8."""
-    return f"{prefix}/{own_key}".encode(errors="backslashreplace").decode()
 
 
 def _indexed_members(sample: ShardSample) -> dict[str, Member]:

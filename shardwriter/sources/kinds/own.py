@@ -1,7 +1,7 @@
 """One of our own datasets, to reshard, merge, filter or slim. Samples keep their keys."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -102,6 +102,11 @@ def is_ours(store: Store) -> bool:
         return False
 
 
+def digest_of_stored(checksums: Sequence[int]) -> bytes:
+    """What a build from one of our datasets takes for the digest of a sample's image."""
+    return digest_of(np.array(checksums, "<u8").tobytes())
+
+
 def _first_path(store: Store, index: Index) -> str:
     """The path that the index's only sample had in the source that it was first built from."""
     return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
@@ -115,7 +120,7 @@ def _load(store: Store, index: Index, wanted: Collection[str]) -> Content:
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
     # The stored checksum stands for the image, which need not be read. Without an image, all members stand for it.
     telling = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
-    digest = digest_of(np.array([index.checksums(member)[0] for member in telling]).tobytes())
+    digest = digest_of_stored([index.checksums(member)[0] for member in telling])
     captions = [caption for caption in described["captions"] if caption]
     finished = Finished(sample.facts, digest, described["source"])
     return Content(image, captions, members, user_metadata(described), finished=finished)

@@ -16,6 +16,7 @@ from shardwriter.options import SourceOptions
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.files import FilesSource
+from shardwriter.sources.kinds.hidden_samples import HiddenSamples
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
@@ -44,6 +45,9 @@ class WebDatasetSource(FileByFileSource):
         self._every_shard = shards
         self.files = [by_name[one] for one in names]
         self._other_splits = sorted(by_name.keys() - set(names))
+        self._hidden = HiddenSamples.beside(store)
+        if self._hidden:
+            self.reading_mark = self._hidden.name
 
     def other_paths(self) -> list[str]:
         return self._other_splits
@@ -73,7 +77,7 @@ class WebDatasetSource(FileByFileSource):
     def read_files(self, files: Sequence[File], map_files: MapFiles | None = None) -> Iterator[Iterator[Record]]:
         # A remote shard is best read in one pass. But on a cluster its images are left for the workers to read.
         defers_reads = not self._store.remote or map_files is not None
-        scan = partial(_scan, self._store, self._options, defers_reads=defers_reads)
+        scan = partial(_scan, self._store, self._options, defers_reads=defers_reads, hidden=self._hidden)
         map_shards = map_files or map
         return map(self._records_in, files, map_shards(scan, files))
 
@@ -113,7 +117,9 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
     return dict(samples)
 
 
-def _scan(store: Store, options: SourceOptions, shard: File, defers_reads: bool) -> Generator[Record | Counter[str]]:
+def _scan(
+    store: Store, options: SourceOptions, shard: File, defers_reads: bool, hidden: HiddenSamples | None = None
+) -> Generator[Record | Counter[str]]:
     """The shard's records, and then its notes. With `defers_reads`, a large member is read when its record loads."""
     shown = store.describe(shard.name)
     store = store.pinned(shard)
@@ -138,6 +144,9 @@ def _scan(store: Store, options: SourceOptions, shard: File, defers_reads: bool)
             for sample in samples:
                 count += 1
                 if isinstance(sample, ShardSample):
+                    if hidden and hidden.hides(shard.name, sample):
+                        notes["samples left out, which `remove` has hidden in their shards"] += 1
+                        continue
                     for suffix in _CAMERA_RECORDS.intersection(sample.others):
                         del sample.others[suffix]
                         notes[f"{suffix} members dropped, which may say where a photo was taken"] += 1
