@@ -11,6 +11,7 @@ from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import FOREIGN_FOLDER, MANIFEST, indexed_key
 from shardwriter.format.removals import Removals, contains
 from shardwriter.sources.kinds.shard_samples import ShardSample
+from shardwriter.sources.splits import word_of
 from shardwriter.storage import Store
 
 
@@ -23,7 +24,11 @@ class HiddenSamples:
     @classmethod
     def beside(cls, shards: Store) -> "HiddenSamples | None":
         """The index may also be in the folder above, if this one is a split of what was indexed."""
-        for folder, prefix in ((shards, ""), (shards.parent, f"{shards.name}/")):
+        places = [(shards, "")]
+        is_bucket_or_host = shards.remote and "/" not in shards.url.rpartition("://")[2].strip("/")
+        if word_of(shards.name) and not is_bucket_or_host:
+            places.append((shards.parent, f"{shards.name}/"))
+        for folder, prefix in places:
             indexes = folder.below(FOREIGN_FOLDER)
             if _has_manifest(indexes) and (name := Manifest.read(indexes).removed):
                 return cls(name, Removals.read(indexes, name), prefix)
