@@ -29,6 +29,7 @@ __all__ = [
     "export",
     "index",
     "info",
+    "ls",
     "preview",
     "verify",
     "webdataset",
@@ -39,14 +40,14 @@ __version__ = "0.1.0"
 # Type checkers see only the first branch. If they saw `__getattr__`, they would let any misspelt name pass.
 if TYPE_CHECKING:
     from shardwriter.api.build import build
-    from shardwriter.api.commands import Verification, export, index, info, preview, verify
+    from shardwriter.api.commands import Verification, export, index, info, ls, preview, verify
     from shardwriter.building.planning.dry_run import DryRun
     from shardwriter.format.manifest import Changes, Manifest
     from shardwriter.webdataset_pipeline import webdataset
 else:
     _NAMES_BY_MODULE = {
         "shardwriter.api.build": ("build",),
-        "shardwriter.api.commands": ("Verification", "export", "index", "info", "preview", "verify"),
+        "shardwriter.api.commands": ("Verification", "export", "index", "info", "ls", "preview", "verify"),
         "shardwriter.building.planning.dry_run": ("DryRun",),
         "shardwriter.format.manifest": ("Changes", "Manifest"),
         "shardwriter.webdataset_pipeline": ("webdataset",),

@@ -156,6 +156,19 @@ def _export(dataset: str, dest: str, **options: Any) -> int:
     return _OK
 
 
+def _ls(dataset: str, count: bool = False, json: bool = False, **options: Any) -> int:
+    from shardwriter.commands.ls import json_line, text_line
+
+    if count and "fields" in options:
+        raise OptionError("pass --count or --fields, not both")
+    if count:
+        print(commands.select(dataset, **options).count)
+        return _OK
+    lines = map(json_line if json else text_line, commands.ls(dataset, **options))
+    sys.stdout.writelines(line + "\n" for line in lines)
+    return _OK
+
+
 def _print_summary(
     manifest: Manifest,
     dataset: str,
@@ -283,6 +296,15 @@ def make_parser() -> Parser:
     _add_dataset(export)
     export.add("dest", metavar="DEST")
     export.add("--to", required=True, choices=commands.EXPORT_LAYOUTS)
+    export.add("--where", metavar="FILTER")
+    export.add("--fields", metavar="A,B")
+
+    ls = add_command(commands.ls, _ls)
+    _add_dataset(ls)
+    ls.add("--where", metavar="FILTER")
+    ls.add("--fields", metavar="A,B")
+    ls.add("--count", action="store_true", help="print only the number of samples")
+    ls.add("--json", action="store_true", help="print each sample as one line of JSON")
     return parser
 
 

@@ -39,6 +39,8 @@ def human_bytes(count: float) -> str:
 
 def printable(text: str) -> str:
     """File names may hold line breaks and terminal escapes, which must stay text."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 

@@ -27,10 +27,10 @@ class Progress:
 
             self._bar = tqdm(total=total, unit=f" {unit}s", smoothing=0.05)
 
-    def advance(self) -> None:
-        self._done += 1
+    def advance(self, count: int = 1) -> None:
+        self._done += count
         if self._bar is not None:
-            self._bar.update()
+            self._bar.update(count)
         elif time.monotonic() - self._logged_at >= LINE_EVERY_S:
             self._log_line()
 

@@ -165,6 +165,15 @@ def texts(value: Any) -> list[str] | None:
     return [text(one) for one in several] or None
 
 
+def field_names(value: Any) -> list[str]:
+    """A list of names, or one text with commas between them. A comma within `metadata["..."]` is part of the name."""
+    if isinstance(value, str):
+        value = [name.strip() for name in re.findall(r"(?:\[[^\]]*\]|[^,])+", value)]
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(name, str) and name for name in value):
+        raise ValueError("names of fields, such as key,caption")
+    return list(dict.fromkeys(value))
+
+
 def paths(value: Any) -> list[str] | None:
     """Like `texts`, for values that may name files."""
     return texts(value)

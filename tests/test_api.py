@@ -58,7 +58,10 @@ def test_index_keeps_its_options_until_an_update_changes_them(tmp_path):
     [
         (lambda out: shardwriter.build(out), "needs a source and a destination"),
         (lambda out: shardwriter.build(out, out, sise=32), "did you mean 'size'"),
-        (lambda out: shardwriter.export(out, out, to="lmdb"), "--to takes one of stylegan, kohya, not 'lmdb'"),
+        (
+            lambda out: shardwriter.export(out, out, to="lmdb"),
+            "--to takes one of parquet, images, stylegan, kohya, not 'lmdb'",
+        ),
         (lambda out: shardwriter.preview(out, "a.html", samples="many"), "--samples takes a whole number"),
         (lambda out: shardwriter.index(out, workers=0), "--workers takes a whole number"),
         (lambda out: shardwriter.info(out, storage_options="{"), "--storage-options takes a JSON object"),

@@ -6,15 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build, photo_folder
+from helpers import build, photo_folder, stored
 
 from shardwriter.errors import DamagedError
 from shardwriter.format.columns import CAPTIONS, Column, with_column, without_column
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Kind, stored_fields
+from shardwriter.format.manifest import Change
 from shardwriter.format.npy import to_npy
 from shardwriter.format.parts import ArraysPartWriter, arrays_part_name, find_arrays_part, write_values_part
 from shardwriter.format.stored_samples import SampleReader, every_row
+from shardwriter.format.versions import changing, commit
 
 DEPTH = Column("depth", "arrays", {"depth": "array"}, {"encoder": {"fields": ["depth"], "reads": "pixels"}})
 
@@ -110,3 +112,25 @@ def test_the_files_of_columns_are_listed_and_checked(dataset, tmp_path):
     (tmp_path / "out" / added.part("score", 0).name).write_bytes(b"other bytes")
     with pytest.raises(DamagedError, match="is damaged"):
         added.values(0, ["score"])
+
+
+def test_a_copy_folds_the_columns_in_and_follows_them(dataset, tmp_path):
+    def source(added):
+        with changing(added.shards) as old:
+            commit(old, added.manifest, {}, Change("add"))
+        return tmp_path / "out"
+
+    added = with_values(
+        with_values(with_depth(dataset), "score", "integer", int), CAPTIONS, "strings", {4: ["new"]}.get
+    )
+    manifest = build(source(added), tmp_path / "copy", where="score >= 2")
+    copied = stored(tmp_path / "copy")
+    assert (manifest.columns, manifest.encoders["depth"]["reads"]) == ({}, "pixels")
+    assert manifest.rejects == {"no depth": 3}
+    assert {path: (one["caption"], one["metadata"], len(one["depth"])) for path, one in copied.items()} == {
+        f"00{n}.jpg": ("new" if n == 4 else f"photo {n}", {"score": n}, n + 1) for n in (2, 4, 6, 8)
+    }
+
+    changed = with_values(added, "score", "integer", lambda number: 60 if number == 6 else number)
+    assert build(source(changed), tmp_path / "copy", update=True).changes == (0, 1, 0)
+    assert stored(tmp_path / "copy")["006.jpg"]["metadata"] == {"score": 60}

@@ -2,17 +2,20 @@
 
 import json
 import operator
+import pickle
 import random
+import shutil
 
 import numpy as np
 import pytest
 from helpers import build, jpeg, stored, tarred, write
 
+import shardwriter
 from shardwriter.cli import main
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.npy import to_npy
-from shardwriter.format.where import compile_where
+from shardwriter.format.where import Filter
 from shardwriter.loaders import Dataset
 
 METADATA = {
@@ -81,9 +84,16 @@ def delivered(folder):
 
 def chosen(folder, where):
     dataset = StoredDataset.open(folder)
-    test = compile_where(where, dataset.manifest)
-    indexes = [dataset.index(shard).rows for shard in range(dataset.manifest.shards)]
-    return {key.decode() for rows in indexes for key in rows["key"][test(rows)]}
+    return passing(Filter.parse(where, dataset), map(dataset.shard_values, range(dataset.manifest.shards)))
+
+
+def passing(test, shards):
+    return {key for values in shards for key, passes in zip(values["key"], test.mask(values)) if passes}
+
+
+def without_catalogs(folder, copy):
+    """As format 1 has it."""
+    return shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.catalog"))
 
 
 def ordered(sign, left, right):
@@ -124,16 +134,19 @@ def random_filter(chance, table, depth):
     return chance.choice(forms)
 
 
+@pytest.mark.parametrize("has_catalogs", [True, False])
 @pytest.mark.parametrize("kind", ["ours", "theirs"])
-def test_random_filters_agree_with_plain_python(request, kind):
+def test_random_filters_agree_with_plain_python(request, kind, has_catalogs, out):
     folder, chance = request.getfixturevalue(kind), random.Random(1)
+    if not has_catalogs:
+        folder = without_catalogs(folder, out)
     table, dataset = list(delivered(folder)), StoredDataset.open(folder)
-    indexes = [dataset.index(shard).rows for shard in range(dataset.manifest.shards)]
+    shards = [dataset.shard_values(shard) for shard in range(dataset.manifest.shards)]
+    assert all((dataset.catalog(shard) is not None) == has_catalogs for shard in range(dataset.manifest.shards))
     assert len(table) == 60
     for _ in range(1500):
         where, holds = random_filter(chance, table, chance.randint(0, 3))
-        test = compile_where(where, dataset.manifest)
-        keys = {key.decode() for rows in indexes for key in rows["key"][test(rows)]}
+        keys = passing(Filter.parse(where, dataset), shards)
         assert keys == {row["key"] for row in table if holds(row)}, where
 
 
@@ -158,7 +171,7 @@ def test_key_is_the_key_that_the_loader_delivers(ours, theirs, out):
     assert [sample["key"] for sample in stored(out).values()] == [key]
 
 
-@pytest.mark.parametrize("name", ["source", "caption", "depth", "label_name", "label"])
+@pytest.mark.parametrize("name", ["depth", "label_name", "label"])
 def test_metadata_with_the_name_of_a_field_is_reached_by_the_advice(tmp_path, name):
     members = {}
     for key in "ab":
@@ -170,10 +183,79 @@ def test_metadata_with_the_name_of_a_field_is_reached_by_the_advice(tmp_path, na
     assert chosen(tmp_path, str(refusal.value).rpartition("write ")[2] + " == 'of a'") == {"0/a"}
 
 
+def test_source_and_caption_are_never_the_metadata_of_those_names(tmp_path, caplog):
+    record = json.dumps({"source": "flickr", "caption": "alt"})
+    assert (
+        main(["index", str(write(tmp_path, {"0.tar": tarred({"a.jpg": jpeg(0), "a.txt": "text", "a.json": record})}))])
+        == 0
+    )
+    assert chosen(tmp_path, "caption == 'text' and metadata['caption'] == 'alt'") == {"0/a"}
+    assert chosen(tmp_path, "source == '0/a' and metadata['source'] == 'flickr'") == {"0/a"}
+    assert 'write metadata["source"]' in caplog.text
+
+
+def described(n):
+    """Only samples after the first 64 have the keys `late` and `tags`."""
+    captions = [[], [f"A Cat {n}"], [f"a dog {n}", "and a cat"]][n % 3]
+    late = {"late": n, "tags": ["even" if n % 2 == 0 else "odd", n]} if n >= 80 else {}
+    return {"source": f"{'ab'[n % 2]}/{n}", "captions": captions, "caption": (captions or [""])[0], **late}
+
+
+@pytest.fixture(scope="module")
+def captioned(tmp_path_factory):
+    root = tmp_path_factory.mktemp("captioned")
+    image = jpeg(0, (16, 16))
+    items = [
+        {"id": one.pop("source"), "image": image, "caption": one.pop("captions"), "metadata": one}
+        for one in ({key: value for key, value in described(n).items() if key != "caption"} for n in range(90))
+    ]
+    build(items, root / "out", shard_samples=40)
+    return root / "out", without_catalogs(root / "out", root / "bare")
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "'cat' in caption",
+        "'cat' in caption.lower()",
+        "'dog' not in caption",
+        "caption",
+        "caption == '' or caption in ['A Cat 1', 'a dog 2']",
+        "'and a cat' in captions",
+        "source.startswith('a/') and not source.endswith(('0', '2'))",
+        "source in ('a/4', 'b/5', 'c/6')",
+        "late and late >= 85",
+        "tags and ('odd' in tags or 82 in tags)",
+        "tags == ['even', 80]",
+        "tags is None",
+    ],
+)
+def test_captions_sources_and_late_keys_filter_as_in_python(captioned, where):
+    everything = [{"late": None, "tags": None} | described(n) for n in range(90)]
+    expected = {one["source"] for one in everything if eval(where, {}, one)}
+    for folder in captioned:
+        assert {one["source"] for one in shardwriter.ls(folder, where=where)} == expected
+
+
+def test_a_filter_says_what_it_reads_and_can_be_pickled(captioned):
+    dataset = StoredDataset.open(captioned[0])
+    test = Filter.parse("late > 84 and 'a' in caption and width > 0", dataset)
+    assert test.names == ("late", "caption", "width")
+    assert pickle.loads(pickle.dumps(test)).select(dataset, 2).tolist() == test.select(dataset, 2).tolist()
+    with pytest.raises(OptionError, match="did you mean 'late'"):
+        Filter.parse("lates > 1", dataset)
+
+
 @pytest.mark.parametrize(
     ("where", "told"),
     [
         ("label", "compare label with a value"),
+        ("1 in caption", "cannot contain 1"),
+        ("cat in caption", "text needs quotes"),
+        ("'a' in score", "holds numbers"),
+        ("score.lower() == 'a'", "not text"),
+        ("caption.upper() == 'A'", "compare fields"),
+        ("source.startswith(['a'])", "tuple of texts"),
         ("key > 'a'", "cannot be ordered"),
         ("metadata['height'] > 1", "no metadata 'height'"),
         ("score < 1" + "0" * 400, "53 bits"),

@@ -1,10 +1,12 @@
 """What `fuzz.py` runs: for each parser, a function that feeds it bytes, and valid inputs to start from."""
 
+import atexit
 import bz2
 import gzip
 import io
 import json
 import lzma
+import shutil
 import struct
 import tarfile
 import tempfile
@@ -23,10 +25,9 @@ import shardwriter
 from shardwriter.errors import ShardwriterError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
-from shardwriter.format.manifest import Manifest
 from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.format.tar_reader import TarReader
-from shardwriter.format.where import compile_where
+from shardwriter.format.where import Filter
 from shardwriter.imaging import codec, jpeg, png, primaries
 from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
@@ -158,24 +159,25 @@ def npy_seeds() -> Iterator[bytes]:
 
 
 @cache
-def small_dataset() -> tuple[Manifest, np.ndarray]:
+def small_dataset() -> StoredDataset:
     image = np.zeros((8, 16, 3), np.uint8)
     items = [{"image": image, "label": "fox", "score": 1.5, "lang": "en", "safe": True}, {"image": image}]
-    with tempfile.TemporaryDirectory() as folder:
-        shardwriter.build(items, Path(folder, "out"), quiet=True)
-        dataset = StoredDataset.open(Path(folder, "out"))
-        return dataset.manifest, dataset.index(0).rows
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    shardwriter.build(items, Path(folder, "out"), quiet=True)
+    return StoredDataset.open(Path(folder, "out"))
 
 
 def parse_filter(data: bytes) -> None:
-    manifest, rows = small_dataset()
-    mask = compile_where(data.decode(errors="surrogateescape"), manifest)(rows)
-    assert (mask.dtype, mask.shape) == (bool, rows.shape)
+    dataset = small_dataset()
+    mask = Filter.parse(data.decode(errors="surrogateescape"), dataset).select(dataset, 0)
+    assert (mask.dtype, mask.shape) == (bool, (dataset.manifest.samples,))
 
 
 def filter_seeds() -> Iterator[bytes]:
     yield b"1 <= score < 2e3 or label == -1"
     yield b"lang == 'en' and not safe"
+    yield b"'cat' in caption.lower() or source.startswith(('a/', 'b/'))"
     yield b"label_name in ['fox', None] and width > height"
     yield b"aspect >= 2 and metadata['score'] not in (0.2, True)"
     yield b'key not in {"a", "\\u00e9"} or (short_side is not None and repeats != 0x10)'

@@ -18,7 +18,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.table import ANY_SIZE
-from shardwriter.format.where import Test, compile_where
+from shardwriter.format.where_rows import Test, compile_where
 from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.config import DataConfig

@@ -5,7 +5,7 @@ These docstrings are also the help of the command line, and part of docs/referen
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,13 +14,15 @@ from shardwriter.values import StorageOptions
 
 if TYPE_CHECKING:
     from shardwriter.building.planning.dry_run import DryRun
+    from shardwriter.commands.selected import Selected
     from shardwriter.format.dataset import StoredDataset
     from shardwriter.format.manifest import Manifest
     from shardwriter.sources.source import SourceLike
     from shardwriter.storage import Location, Store
 
-EXPORT_LAYOUTS = ("stylegan", "kohya")
+EXPORT_LAYOUTS = ("parquet", "images", "stylegan", "kohya")
 PREVIEW_SAMPLES = 240
+LS_FIELDS = ("key", "source", "caption")
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,9 @@ def export(
     dataset: Location,
     dest: Location,
     *,
-    to: Literal["stylegan", "kohya"],
+    to: Literal["parquet", "images", "stylegan", "kohya"],
+    where: str | None = None,
+    fields: Sequence[str] | None = None,
     index: Location | None = None,
     storage_options: StorageOptions | None = None,
 ) -> str:
@@ -194,8 +198,10 @@ def export(
 
     Args:
         dataset: The dataset's folder, as a path or an fsspec URL.
-        dest: A new or empty folder, or for stylegan also the name of a .zip.
-        to: The layout to write: that of StyleGAN's dataset_tool, or that of kohya's sd-scripts.
+        dest: A new or empty folder, or the name of a .parquet file or, for stylegan, of a .zip.
+        to: The layout to write: a Parquet file, images with captions, or that of StyleGAN or of kohya's sd-scripts.
+        where: Write only the samples that pass this filter, such as "score > 5".
+        fields: Write only these fields beside the key or the image. This goes with parquet and images.
         index: The folder that holds the index, if that is kept apart from read-only shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
 
@@ -205,7 +211,47 @@ def export(
     from shardwriter.commands.export import export as write_layout
 
     layout = values.checked("--to", to, values.one_of(*EXPORT_LAYOUTS))
-    return write_layout(_open_dataset(dataset, index, storage_options), _open(dest, storage_options), layout)
+    names = None if fields is None else values.checked("--fields", fields, values.field_names)
+    opened = _open_dataset(dataset, index, storage_options)
+    return write_layout(opened, _open(dest, storage_options), layout, where, names)
+
+
+def ls(
+    dataset: Location,
+    *,
+    where: str | None = None,
+    fields: Sequence[str] = LS_FIELDS,
+    index: Location | None = None,
+    storage_options: StorageOptions | None = None,
+) -> Iterator[dict[str, Any]]:
+    """List a dataset's samples.
+
+    Args:
+        dataset: The dataset's folder, as a path or an fsspec URL.
+        where: List only the samples that pass this filter, such as "'cat' in caption".
+        fields: What to show of each sample, instead of its key, source and caption.
+        index: The folder that holds the index, if that is kept apart from read-only shards.
+        storage_options: Settings for fsspec, such as credentials or an endpoint.
+
+    Returns:
+        A dict for each sample, in stored order, with None for a missing value. They are read as they are taken.
+    """
+    from shardwriter.commands.ls import list_samples
+
+    names = values.checked("--fields", fields, values.field_names)
+    return list_samples(select(dataset, where, index, storage_options), names)
+
+
+def select(
+    dataset: Location,
+    where: str | None = None,
+    index: Location | None = None,
+    storage_options: StorageOptions | None = None,
+) -> Selected:
+    """The samples that `ls` lists, for the command line to count."""
+    from shardwriter.commands.selected import Selected
+
+    return Selected(_open_dataset(dataset, index, storage_options), where)
 
 
 def open_folders(

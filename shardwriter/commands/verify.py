@@ -10,6 +10,7 @@ from functools import partial
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError
 from shardwriter.format import names
+from shardwriter.format.catalog_repair import catalog_state
 from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
@@ -65,6 +66,8 @@ def _shard_faults(dataset: StoredDataset, shard: int) -> list[str]:
     except (DamagedError, NotFoundError) as error:
         state = "missing" if isinstance(error, NotFoundError) else "damaged"
         faults.append(f"{dataset.table.index_name(shard)} is {state}: `shardwriter index` rebuilds it")
+    if catalog_state(dataset, shard) == "damaged":
+        faults.append(f"{dataset.catalog_name(shard)} is damaged: `shardwriter index` rebuilds it")
 
     try:
         size, found_checksum = _size_and_checksum(dataset.shards, name)

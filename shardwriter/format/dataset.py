@@ -1,20 +1,26 @@
 """A finished dataset, opened for reading."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwriter.errors import DatasetError, NotFoundError, ShardwriterError
+from shardwriter.format.catalog import Catalog, stamp_of
 from shardwriter.format.columns import Column, Part, columns_of, read_part_table, without_column
 from shardwriter.format.index import Index, read_index_bytes
 from shardwriter.format.manifest import Cleaned, Manifest, cleaned_error, find_manifest, read_version
-from shardwriter.format.names import moved_to
+from shardwriter.format.names import catalog_name, moved_to
 from shardwriter.format.parts import files_of_part, read_part_index, values_part_from_bytes
 from shardwriter.format.table import ShardTable
 from shardwriter.format.values import ShardValues
+from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Location, Store, open_store
+
+T = TypeVar("T")
+
+_REMOTE_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -63,9 +69,29 @@ class StoredDataset:
         """A whole index or part of values, which must have this checksum. A loader puts its disk cache in front."""
         return read_index_bytes(self.indexes, name, expected)
 
-    def shard_values(self, shard: int, index: Index | None = None) -> ShardValues:
-        """It reads only what it is asked for. A caller that has the shard's index saves it that read."""
-        return ShardValues(self, shard, index)
+    def map_shards(self, function: Callable[[int], T]) -> Generator[T]:
+        """Calls it with each shard's number, and gives the results in order. Remote shards are read ahead."""
+        numbers = range(self.manifest.shards)
+        if self.indexes.remote or self.shards.remote:
+            yield from map_on_threads(function, numbers, _REMOTE_THREADS)
+        else:  # Small local reads hold the GIL most of the time, so threads would only slow them.
+            yield from map(function, numbers)
+
+    def catalog(self, shard: int, whole: bool = False) -> Catalog | None:
+        return Catalog.open(self.indexes, self.catalog_name(shard), self.catalog_stamp(shard), whole)
+
+    def catalog_name(self, shard: int) -> str:
+        return catalog_name(self.table.index_name(shard))
+
+    def catalog_stamp(self, shard: int) -> int:
+        return stamp_of(self.table.index_checksum(shard), self.manifest.settings.get("reading"))
+
+    def shard_values(self, shard: int, index: Index | None = None, many: bool = False) -> ShardValues:
+        """It reads only what it is asked for. A caller that has the shard's index saves it that read.
+
+        A caller that will ask for `many` names has the catalog read in one request.
+        """
+        return ShardValues(self, shard, index, many)
 
     def values(self, shard: int, names: Iterable[str]) -> dict[str, list[Any]]:
         """For each of these names, a list with a value or None for each of the shard's rows."""

@@ -42,6 +42,10 @@ def index_name(shard: str) -> str:
     return shard.removesuffix(".tar") + ".index"
 
 
+def catalog_name(index: str) -> str:
+    return index.removesuffix(".index") + ".catalog"
+
+
 def revised_index_name(shard: str, checksum: int) -> str:
     """For a later index of another tool's shard, which keeps its name when it or the way to read it changes."""
     return f"{shard.removesuffix('.tar')}.{checksum:016x}.index"
@@ -83,8 +87,8 @@ def table_name(checksum: int) -> str:
 
 
 def shard_number(name: str) -> int | None:
-    """The number in the name of a shard, its index or its ledger."""
-    match = re.fullmatch(rf"(?:{LEDGER_FOLDER})?shard-(\d{{6,}})\.(?:tar|index|ledger)", name)
+    """The number in the name of a shard, its index, its catalog or its ledger."""
+    match = re.fullmatch(rf"(?:{LEDGER_FOLDER})?shard-(\d{{6,}})\.(?:tar|index|catalog|ledger)", name)
     return int(match[1]) if match else None
 
 

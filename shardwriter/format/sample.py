@@ -15,7 +15,7 @@ COMPANIONS = ("conditioning", "mask")  # pictures that are resized, cropped and 
 
 # A metadata key maps to "number", "string" or "boolean".
 MetadataTypes = Mapping[str, str]
-_JSON_TYPES = {int: "number", float: "number", str: "string", bool: "boolean"}
+JSON_TYPES = {int: "number", float: "number", str: "string", bool: "boolean"}
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
@@ -43,11 +43,16 @@ class Sample:
     columns: Mapping[str, float | int]  # the metadata that the index repeats, for filters
 
 
+def caption_count(captions: Sequence[str]) -> int:
+    """A sample without a caption counts as having the empty one."""
+    return len(captions) or 1
+
+
 def add_types(types: dict[str, str], metadata: Mapping[str, Any]) -> None:
     """A key's first value that is a number, a string or a boolean gives it its type."""
     for key, value in metadata.items():
-        if key not in types and type(value) in _JSON_TYPES:
-            types[key] = _JSON_TYPES[type(value)]
+        if key not in types and type(value) in JSON_TYPES:
+            types[key] = JSON_TYPES[type(value)]
 
 
 def string_code(text: str) -> int:
@@ -63,11 +68,11 @@ def metadata_columns(metadata: Mapping[str, Any], types: MetadataTypes) -> dict[
         if kind == "string":
             columns[f"string:{key}"] = string_code(value) if isinstance(value, str) else 0
         else:
-            columns[f"number:{key}"] = _as_float(value) if isinstance(value, int | float) else math.nan
+            columns[f"number:{key}"] = as_float(value) if isinstance(value, int | float) else math.nan
     return columns
 
 
-def _as_float(number: float) -> float:
+def as_float(number: float) -> float:
     try:
         return float(number)
     except OverflowError:  # JSON's whole numbers have no limit
@@ -83,7 +88,7 @@ def even_keys(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         kinds = {type(metadata.get(key)) for metadata in samples}
         if kinds == {int, float}:
             even[key] = "float"
-        elif len(kinds) == 1 and kinds <= _JSON_TYPES.keys():
+        elif len(kinds) == 1 and kinds <= JSON_TYPES.keys():
             even[key] = kinds.pop().__name__
     return even
 

@@ -1,21 +1,27 @@
-"""Writes one shard and its index. Every shard of every build comes from here."""
+"""Writes one shard with its index and its catalog. Every shard of every build comes from here."""
 
+import json
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from shardwriter.errors import StorageError
 from shardwriter.format import tar
+from shardwriter.format.catalog import catalog_bytes, described_blocks, stamp_of
 from shardwriter.format.checksum import RunningChecksum, checksum
+from shardwriter.format.described import Described, describe_ours
 from shardwriter.format.index import Index, member_columns, row_type
-from shardwriter.format.names import KEY_LENGTH, index_name
+from shardwriter.format.names import KEY_LENGTH, catalog_name, index_name
 from shardwriter.format.packing import RowBuffer
 from shardwriter.format.sample import Sample
 from shardwriter.format.table import ShardEntry, count_sizes
+from shardwriter.parallel import threads
 from shardwriter.storage import Store
+
+_PARSED_TOGETHER = 128
 
 
 def shuffle_rank(key: str, seed: int) -> int:
@@ -60,7 +66,7 @@ class ShardWriter:
         self._starts.append(offset)
 
     def commit(self) -> tuple[ShardEntry, np.ndarray, np.ndarray]:
-        """Publish the shard and then its index. Also gives the index's rows, and where each was added."""
+        """Publish the shard and then its index and catalog. Also gives the index's rows, and where each was added."""
         assert self._rows
         rows = self._rows.array()
         ranks = np.array(self._ranks, np.uint64)
@@ -70,9 +76,11 @@ class ShardWriter:
             rows = self._reorder(rows, order)
         self._write(tar.END)
         assert self._file
+        index = Index(self._name, self._members, rows)
+        packed = index.to_bytes()
+        catalog = catalog_bytes(index, stamp_of(checksum(packed)), described_blocks(self._described(index)))
         self._store.publish(self._file, self._name, exclusive=True)
-        packed = Index(self._name, self._members, rows).to_bytes()
-        self._store.write(index_name(self._name), packed, exclusive=True)
+        self._write_beside(packed, catalog)
         size = self._starts[-1] + len(tar.END)
         counts = count_sizes(rows, self._bucketed)
         return ShardEntry(self._name, size, self._checksum.intdigest(), checksum(packed), counts), rows, order
@@ -88,6 +96,31 @@ class ShardWriter:
             self._file.write(data)
         except OSError as error:
             raise self._failed(error) from error
+
+    def _described(self, index: Index) -> Iterator[Described]:
+        """Reads the json members back from the scratch file. Parsing many in one call takes half the time."""
+        assert self._file
+        places = list(zip(index.sizes("json").tolist(), index.offsets("json").tolist()))
+        try:
+            self._file.flush()
+            descriptor = self._file.fileno()
+            for start in range(0, len(places), _PARSED_TOGETHER):
+                members = [os.pread(descriptor, *place) for place in places[start : start + _PARSED_TOGETHER]]
+                yield from map(describe_ours, json.loads(b"[%b]" % b",".join(members)))
+        except OSError as error:
+            raise self._failed(error) from error
+
+    def _write_beside(self, index: bytes, catalog: bytes) -> None:
+        """The catalog vouches for itself, so it needs no safe write, and a remote one goes along with the index."""
+        name = index_name(self._name)
+        if not self._store.remote:
+            self._store.write(name, index, exclusive=True)
+            self._store.write_in_place(catalog_name(name), catalog)
+            return
+        with threads(1) as pool:
+            written = pool.submit(self._store.write, catalog_name(name), catalog)
+            self._store.write(name, index, exclusive=True)
+            written.result()
 
     def _failed(self, error: OSError) -> StorageError:
         return StorageError(f"cannot write {self._store.describe(self._name)}: {error.strerror}")

@@ -5,7 +5,7 @@ lies in its shard or in a column.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -13,12 +13,12 @@ import numpy as np
 
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.described import Described, describe, with_added
 from shardwriter.format.fields import Kind, array_member, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
 from shardwriter.format.index import Index
 from shardwriter.format.npy import from_npy
-from shardwriter.format.sample import IMAGE_MEMBERS, Facts, Sample
-from shardwriter.format.values import Described, describe
+from shardwriter.format.sample import IMAGE_MEMBERS, Facts, Sample, caption_count
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
 from shardwriter.parallel import map_on_threads
@@ -44,6 +44,19 @@ class StoredShard:
     @property
     def members(self) -> list[str]:
         return list(dict.fromkeys([*self.index.members, *self.part_indexes]))
+
+    def caption_counts(self) -> np.ndarray:
+        counts = self.index.rows["caption_count"].copy()
+        for position, captions in enumerate(self.added_values.get(CAPTIONS, ())):
+            if captions is not None:
+                counts[position] = caption_count(captions)
+        return counts
+
+    def sizes(self, member: str) -> np.ndarray:
+        """Of each sample's member, wherever it lies. It is 0 for a sample that lacks it."""
+        own = self.index.sizes(member) if member in self.index.members else np.zeros(len(self.index.rows), np.uint32)
+        part = self.part_indexes.get(member)
+        return own if part is None else np.where(part.sizes(member), part.sizes(member), own)
 
 
 class Row(NamedTuple):
@@ -98,6 +111,19 @@ def read_members(shards: Store, parts: Store, row: Row, members: Sequence[str]) 
     return sample
 
 
+def read_member_of_rows(dataset: StoredDataset, shard: StoredShard, member: str, rows: Sequence[int]) -> list[bytes]:
+    """One member of several of a shard's samples, in few requests. It is empty for a sample that lacks it."""
+
+    def read(store: Store, index: Index, positions: Sequence[int]) -> dict[int, bytes]:
+        some = replace(index, rows=index.rows[list(positions)])
+        return dict(zip(positions, some.read_members(store, member)))
+
+    part = shard.part_indexes.get(member)
+    found = read(dataset.indexes, part, rows) if part else {}
+    found |= read(dataset.shards, shard.index, [position for position in rows if not found.get(position)])
+    return [found[position] for position in rows]
+
+
 @dataclass(frozen=True)
 class StoredSample:
     key: str
@@ -108,7 +134,7 @@ class StoredSample:
 
     @cached_property
     def _described(self) -> Described:
-        return describe(self.key, self.members, self.indexed)
+        return with_added(describe(self.key, self.members, self.indexed), self.added_values)
 
     @property
     def source(self) -> str:
@@ -116,12 +142,11 @@ class StoredSample:
 
     @property
     def captions(self) -> list[str]:
-        return list(self.added_values[CAPTIONS]) if CAPTIONS in self.added_values else self._described.captions
+        return self._described.captions
 
     @property
     def metadata(self) -> dict[str, Any]:
-        added = {field: value for field, value in self.added_values.items() if field != CAPTIONS}
-        return self._described.metadata | added
+        return self._described.metadata
 
     @property
     def image(self) -> bytes | None:
@@ -175,7 +200,7 @@ class SampleReader:
             members = {member: self._indexed.unpacked(member, data) for member, data in members.items()}
         facts, added = sample.facts, row.added_values()
         if CAPTIONS in added:
-            facts = facts._replace(caption_count=len(added[CAPTIONS]))
+            facts = facts._replace(caption_count=caption_count(added[CAPTIONS]))
         return StoredSample(sample.key, facts, members, self._indexed, added)
 
 

@@ -2,26 +2,25 @@
 
 Filters, `ls`, joins and the Parquet export all read a dataset this way. `value_names.py` says which names there are.
 
-`ShardValues` reads as little as it can, and nothing twice. The key and the facts are in the index. The source, the
-captions and the metadata are in the members that describe each sample, which are slow to read.
+`ShardValues` reads as little as it can, and nothing twice. It takes a name from the shard's catalog. Without one, the
+key, the facts and some metadata are in the index. The rest is in each sample's own members, which are slow to read.
 """
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any, Protocol
 
 import numpy as np
 
-from shardwriter.errors import OptionError, did_you_mean
+from shardwriter.format.catalog import Catalog
 from shardwriter.format.checksum import checksum
 from shardwriter.format.columns import CAPTIONS, Column
-from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
+from shardwriter.format.described import Described, describe_shard
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.sample import NO_LABEL, user_metadata
+from shardwriter.format.sample import NO_LABEL, as_float, caption_count, string_code
 from shardwriter.format.table import ShardTable
-from shardwriter.format.value_names import BUILT_IN, IN_INDEX, KEY_HASH, metadata_key, name_of
+from shardwriter.format.value_names import IN_INDEX, KEY_HASH, metadata_key, name_of
 from shardwriter.storage import Store
 
 
@@ -37,36 +36,23 @@ class Dataset(Protocol):
     @property
     def added_fields(self) -> Mapping[str, Column]: ...
     def index(self, shard: int) -> Index: ...
+    def catalog(self, shard: int, whole: bool) -> Catalog | None: ...
     def added_values(self, shard: int, fields: Iterable[str]) -> dict[str, list[Any]]: ...
-
-
-class Described(NamedTuple):
-    """What the members of one sample say about it."""
-
-    source: str
-    captions: list[str]
-    metadata: dict[str, Any]
-
-
-def describe(key: str, members: Mapping[str, bytes], indexed: Indexed | None) -> Described:
-    """`indexed` says how the members are understood, if another tool wrote them."""
-    if indexed:
-        return Described(key, indexed.captions(members), indexed.record(members))
-    record = json.loads(members["json"])
-    return Described(record["source"], [caption for caption in record["captions"] if caption], user_metadata(record))
 
 
 class ShardValues:
     """`values[name]` is a list with a plain Python value for each row of the shard, and None where it has none."""
 
-    def __init__(self, dataset: Dataset, shard: int, index: Index | None = None) -> None:
+    def __init__(self, dataset: Dataset, shard: int, index: Index | None = None, many: bool = False) -> None:
         self._dataset = dataset
         self._shard = shard
         self._index = index
+        self._many = many
+        self._count = int(dataset.table.counts[shard].sum())
         self._lists: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
-        return int(self._dataset.table.counts[self._shard].sum())
+        return self._count
 
     def __getitem__(self, name: str) -> list[Any]:
         if name not in self._lists:
@@ -82,11 +68,41 @@ class ShardValues:
 
     def numbers(self, name: str) -> np.ndarray:
         """As float64, with NaN for whatever is no number. As in Python, true is 1."""
-        return np.array([value if isinstance(value, int | float) else np.nan for value in self[name]], np.float64)
+        indexed = self._in_index(name, "number", missing=np.float64("nan"))
+        if indexed is not None:
+            return indexed
+        values = self[name]
+        if set(map(type, values)) <= {float, type(None)} or name in IN_INDEX:
+            return np.array(values, np.float64)  # numpy makes NaN of None.
+        return np.array([as_float(value) if isinstance(value, int | float) else np.nan for value in values], np.float64)
+
+    def has_text(self, name: str, texts: Collection[str] | None = None) -> np.ndarray:
+        """For each row, whether its value is text, and one of `texts` if they are given."""
+        codes = self._in_index(name, "string", missing=np.uint64(0))
+        if codes is not None:
+            return codes != 0 if texts is None else np.isin(codes, _string_codes(frozenset(texts)))
+        return np.array([isinstance(value, str) and (texts is None or value in texts) for value in self[name]], bool)
 
     def metadata_keys(self) -> list[str]:
         """Those that any of the shard's samples has, without the ones that columns add."""
-        return list(dict.fromkeys(key for sample in self._described for key in sample.metadata))
+        keys = self._catalog.metadata_keys() if self._catalog else None
+        if keys is None:
+            return list(dict.fromkeys(key for sample in self._described for key in sample.metadata))
+        return keys
+
+    def _in_index(self, name: str, kind: str, missing: np.generic) -> np.ndarray | None:
+        """A metadata key as the index holds it for filters, if it does and that is the cheapest way to it."""
+        key = metadata_key(name)
+        if key is None or key in self._dataset.added_fields or (self._index is None and self._catalog):
+            return None
+        rows = self.index.rows
+        stored = rows.dtype.names or ()
+        if f"{kind}:{key}" in stored:
+            return rows[f"{kind}:{key}"]
+        # The index of other people's shards has every key that is a number or a text in any of its samples.
+        if self._dataset.manifest.foreign and f"number:{key}" not in stored and f"string:{key}" not in stored:
+            return np.full(len(rows), missing)
+        return None
 
     def _built_in(self, name: str) -> list[Any]:
         match name:
@@ -95,7 +111,7 @@ class ShardValues:
             case "caption":
                 return [captions[0] if captions else None for captions in self["captions"]]
             case "caption_count" if CAPTIONS in self._dataset.added_fields:
-                return [len(captions) for captions in self["captions"]]
+                return list(map(caption_count, self["captions"]))
             case "metadata":
                 return self._whole_metadata()
             case "label":
@@ -135,6 +151,11 @@ class ShardValues:
 
     def _own(self, name: str) -> list[Any]:
         """What the shard itself holds."""
+        if name == "source" and self._dataset.manifest.foreign:
+            return self["key"]
+        is_at_hand = self._index is not None and name in (*IN_INDEX, KEY_HASH)
+        if not is_at_hand and self._catalog and (values := self._catalog.values(name, len(self))) is not None:
+            return values
         if name == "key":
             return self.index.keys()
         if name == KEY_HASH:
@@ -142,7 +163,7 @@ class ShardValues:
         if name in IN_INDEX:
             return list(self.index.rows[name].tolist())
         if name == "source":
-            return self["key"] if self._dataset.manifest.foreign else [sample.source for sample in self._described]
+            return [sample.source for sample in self._described]
         if name == "captions":
             return [sample.captions for sample in self._described]
         key = metadata_key(name)
@@ -150,39 +171,15 @@ class ShardValues:
         return [sample.metadata.get(key) for sample in self._described]
 
     @cached_property
+    def _catalog(self) -> Catalog | None:
+        return self._dataset.catalog(self._shard, whole=self._many)
+
+    @cached_property
     def _described(self) -> list[Described]:
         return describe_shard(self._dataset.shards, self.index, self._dataset.manifest)
 
 
-def describe_shard(shards: Store, index: Index, manifest: Manifest) -> list[Described]:
-    """Reads the members that describe each of a shard's samples."""
-    indexed = Indexed(manifest) if manifest.foreign else None
-    names = [member for member in (DESCRIBING_MEMBERS if indexed else ["json"]) if member in index.members]
-    contents = [index.read_members(shards, member) for member in names]
-    described = []
-    for key, *stored in zip(index.keys(), *contents):
-        members = dict(zip(names, stored))
-        if indexed:
-            members = {member: indexed.unpacked(member, data) for member, data in members.items()}
-        described.append(describe(key, members, indexed))
-    return described
-
-
-def check_names(dataset: Dataset, names: Sequence[str]) -> None:
-    """Raises OptionError for a name that no sample has.
-
-    The manifest lists only the metadata keys of the first samples. For any other, the shards are searched until one
-    has it.
-    """
-    known = dict.fromkeys([*dataset.manifest.metadata, *(field for field in dataset.added_fields if field != CAPTIONS)])
-    unknown = [key for key in map(metadata_key, names) if key is not None and key not in known]
-    for shard in range(dataset.manifest.shards):
-        if not unknown:
-            return
-        known |= dict.fromkeys(ShardValues(dataset, shard).metadata_keys())
-        unknown = [key for key in unknown if key not in known]
-    if unknown:
-        offered = [*BUILT_IN, *map(name_of, known)]
-        raise OptionError(
-            f"there is no field {unknown[0]!r}{did_you_mean(unknown[0], offered)}; there are {', '.join(offered)}"
-        )
+@lru_cache(maxsize=64)
+def _string_codes(texts: frozenset[str]) -> np.ndarray:
+    """A filter may list thousands of texts, and asks for every shard."""
+    return np.array([string_code(text) for text in texts], np.uint64)

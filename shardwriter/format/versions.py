@@ -133,14 +133,14 @@ def list_versions(store: Store, newest: Manifest) -> list[Manifest | Cleaned]:
 def files_of(version: StoredDataset) -> set[str]:
     """The name of every file that this version needs in the folder of its manifest, apart from the followers.
 
-    A tar has both of its names here, since it lies under either. Ledgers are those that a build would look for.
+    A tar has both of its names here, since it lies under either. Ledgers and catalogs need not exist.
     """
     manifest, table = version.manifest, version.table
     files = {names.version_name(manifest.dataset_version), *manifest.files} - set(names.FOLLOWERS)
     files.update(filter(None, [manifest.removed, manifest.inputs_ledger, manifest.rejects_copy]))
     files.update(version.column_files(), key_files(table))
     for shard, tar in enumerate(table.names()):
-        files.update([table.index_name(shard), names.ledger_of(tar)])
+        files.update([table.index_name(shard), version.catalog_name(shard), names.ledger_of(tar)])
         if not manifest.foreign:
             files.update([tar, names.history_name(tar)])
     return files

@@ -68,7 +68,7 @@ def settle_fields(
         if not isinstance(source, OwnSource):
             continue
         manifest = source.dataset.manifest
-        unknown = dropped - {*manifest.fields, *manifest.members, *models, "metadata"}
+        unknown = dropped - {*manifest.fields, *source.members, *models, "metadata"}
         if unknown and len(sources) == 1 and not update:
             raise OptionError(f"--drop {min(unknown)}: {source.name} has no such field")
 
@@ -91,9 +91,7 @@ def settle_fields(
             _refuse_missing_images(source, needs_pixels, options.image_format, is_alone=len(sources) == 1)
         elif options.image_format == "none" and not needs_pixels:
             unwanted.add("image")
-        members_to_read[source.name] = [
-            one for one in manifest.members if one == "json" or field_of(one) not in unwanted
-        ]
+        members_to_read[source.name] = [one for one in source.members if one == "json" or field_of(one) not in unwanted]
 
     inherited = [_shared_by_all(name, some, len(sources)) for name, some in offers.items()]
     return Fields([*loaded, *inherited], members_to_read)

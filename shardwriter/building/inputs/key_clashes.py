@@ -20,7 +20,7 @@ from shardwriter.errors import BuildError
 from shardwriter.format.index import Index
 from shardwriter.format.names import KEY_LENGTH, ledger_name, shard_number
 from shardwriter.format.sample import IMAGE_MEMBERS
-from shardwriter.format.where import compile_where
+from shardwriter.format.where import Filter
 from shardwriter.sources.kinds.own import OwnSource
 
 NEW_KEY_NOTE = "samples given a new key, since another source has theirs"
@@ -96,10 +96,11 @@ def _origins_in(source: OwnSource) -> np.ndarray:
 
 def _traits_in(source: OwnSource, where: str | None) -> np.ndarray:
     dataset, parts = source.dataset, []
-    takes = compile_where(where, dataset.manifest) if where else None
+    takes = Filter.parse(where, dataset) if where else None
     for shard in range(dataset.manifest.shards):
         index = dataset.index(shard)
-        parts.append(_traits(index)[takes(index.rows)] if takes else _traits(index))
+        traits = _traits(index)
+        parts.append(traits[takes.mask(dataset.shard_values(shard, index))] if takes else traits)
     return np.concatenate(parts)
 
 

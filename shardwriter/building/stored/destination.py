@@ -268,5 +268,6 @@ def repaired(store: Store) -> Destination:
 
 def delete_shard(store: Store, number: int) -> None:
     tar = names.shard_name(number)
-    for name in (names.index_name(tar), tar, names.ledger_name(number)):
+    index = names.index_name(tar)
+    for name in (names.catalog_name(index), index, tar, names.ledger_name(number)):
         store.delete(name)

@@ -11,7 +11,6 @@ A mask becomes the alpha channel of its image, which is where kohya looks for it
 import json
 import math
 import os
-import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,9 +20,9 @@ import cv2
 import numpy as np
 
 from shardwriter.commands.export.kohya_cache import LATENT_KEYS, STRIDE, cache_files, family_of
-from shardwriter.commands.export.layout import CROP_FIELDS, Converted, Files, was_fitted
+from shardwriter.commands.export.layout import CROP_FIELDS, Converted, Files, numbered_name, was_fitted
+from shardwriter.commands.selected import Selected
 from shardwriter.errors import Rejected
-from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import NO_LABEL
@@ -31,33 +30,33 @@ from shardwriter.format.stored_samples import StoredSample
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture, fit_companion
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 
 _CONFIG, _CONTROLNET_CONFIG = "dataset.toml", "controlnet.toml"
 _CONDITIONING_FOLDER = "conditioning/"
 _BUCKET_STEPS = (64, 32, 16, 8)
-_LONGEST_NAME = 50
 
 
 class Kohya:
-    def __init__(self, dataset: StoredDataset, dest: Store) -> None:
-        manifest = dataset.manifest
+    def __init__(self, selected: Selected, dest: Store) -> None:
+        manifest = selected.dataset.manifest
         self._vae_identity = manifest.encoders.get("latent", {})
+        if "geometry" in self._vae_identity:  # Those latents are of resized images, and the files are not resized.
+            self._vae_identity = {}
         self._foreign = manifest.foreign
         self._has_repeats = manifest.repeats
-        self._bucket_settings = _bucket_settings(dataset.table.buckets.tolist())
+        self._bucket_settings = _bucket_settings(selected.dataset.table.buckets.tolist())
         # kohya would take a relative path from the folder where it is run.
         self._root = dest.name if dest.remote else os.path.abspath(dest.root)
 
         self._mask_member = _aligned_picture(manifest, "mask")
         self._conditioning_member = _aligned_picture(manifest, "conditioning")
         self._several_captions = False
-        for index in map_on_threads(dataset.index, range(manifest.shards), 16 if dataset.indexes.remote else 1):
-            if (index.rows["caption_count"] > 1).any():
+        for shard, positions in selected.shards():
+            if (shard.caption_counts()[positions] > 1).any():
                 self._several_captions = True
             member = self._conditioning_member
-            if member and not (member in index.members and index.sizes(member).all()):
+            if member and not shard.sizes(member)[positions].all():
                 self._conditioning_member = None  # kohya refuses a dataset in which one is missing.
 
         fields = ["image", *(field_of(member) for member in (self._mask_member, self._conditioning_member) if member)]
@@ -72,7 +71,7 @@ class Kohya:
 
     def convert(self, number: int, sample: StoredSample) -> Converted:
         facts, captions = sample.facts, sample.captions
-        stem = self._stem(number, sample)
+        stem = self._folder(facts.repeats) + numbered_name(number, sample)
         mask = _fitted_picture(sample, self._mask_member)
         if mask is not None:
             mask = mask[:, :, 0]
@@ -135,13 +134,6 @@ class Kohya:
         if self._cached_for:
             flags += " --cache_latents --cache_latents_to_disk"
         return f"Train {what} with: {flags}"
-
-    def _stem(self, number: int, sample: StoredSample) -> str:
-        """The path of a sample's files, without a suffix. The number keeps apart sources that had the same name."""
-        file_name = sample.source.rpartition("/")[2]
-        without_suffix = file_name.rsplit(".", 1)[0]
-        safe_name = re.sub(r"[^\w-]+", "_", without_suffix)[:_LONGEST_NAME]
-        return f"{self._folder(sample.facts.repeats)}{number:06d}_{safe_name}"
 
     def _folder(self, repeats: int) -> str:
         """kohya reads the repeats from a folder's name. A word after them would caption the images that have none."""

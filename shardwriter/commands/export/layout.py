@@ -1,5 +1,6 @@
 """What `export` asks of each tool's layout. No layout has a place for everything, so each says what it left out."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -9,6 +10,7 @@ from shardwriter.format.stored_samples import StoredSample
 
 Files = dict[str, bytes]  # by their names in the export
 CROP_FIELDS = "original_size and crop_top_left"
+_LONGEST_NAME = 50
 
 
 class Converted(NamedTuple):
@@ -30,6 +32,14 @@ class Layout(Protocol):
 
     def advice(self) -> list[str]:
         """How to train on the export, once all samples are converted."""
+
+
+def numbered_name(number: int, sample: StoredSample) -> str:
+    """A safe name for a sample's files, without a suffix. The number keeps apart sources that had the same name."""
+    file_name = sample.source.rpartition("/")[2]
+    without_suffix = file_name.rsplit(".", 1)[0]
+    safe_name = re.sub(r"[^\w-]+", "_", without_suffix)[:_LONGEST_NAME]
+    return f"{number:06d}_{safe_name}"
 
 
 def was_fitted(facts: Facts) -> bool:

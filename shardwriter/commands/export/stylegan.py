@@ -13,10 +13,10 @@ import cv2
 import numpy as np
 
 from shardwriter.commands.export.layout import CROP_FIELDS, Converted, was_fitted
+from shardwriter.commands.selected import Selected
 from shardwriter.errors import OptionError, Rejected
-from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.sample import NO_LABEL
-from shardwriter.format.stored_samples import SampleReader, StoredSample, every_row
+from shardwriter.format.stored_samples import SampleReader, StoredSample
 from shardwriter.imaging.codec import as_rgb
 
 Label = int | list[float]  # a class, or a vector such as EG3D's camera
@@ -38,15 +38,16 @@ class _Entry(NamedTuple):
 class StyleGan:
     fields: Sequence[str] = ("image", *_LAFITE_KEYS)
 
-    def __init__(self, dataset: StoredDataset) -> None:
-        (width, height), *other_sizes = dataset.table.buckets.tolist()
+    def __init__(self, selected: Selected) -> None:
+        dataset = selected.dataset
+        (width, height), *other_sizes = _sizes(selected)
         is_power_of_two = width.bit_count() == 1
         if other_sizes or width != height or not is_power_of_two:
             raise OptionError(
                 f"StyleGAN needs square images of one power-of-two size, and {dataset.shards} has "
                 f"{', '.join(list(dataset.manifest.buckets)[:3])}: build a copy with --size 256, for one"
             )
-        self._grey = _is_all_grey(dataset)
+        self._grey = _is_all_grey(selected)
         self._has_class_names = bool(dataset.manifest.class_names)
         self._entries: dict[int, _Entry] = {}  # by number, since threads add them in any order
 
@@ -114,10 +115,16 @@ class StyleGan:
         yield "}"
 
 
-def _is_all_grey(dataset: StoredDataset) -> bool:
+def _sizes(selected: Selected) -> list[tuple[Any, Any]]:
+    if selected.where is None:
+        return [(width, height) for width, height in selected.dataset.table.buckets.tolist()]
+    return list(set().union(*selected.map(lambda rows: set(zip(rows.of("width"), rows.of("height"))))))
+
+
+def _is_all_grey(selected: Selected) -> bool:
     """StyleGAN wants one number of channels throughout, so grey images stay grey only if all are."""
-    reader = SampleReader(dataset, ["image"], described=False)
-    for row in every_row(dataset):
+    reader = SampleReader(selected.for_reading_samples(), ["image"], described=False)
+    for row in selected.rows():
         try:
             _, _, channels = reader.read(row).pixels().shape
         except Rejected:  # The export reports this sample when its turn comes.

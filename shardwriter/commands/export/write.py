@@ -5,19 +5,21 @@ Layouts make up every file name themselves, so no stored name can steer a write.
 
 import zipfile
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import IO
 
+from shardwriter.commands.export.images import Images
 from shardwriter.commands.export.kohya import Kohya
 from shardwriter.commands.export.layout import Converted, Files, Layout
 from shardwriter.commands.export.stylegan import StyleGan
+from shardwriter.commands.selected import Selected
 from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
-from shardwriter.format.stored_samples import Row, SampleReader, every_row
+from shardwriter.format.stored_samples import Row, SampleReader
 from shardwriter.messages import counted, printable
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
@@ -35,33 +37,49 @@ _NAMED_FAILURES = 5
 _Task = list[tuple[int, Row]]  # samples, each with its number in the export
 
 
-def export(dataset: StoredDataset, dest: Store, to: str) -> str:
+def export(
+    dataset: StoredDataset, dest: Store, to: str, where: str | None = None, names: Sequence[str] | None = None
+) -> str:
     """Returns a summary, which counts whatever the layout has no place for."""
-    image = stored_fields(dataset.manifest).get("image")
-    if image is None or not image.is_picture:
-        raise OptionError(f"{dataset.shards} holds no images, which {to} needs")
     as_zip = dest.root.lower().endswith(".zip")
     if as_zip and to != "stylegan":
-        raise OptionError(f"{to} reads a folder, not a zip")
+        raise OptionError(f"--to {to} does not write a zip: name a folder")
+    if names is not None and to not in ("parquet", "images"):
+        raise OptionError(f"--fields goes with --to parquet or images; {to} has a fixed layout")
+    image = stored_fields(dataset.manifest).get("image")
+    if to != "parquet" and (image is None or not image.is_picture):
+        raise OptionError(f"{dataset.shards} holds no images, which --to {to} needs")
     if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_system_file)):
         raise BuildError(f"{dest} exists and is not empty: choose a new name, or delete it if a stopped export left it")
+    selected = Selected(dataset, where)
+    if not selected.count:
+        raise OptionError(f"--where {where!r} leaves no sample of {dataset.shards}")
 
-    dataset = dataset.for_scanning()
-    layout: Layout = StyleGan(dataset) if to == "stylegan" else Kohya(dataset, dest)
-    exporter = _Exporter(dataset, layout, dest, as_zip)
+    if to == "parquet":
+        from shardwriter.commands.export.parquet import export_parquet  # pyarrow is slow to import.
+
+        return export_parquet(selected, dest, names)
+    exporter = _Exporter(selected, _layout(to, selected, dest, names), dest, as_zip)
     exporter.run()
     return exporter.summary(to)
+
+
+def _layout(to: str, selected: Selected, dest: Store, names: Sequence[str] | None) -> Layout:
+    if to == "images":
+        return Images(selected.dataset, names)
+    return StyleGan(selected) if to == "stylegan" else Kohya(selected, dest)
 
 
 class _Exporter:
     """Threads convert the samples. They write a folder's files too, but only the calling thread writes to a zip."""
 
-    def __init__(self, dataset: StoredDataset, layout: Layout, dest: Store, as_zip: bool) -> None:
-        self._dataset = dataset
+    def __init__(self, selected: Selected, layout: Layout, dest: Store, as_zip: bool) -> None:
+        self._selected = selected
+        self._dataset = selected.dataset
         self._layout = layout
         self._dest = dest
         self._as_zip = as_zip
-        self._reader = SampleReader(dataset, layout.fields, described=True)
+        self._reader = SampleReader(selected.for_reading_samples(), layout.fields, described=True)
         # A layout itself reports the captions, the label and the metadata that it leaves out.
         self._accounted_for = {*self._reader.members, *DESCRIBING_MEMBERS, "cls"}
         self._written = 0
@@ -76,10 +94,11 @@ class _Exporter:
 
     def summary(self, to: str) -> str:
         left_out = self._left_out + self._layout.left_out()
-        left_out["key and source, since the files are numbered"] = self._written
+        if to != "images":  # That layout has a place for them.
+            left_out["key and source, since the files are numbered"] = self._written
         lines = [
             f"Wrote {counted(self._written, 'sample')} to {self._dest}",
-            f"Left out of the {to} layout, in this many samples:",
+            *([f"Left out of the {to} layout, in this many samples:"] if left_out else []),
             *(f"{count:>9,}  {what}" for what, count in sorted(left_out.items())),
             *(f"Could not use {failure}" for failure in self._failures),
             *self._layout.advice(),
@@ -115,7 +134,7 @@ class _Exporter:
     def _convert_all(self) -> Generator[Files]:
         """Each usable sample's files, in order. Closing the generator stops the threads."""
         workers = _REMOTE_THREADS if self._dest.remote else usable_cores()
-        with closing(Progress(self._dataset.manifest.samples, quiet=False)) as progress, threads(workers) as pool:
+        with closing(Progress(self._selected.count, quiet=False)) as progress, threads(workers) as pool:
             for result in paced_map(self._run_task, self._tasks(), pool, 2 * workers):
                 progress.advance()
                 if isinstance(result, Converted):
@@ -136,7 +155,7 @@ class _Exporter:
         else:
             fitting = _TASK_BYTES * manifest.samples // manifest.bytes
             size = max(1, min(_MOST_TASK_SAMPLES, fitting))
-        rows = enumerate(every_row(self._dataset))
+        rows = enumerate(self._selected.rows())
         while task := list(islice(rows, size)):
             yield task
 

@@ -22,7 +22,7 @@ from shardwriter.commands.index.ledger import (
     read_ledger,
     renumber_classes,
 )
-from shardwriter.commands.index.repair import repair
+from shardwriter.commands.index.repair import repair, repair_catalogs
 from shardwriter.errors import BuildError, DatasetError, OptionError
 from shardwriter.format import names, versions
 from shardwriter.format.dataset import StoredDataset
@@ -91,8 +91,9 @@ def index_folder(
             _refuse_other_reading(shards, old, reading)
         ledgers = _with_sound_indexes(indexes, ledgers)
         # Reading the first release's shards anew could change their samples, and void a loader's state.
-        if old and not update and _is_from_first_release(old) and len(ledgers) == len(files):
-            return old
+        if stored and not update and _is_from_first_release(stored.manifest) and len(ledgers) == len(files):
+            repair_catalogs(stored)
+            return stored.manifest
 
         wanted, taken = asdict(reading), TakenNames.of(stored)
         unread = [file for file in files if file not in ledgers or ledgers[file].get("reading") != wanted]
@@ -115,7 +116,9 @@ def index_folder(
         manifest, to_write = describe(shards, [ledgers[file] for file in files], reading, split, classes, skipped)
         manifest, _ = with_removals(manifest, removals)
         change = change_between(stored, [entry_of(ledgers[file]) for file in files])
-        return versions.commit(stored or indexes, manifest, to_write, change)
+        manifest = versions.commit(stored or indexes, manifest, to_write, change)
+        repair_catalogs(StoredDataset.of(shards, indexes, manifest))
+        return manifest
 
 
 def _with_hidden(indexes: Store, removals: Removals, ledger: Ledger) -> Ledger:

@@ -8,6 +8,7 @@ from typing import Any, NotRequired, Self, TypedDict
 from shardwriter.commands.index.scan import mixed_labels, scan
 from shardwriter.errors import NotFoundError
 from shardwriter.format import names
+from shardwriter.format.catalog import Catalog, catalog_bytes, stamp_of
 from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
@@ -75,7 +76,7 @@ def has_sound_index(indexes: Store, ledger: Ledger) -> bool:
 
 
 def index_shard(shards: Store, indexes: Store, reading: Reading, taken: TakenNames, shard: File) -> Ledger:
-    """Reads one shard, and writes its index and its ledger."""
+    """Reads one shard, and writes its index, its catalog and its ledger."""
     scanned = scan(shards, shard, reading)
     rows = scanned.shard_index.rows
     counts = count_sizes(rows, bucketed=False) if len(rows) else []
@@ -92,7 +93,7 @@ def index_shard(shards: Store, indexes: Store, reading: Reading, taken: TakenNam
         labelled=int((rows["label"] != NO_LABEL).sum()),
         longest_key=rows.dtype["key"].itemsize,
     )
-    _write(indexes, taken, shard, scanned.shard_index, ledger)
+    _write(indexes, taken, shard, scanned.shard_index, scanned.described_blocks, ledger)
     return ledger
 
 
@@ -109,13 +110,25 @@ def renumber_classes(indexes: Store, taken: TakenNames, shard: File, ledger: Led
     rows = index.rows.copy()
     rows["label"] = [new_labels.get(label, NO_LABEL) for label in rows["label"].tolist()]
     ledger["classes"] = {name: numbers[name] for name in own_numbers}
-    _write(indexes, taken, shard, replace(index, rows=rows), ledger)
+    catalog = Catalog.open(indexes, names.catalog_name(entry.index_name), _stamp(ledger), whole=True)
+    _write(indexes, taken, shard, replace(index, rows=rows), catalog.described_blocks() if catalog else None, ledger)
 
 
-def _write(indexes: Store, taken: TakenNames, shard: File, index: Index, ledger: Ledger) -> None:
-    """The ledger goes last and has the index's checksum, so a run that was killed in between is noticed."""
+def _stamp(ledger: Ledger) -> int:
+    return stamp_of(entry_of(ledger).index_checksum, ledger.get("reading"))
+
+
+def _write(
+    indexes: Store, taken: TakenNames, shard: File, index: Index, described: Mapping[str, bytes] | None, ledger: Ledger
+) -> None:
+    """The ledger goes last and has the index's checksum, so a run that was killed in between is noticed.
+
+    Without the `described` blocks, the catalog is left to the end of the command.
+    """
     packed = index.to_bytes()
     index_file = taken.index_file(shard.name, checksum(packed))
     ledger["entry"] = entry = entry_of(ledger)._replace(index_checksum=checksum(packed), index_file=index_file)
     indexes.write(entry.index_name, packed)
+    if described is not None:
+        indexes.write_in_place(names.catalog_name(entry.index_name), catalog_bytes(index, _stamp(ledger), described))
     indexes.write(names.ledger_of(shard.name), sealed(pack(ledger)))

@@ -13,12 +13,14 @@ import numpy as np
 
 from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format import names
+from shardwriter.format.catalog_repair import catalog_state, write_catalog
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index, row_type
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import Facts, metadata_columns, user_metadata
 from shardwriter.format.tar_reader import TarReader
+from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 
@@ -30,6 +32,21 @@ def repair(dataset: StoredDataset) -> None:
     outcomes = map_on_threads(partial(_repair_index, dataset), range(dataset.manifest.shards), _THREADS)
     rebuilt = [name for name in outcomes if name]
     _log.info(f"Rebuilt {', '.join(rebuilt)}" if rebuilt else "Every index is sound")
+    repair_catalogs(dataset)
+
+
+def repair_catalogs(dataset: StoredDataset) -> None:
+    """This also gives a dataset of format 1 the catalogs that it never had."""
+    written = sum(map_on_threads(partial(_repair_catalog, dataset), range(dataset.manifest.shards), _THREADS))
+    if written:
+        _log.info(f"Wrote {counted(written, 'catalog')} for filters and `ls`")
+
+
+def _repair_catalog(dataset: StoredDataset, shard: int) -> bool:
+    if catalog_state(dataset, shard) == "sound":
+        return False
+    write_catalog(dataset, shard)
+    return True
 
 
 def _repair_index(dataset: StoredDataset, shard: int) -> str | None:

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.errors import OptionError, Rejected
+from shardwriter.format.catalog import described_blocks
 from shardwriter.format.checksum import RunningChecksum, checksum
+from shardwriter.format.described import Described
 from shardwriter.format.foreign import CAPTION_MEMBERS, Reading
 from shardwriter.format.index import Index, row_type
 from shardwriter.format.names import indexed_key
@@ -38,6 +40,7 @@ class Scanned(NamedTuple):
     rejects: list[Reject]
     notes: Counter[str]
     gzipped: set[str]  # members that some samples store as .gz
+    described_blocks: dict[str, bytes]  # for its catalog
     classes: list[str]  # in the order of their numbers in this index, if labels are names
 
 
@@ -47,7 +50,7 @@ class _Row(NamedTuple):
     key: str
     facts: Facts
     label: int | str | None
-    has_caption: bool
+    captions: list[str]
     metadata: dict[str, Any]
     spans: dict[str, tuple[int, int, int]]  # offset, size and checksum by member
 
@@ -119,9 +122,10 @@ def scan(store: Store, shard: File, reading: Reading) -> Scanned:
         for path, rejected in bad
     ]
     index, types, classes = _index(shard.name, rows, where)
-    samples.notes[WITHOUT_CAPTION] = sum(not row.has_caption for row in rows)
+    samples.notes[WITHOUT_CAPTION] = sum(not row.captions for row in rows)
     notes = Counter({note: count for note, count in samples.notes.items() if count > 0})
-    return Scanned(index, shard_checksum, types, rejects, notes, gzipped, classes)
+    described = described_blocks(Described(row.key, row.captions, row.metadata) for row in rows)
+    return Scanned(index, shard_checksum, types, rejects, notes, gzipped, described, classes)
 
 
 def _indexed_members(sample: ShardSample) -> dict[str, Member]:
@@ -160,7 +164,7 @@ def _row(key: str, sample: ShardSample, members: dict[str, Member]) -> _Row:
     resized, corner = size, (0, 0)
     facts = Facts(*size, *original_size, *resized, *corner, NO_LABEL, caption_count)
     spans = {suffix: (member.offset, member.size, checksum(member.read())) for suffix, member in members.items()}
-    return _Row(key, facts, described.label, bool(described.captions), described.record, spans)
+    return _Row(key, facts, described.label, described.captions, described.record, spans)
 
 
 def _index(shard: str, rows: list[_Row], where: str) -> tuple[Index, dict[str, str], list[str]]:

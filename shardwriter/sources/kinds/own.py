@@ -1,20 +1,27 @@
-"""One of our own datasets, to reshard, merge, filter or slim. Samples keep their keys."""
+"""One of our own datasets, to reshard, merge, filter or slim. Samples keep their keys.
+
+Its columns are folded in: a sample comes with its added arrays as members, its added values as metadata, and its
+replaced captions.
+"""
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from shardwriter.errors import DatasetError, OptionError
+from shardwriter.errors import DatasetError, OptionError, Rejected
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.described import describe_ours, with_added
+from shardwriter.format.fields import field_of
 from shardwriter.format.index import Index, member_columns
+from shardwriter.format.metadata_keys import known_types
 from shardwriter.format.names import MANIFEST, MARKER
-from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, user_metadata
+from shardwriter.format.sample import IMAGE_MEMBERS, JSON_TYPES, NO_LABEL
 from shardwriter.format.shard_writer import shuffle_rank
-from shardwriter.format.where import compile_where
+from shardwriter.format.stored_samples import Row, StoredShard, read_members
+from shardwriter.format.where import Filter
 from shardwriter.options import BuildOptions, SourceOptions
 from shardwriter.sources.source import Content, Finished, Record, Source, digest_of
 from shardwriter.storage import Store
@@ -33,9 +40,10 @@ class OwnSource(Source):
         self.dataset = dataset.for_scanning()
         self.remote = dataset.shards.remote
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))
-        self.metadata_types = manifest.metadata
+        self.metadata_types = _metadata_types(dataset)
+        self.members = list(dict.fromkeys([*manifest.members, *dataset.added_members]))
         self.total = None if options.where else manifest.samples
-        self._where = compile_where(options.where, manifest) if options.where else None
+        self._where = Filter.parse(options.where, dataset) if options.where else None
 
         # A few other options of a build bear on this source. Opened alone, it has their defaults.
         build = options if isinstance(options, BuildOptions) else BuildOptions()
@@ -48,25 +56,28 @@ class OwnSource(Source):
     def records(self, members: Collection[str] | None = None) -> Iterator[Record]:
         """Their content has only these members, or all of them."""
         if members is None:
-            members = self.dataset.manifest.members
+            members = self.members
         for shard in range(len(self.dataset.table.shards)):
             yield from self._records_of(shard, members)
 
-    def _records_of(self, shard: int, members: Collection[str]) -> Iterator[Record]:
-        store, index = self.dataset.shards, self.dataset.index(shard)
-        mean_size = int(self.dataset.table.shards["size"][shard]) // len(index.rows)
+    def _records_of(self, number: int, members: Collection[str]) -> Iterator[Record]:
+        store, index = self.dataset.shards, self.dataset.index(number)
+        rows, keys = index.rows, index.keys()
+        positions = list(range(len(rows)))
         if self._where:
-            index = replace(index, rows=index.rows[self._where(index.rows)])
-        rows = index.rows
+            positions = np.flatnonzero(self._where.mask(self.dataset.shard_values(number, index))).tolist()
+        if not positions:
+            return
+        shard = StoredShard.read(self.dataset, number, index)
+        mean_size = int(self.dataset.table.shards["size"][number]) // len(rows)
         checksums = rows[[member_columns(member).checksum for member in index.members]].tolist()
-        keys = index.keys()
         # Undoing the grouping by bucket keeps a smaller shard from holding one bucket alone.
-        for at in sorted(range(len(rows)), key=lambda at: shuffle_rank(keys[at], self._seed)):
-            sample = index.only(at)
+        for at in sorted(positions, key=lambda at: shuffle_rank(keys[at], self._seed)):
+            row = Row(shard, at).alone()
             yield Record(
-                path=_first_path(store, sample) if self.needs_paths else keys[at],
-                stamp=str(checksum(repr(checksums[at]).encode())),
-                load=partial(_load, store, sample, members),
+                path=_first_path(store, row.shard.index) if self.needs_paths else keys[at],
+                stamp=str(checksum((repr(checksums[at]) + _added_stamp(row)).encode())),
+                load=partial(_load, store, self.dataset.indexes, row, members),
                 size=mean_size,
                 label=self._class_of(int(rows["label"][at])),
                 repeats=int(rows["repeats"][at]),
@@ -112,15 +123,34 @@ def _first_path(store: Store, index: Index) -> str:
     return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
 
 
-def _load(store: Store, index: Index, wanted: Collection[str]) -> Content:
-    """`index` has one row. The caption and the label are not read, since the JSON and the index have them too."""
-    sample = index.read_sample(store, 0, [member for member in wanted if member not in ("txt", "cls")])
+def _metadata_types(dataset: StoredDataset) -> dict[str, str]:
+    """With those of the added values that an index can hold."""
+    types = {key: "number" if kind == "integer" else kind for key, kind in known_types(dataset).items()}
+    return {key: kind for key, kind in types.items() if kind in JSON_TYPES.values()}
+
+
+def _added_stamp(row: Row) -> str:
+    """It changes with what the columns hold for this sample, and is empty if they hold nothing."""
+    added = row.added_values()
+    for member, part in row.shard.part_indexes.items():
+        if row.is_in_part(member):
+            added[member] = int(part.checksums(member)[row.position])
+    return json.dumps(added, sort_keys=True) if added else ""
+
+
+def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str]) -> Content:
+    """`row` is alone. The caption and the label are not read, since the JSON and the index have them too."""
+    index = row.shard.index
+    sample = read_members(shards, parts, row, [member for member in wanted if member not in ("txt", "cls")])
     members = sample.members
-    described = json.loads(members.pop("json"))
+    for member in wanted:
+        if member not in index.members and member not in members:
+            field = field_of(member)
+            raise Rejected(f"no {field}", f"`add` could not encode its {field}; --drop {field} keeps the sample")
+    described = with_added(describe_ours(json.loads(members.pop("json"))), row.added_values())
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
     # The stored checksum stands for the image, which need not be read. Without an image, all members stand for it.
     telling = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
     digest = digest_of_stored([index.checksums(member)[0] for member in telling])
-    captions = [caption for caption in described["captions"] if caption]
-    finished = Finished(sample.facts, digest, described["source"])
-    return Content(image, captions, members, user_metadata(described), finished=finished)
+    finished = Finished(sample.facts, digest, described.source)
+    return Content(image, described.captions, members, described.metadata, finished=finished)
