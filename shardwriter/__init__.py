@@ -16,7 +16,9 @@ from shardwriter.errors import BuildError, DamagedError, DatasetError, OptionErr
 
 __all__ = [
     "BuildError",
+    "Change",
     "Changes",
+    "Cleanup",
     "DamagedError",
     "DatasetError",
     "DryRun",
@@ -26,6 +28,7 @@ __all__ = [
     "StorageError",
     "Verification",
     "build",
+    "clean",
     "export",
     "index",
     "info",
@@ -40,16 +43,20 @@ __version__ = "0.1.0"
 # Type checkers see only the first branch. If they saw `__getattr__`, they would let any misspelt name pass.
 if TYPE_CHECKING:
     from shardwriter.api.build import build
+    from shardwriter.api.clean import clean
     from shardwriter.api.commands import Verification, export, index, info, ls, preview, verify
     from shardwriter.building.planning.dry_run import DryRun
-    from shardwriter.format.manifest import Changes, Manifest
+    from shardwriter.commands.clean import Cleanup
+    from shardwriter.format.manifest import Change, Changes, Manifest
     from shardwriter.webdataset_pipeline import webdataset
 else:
     _NAMES_BY_MODULE = {
         "shardwriter.api.build": ("build",),
         "shardwriter.api.commands": ("Verification", "export", "index", "info", "ls", "preview", "verify"),
         "shardwriter.building.planning.dry_run": ("DryRun",),
-        "shardwriter.format.manifest": ("Changes", "Manifest"),
+        "shardwriter.format.manifest": ("Change", "Changes", "Manifest"),
+        "shardwriter.api.clean": ("clean",),
+        "shardwriter.commands.clean": ("Cleanup",),
         "shardwriter.webdataset_pipeline": ("webdataset",),
     }
 

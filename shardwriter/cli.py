@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from shardwriter import __version__, memory, values
 from shardwriter.api import commands, docstrings
 from shardwriter.api.build import build
+from shardwriter.api.clean import clean
 from shardwriter.declarations import Declaration, flag_of
 from shardwriter.errors import OptionError, ShardwriterError
 from shardwriter.messages import counted, printable, shown_on_stderr, silence
@@ -134,6 +135,11 @@ def _verify(dataset: str, **access: Any) -> int:
         print(f"{shards}: its one sample is as it was written")
     else:
         print(f"{shards}: all {result.samples:,} samples are as they were written")
+    return _OK
+
+
+def _clean(dataset: str, **options: Any) -> int:
+    print(clean(dataset, **options))
     return _OK
 
 
@@ -277,6 +283,11 @@ def make_parser() -> Parser:
     info.add("--json", action="store_true", help="print the whole manifest as JSON")
 
     _add_dataset(add_command(commands.verify, _verify))
+
+    cleaning = add_command(clean, _clean)
+    _add_dataset(cleaning)
+    cleaning.add("--keep", metavar="N", type=int, default=1)
+    cleaning.add("--dry-run", action="store_true")
 
     preview = add_command(commands.preview, _preview)
     _add_dataset(preview)

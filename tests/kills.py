@@ -1,4 +1,4 @@
-"""Runs a build in a process of its own, and kills it at a chosen write."""
+"""Runs a command in a process of its own, and kills it at a chosen write."""
 
 import multiprocessing
 import os
@@ -7,6 +7,7 @@ from itertools import count
 
 from helpers import Counting, build
 
+import shardwriter
 from shardwriter.errors import ShardwriterError
 from shardwriter.storage import open_store
 
@@ -17,12 +18,11 @@ processes.set_forkserver_preload(
 )
 
 
-def killed_build(source, dest, moment, environment, options):
-    """Dies by SIGKILL at the nth step that changes the destination, just before it or just after.
+def die_at(moment, dest):
+    """From now on, this process dies by SIGKILL at the nth step that changes a store, just before it or just after.
 
     The moment may also be the end of a file's name, or a tuple of those: it dies just before it writes such a file.
     """
-    os.environ.update(environment)
     kind, steps = type(open_store(dest)), count()
 
     def deadly(method):
@@ -37,7 +37,21 @@ def killed_build(source, dest, moment, environment, options):
 
         return step
 
-    kind.publish, kind.delete = deadly(kind.publish), deadly(kind.delete)
+    kind.publish, kind.delete, kind.copy = deadly(kind.publish), deadly(kind.delete), deadly(kind.copy)
+
+
+def killed_command(command, dataset, moment, environment, arguments, options):
+    os.environ.update(environment)
+    die_at(moment, dataset)
+    try:
+        getattr(shardwriter, command)(dataset, *arguments, **options)
+    except ShardwriterError:
+        raise SystemExit(2) from None
+
+
+def killed_build(source, dest, moment, environment, options):
+    os.environ.update(environment)
+    die_at(moment, dest)
     try:
         build(source, dest, encoders=[Counting()], **options)
     except ShardwriterError:
@@ -49,6 +63,11 @@ def attempt(*arguments, target=killed_build):
     process.start()
     process.join()
     return process.exitcode
+
+
+def attempt_command(command, dataset, moment, *arguments, **options):
+    """Runs a function of `shardwriter` on a dataset. Gives 0 if it ended before that moment came."""
+    return attempt(command, dataset, moment, dict(os.environ), arguments, options, target=killed_command)
 
 
 def kill(source, dest, moment, **options):

@@ -53,11 +53,14 @@ def test_the_librarys_keywords_are_passed_on(dataset):
         shardwriter.webdataset(dataset, shardshufle=4)
 
 
-def test_a_missing_shard_goes_to_the_handler_and_an_update_is_named(dataset, tmp_path):
+def test_it_survives_an_update_and_a_cleaned_shard_goes_to_the_handler(dataset, tmp_path):
     strict, lenient = shardwriter.webdataset(dataset), shardwriter.webdataset(dataset, handler=wds.ignore_and_continue)
+    before = sorted(keys(strict))
     build(write(tmp_path / "photos", {"000.txt": "edited"}), dataset, update=True)
+    assert sorted(keys(strict)) == before
+    shardwriter.clean(dataset)
     assert len(keys(lenient)) == 9
-    with pytest.raises(DatasetError, match="was updated while it was being read"):
+    with pytest.raises(DatasetError, match="was deleted by `shardwriter clean`"):
         keys(strict)
 
 

@@ -65,6 +65,10 @@ def version_name(number: int) -> str:
     return f"{VERSIONS_FOLDER}{number:06d}.json"
 
 
+def is_version(name: str) -> bool:
+    return re.fullmatch(rf"{VERSIONS_FOLDER}\d{{6,}}\.json", name) is not None
+
+
 def rejects_name(checksum: str) -> str:
     """A version's own copy of rejects.jsonl."""
     return f"{VERSIONS_FOLDER}{checksum}.rejects"

@@ -61,10 +61,19 @@ def entry_of(ledger: Ledger) -> ShardEntry:
 def read_ledger(indexes: Store, shard: File) -> Ledger | None:
     """An earlier run's ledger, if it is sound and the shard is still as it was then."""
     try:
-        ledger: Ledger = unpack(unsealed(indexes.read(names.ledger_of(shard.name))) or b"")
-    except (NotFoundError, ValueError):
+        ledger = parse_ledger(indexes.read(names.ledger_of(shard.name)))
+    except NotFoundError:
         return None
-    return ledger if ledger["stamp"] == shard.stamp else None
+    return ledger if ledger and ledger["stamp"] == shard.stamp else None
+
+
+def parse_ledger(data: bytes) -> Ledger | None:
+    """None if it is damaged, or no shard's ledger."""
+    try:
+        ledger: Ledger = unpack(unsealed(data) or b"")
+    except ValueError:
+        return None
+    return ledger
 
 
 def has_sound_index(indexes: Store, ledger: Ledger) -> bool:
