@@ -1,4 +1,4 @@
-"""A Dataset's look-ups by key and by position cost little, however many shards there are."""
+"""Starting with a selection, and a Dataset's look-ups by key and by position, read little of the dataset."""
 
 import shutil
 
@@ -9,7 +9,7 @@ from servers import Server
 
 from shardwriter.errors import DamagedError
 from shardwriter.format import key_hashes
-from shardwriter.loaders import Dataset
+from shardwriter.loaders import Dataset, Loader
 from shardwriter.loaders.io import index_cache
 
 SAMPLES, SHARD_SAMPLES = 1200, 100
@@ -47,6 +47,15 @@ def little_room(monkeypatch):
 def every_sample(data, **keywords):
     dataset = Dataset(data, fields=["caption"], **keywords)
     return dataset.__getitems__(range(len(dataset)))
+
+
+@pytest.mark.parametrize("selection", [{"where": "score >= 600.5 and label < 3"}, {"split": "val"}])
+def test_a_start_with_a_selection_reads_a_few_bytes_a_sample(http, selection):
+    Loader(f"{http.url}/data")
+    without = http.sent.total()
+    http.sent.clear()
+    Loader(f"{http.url}/data", **selection)
+    assert http.sent.total() - without <= 16 * SAMPLES
 
 
 def test_a_look_up_by_key_reads_one_index_or_a_few(data, http):

@@ -67,7 +67,7 @@ def test_a_filter_comes_before_the_ranks_are_split(scored, where, holds):
         ("score == 'high'", "holds numbers"),
         ("lang > 'a'", "cannot be ordered"),
         ("label_name == 'w'", "no class 'w'"),
-        ("__import__('os').getcwd()", "compare columns"),
+        ("__import__('os').getcwd()", "compare fields"),
         ("score > 100", "leaves no sample"),
         (lambda sample: True, "takes text"),
     ],
@@ -294,8 +294,8 @@ def test_the_cost_of_keys_does_not_grow_with_shards_times_keys(scored):
 
 
 def test_a_filter_is_compiled_once_and_the_loader_can_still_be_pickled(scored, monkeypatch):
-    compiled, compile_where = [], selection.compile_where
-    monkeypatch.setattr(selection, "compile_where", lambda *given: compiled.append(given) or compile_where(*given))
+    compiled, parse = [], selection.Filter.parse
+    monkeypatch.setattr(selection.Filter, "parse", lambda *given: compiled.append(given) or parse(*given))
     loader = Loader(scored, 4, fields=[], where="score > 2")
     twin = pickle.loads(pickle.dumps(loader))
     keys = keys_of(loader)

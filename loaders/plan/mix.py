@@ -218,8 +218,8 @@ def _count_in_shard_table(dataset: StoredDataset, selection: Selection) -> _Sele
 def _count_each_shard(dataset: StoredDataset, selection: Selection, keys_found: set[bytes]) -> _Selected:
     """Applies the selection to every shard. Those of its keys that are met are added to `keys_found`."""
     if selection.where is not None:
-        try:  # A bad filter should fail before any index is read.
-            selection.filter_for(dataset.manifest)
+        try:  # A bad filter should fail before any shard is counted.
+            selection.filter_for(dataset)
         except OptionError as error:
             raise OptionError(f"{dataset.shards}: {error}") from None
 

@@ -3,6 +3,8 @@
 A sample is selected if it passes `where=`, `keys=` and `split=`. It then has one *occurrence* in an epoch for each of
 its repeats. Its bucket is its stored size, or the size that `size=` or `buckets=` fits it to as it loads.
 
+Only the values that the selection tests are read. Where a shard has a catalog, that is a few bytes a sample.
+
 A bucket travels as one number, its *size code*, so that numpy can sort and count buckets.
 """
 
@@ -13,12 +15,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from shardwriter.errors import DatasetError, OptionError
-from shardwriter.format.checksum import checksum, fingerprint
+from shardwriter.format.checksum import fingerprint
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.table import ANY_SIZE
-from shardwriter.format.where_rows import Test, compile_where
+from shardwriter.format.table import ANY_SIZE, ShardTable
+from shardwriter.format.value_names import KEY_HASH
+from shardwriter.format.values import ShardValues
+from shardwriter.format.where import Filter
 from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.config import DataConfig
@@ -55,10 +59,10 @@ class Selection:
     split: str | None
     val_share: float
     geometry: Geometry | None  # how images are fitted as they load
-    _filters: dict[int, Test] = field(default_factory=dict)  # `where` compiled, by the id of each dataset's manifest
+    _filters: dict[int, Filter] = field(default_factory=dict)  # `where` compiled, by the id of each dataset's manifest
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_filters": {}}  # Compiled filters are closures, which cannot be pickled.
+        return vars(self) | {"_filters": {}}  # The ids mean nothing in another process.
 
     @classmethod
     def of(cls, config: DataConfig) -> Self:
@@ -87,12 +91,12 @@ class Selection:
             return None
         return fingerprint([key.decode() for key in self.keys.tolist()])
 
-    def filter_for(self, manifest: Manifest) -> Test:
-        """`where` as a test of index rows. It is compiled once for a dataset, since it may list thousands of values."""
+    def filter_for(self, dataset: StoredDataset) -> Filter:
+        """`where` is compiled once for a dataset, since it may list thousands of values."""
         assert self.where is not None
-        if id(manifest) not in self._filters:
-            self._filters[id(manifest)] = compile_where(self.where, manifest)
-        return self._filters[id(manifest)]
+        if id(dataset.manifest) not in self._filters:
+            self._filters[id(dataset.manifest)] = Filter.parse(self.where, dataset)
+        return self._filters[id(dataset.manifest)]
 
     def among_keys(self, stored: np.ndarray) -> np.ndarray:
         """Which of a shard's keys are in `keys`. np.isin would go through all of `keys` for every shard."""
@@ -106,46 +110,54 @@ class Selection:
 
     def apply(self, dataset: StoredDataset, shard: int, index: Index | None = None) -> Occurrences:
         """The occurrences of a shard's samples. A caller that has its index saves a read."""
-        rows, manifest = (index or dataset.index(shard)).rows, dataset.manifest
-        selected = self._selected(rows, manifest)
-        repeats = np.where(selected, rows["repeats"], 0).astype(np.int64)
+        values = dataset.shard_values(shard, index)
+        selected = self._selected(dataset, values)
+        repeats = selected.astype(np.int64)
+        if dataset.manifest.repeats:
+            repeats *= _whole_numbers(values, "repeats")
         if repeats.sum() - selected.sum() > MOST_REPEATS:
             raise DatasetError(
-                f"sample {rows['key'][repeats.argmax()].decode()} is to come {repeats.max():,} times an epoch, and a "
+                f"sample {values['key'][repeats.argmax()]} is to come {repeats.max():,} times an epoch, and a "
                 f"shard's repeats may add up to {MOST_REPEATS:,}: build with fewer, or pass "
                 f"where='repeats < {repeats.max()}'"
             )
-        row_numbers = np.repeat(np.arange(len(rows)), repeats)
-        size_codes = self._size_codes(rows, manifest)[row_numbers]
+        row_numbers = np.repeat(np.arange(len(values)), repeats)
+        size_codes = self._size_codes(dataset.table, shard, values)[row_numbers]
         # Within a bucket, all first occurrences come before all second ones, and so on. Those of one sample then lie
         # far apart, and fall into different blocks of the shuffle.
         repeat_numbers = numbered_within(repeats)
         order = np.lexsort((repeat_numbers, size_codes))
         return Occurrences(row_numbers[order], size_codes[order])
 
-    def _selected(self, rows: np.ndarray, manifest: Manifest) -> np.ndarray:
-        selected = np.ones(len(rows), bool)
+    def _selected(self, dataset: StoredDataset, values: ShardValues) -> np.ndarray:
+        selected = np.ones(len(values), bool)
         if self.where is not None:
-            selected &= self.filter_for(manifest)(rows)
+            selected &= self.filter_for(dataset).mask(values)
         if self.keys is not None:
-            selected &= self.among_keys(rows["key"])
+            selected &= self.among_keys(values.index.rows["key"])
         if self.split:
             # The key alone decides, so that a sample keeps its side as the dataset grows.
-            key_hashes = np.fromiter(map(checksum, rows["key"].tolist()), np.uint64, len(rows))
-            in_val = key_hashes < self.val_share * 2.0**64
+            in_val = np.array(values[KEY_HASH], np.uint64) < self.val_share * 2.0**64
             selected &= in_val if self.split == "val" else ~in_val
         return selected
 
-    def _size_codes(self, rows: np.ndarray, manifest: Manifest) -> np.ndarray:
+    def _size_codes(self, table: ShardTable, shard: int, values: ShardValues) -> np.ndarray:
         """The bucket of each row."""
-        stored: np.ndarray = rows["width"].astype(np.int64) << 32 | rows["height"]  # `size_code` of every row
-        if self.geometry:
-            distinct, of_row = np.unique(stored, return_inverse=True)
-            fitted = np.array([_fitted(self.geometry, code) for code in distinct.tolist()], np.int64)
-            return np.asarray(fitted[of_row])
-        if "any" in manifest.buckets:
-            return np.full_like(stored, ANY_SIZE_CODE)
-        return stored
+        if self.geometry and self.geometry.size:
+            return np.full(len(values), size_code(self.geometry.size), np.int64)
+        # A shard's rows are grouped by their stored bucket, so the shard table tells it without any read.
+        stored = np.repeat([size_code(size) for size in table.buckets.tolist()], table.counts[shard])
+        if self.geometry is None:
+            return stored
+        if ANY_SIZE_CODE in stored:
+            stored = _whole_numbers(values, "width") << 32 | _whole_numbers(values, "height")  # each row's `size_code`
+        distinct, of_row = np.unique(stored, return_inverse=True)
+        fitted = np.array([_fitted(self.geometry, code) for code in distinct.tolist()], np.int64)
+        return np.asarray(fitted[of_row])
+
+
+def _whole_numbers(values: ShardValues, name: str) -> np.ndarray:
+    return np.array(values[name], np.int64)
 
 
 def geometry_of(

@@ -33,7 +33,7 @@ class Agreement:
     def __init__(self, config: DataConfig, more_settings: object) -> None:
         # The seed is left out, since a script may give each rank's `Dataset` its own.
         places = [redact(os.fspath(location)) for location in config.locations]
-        self._loader = fingerprint([places, Selection.of(config).settings(), repr(more_settings)])
+        self._loader = fingerprint(repr([places, Selection.of(config).settings(), more_settings]))
         self._versions_given = None not in config.versions
 
     def version_to_open(self, dataset_number: int, newest: int) -> int:
