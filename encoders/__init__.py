@@ -8,7 +8,7 @@ A build loads the encoders that its options name. They also work alone:
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,9 @@ __all__ = [
     "load_vae",
 ]
 
-MODEL_OPTIONS = ("vae", "text_encoder", "clip")  # the options that name a model
+# For each option that names a model, the names of the encoders that it may bring.
+ENCODERS_OF = {"vae": ("latent", "latent_flip"), "text_encoder": ("text_hidden",), "clip": ("clip_image", "clip_text")}
+MODEL_OPTIONS = tuple(ENCODERS_OF)
 
 
 def load_vae(options: VaeOptions, geometry: Geometry | None = None) -> list[Encoder]:
@@ -99,8 +101,8 @@ def load_encoders(options: EncoderOptions, geometry: Geometry | None) -> list[En
     return encoders
 
 
-def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, np.ndarray]]:
-    """Run an encoder outside a build, and give the arrays that a build would store for each item.
+def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+    """Run an encoder outside a build, and give the fields that would be stored for each item.
 
     Args:
         encoder: A built-in encoder or your own.
@@ -113,7 +115,7 @@ def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str
     for first in range(0, len(items), encoder.chunk_size):
         chunk = items[first : first + encoder.chunk_size]
         encoded = encoder.encode([encoder.prepare(item, Counter()) for item in chunk])
-        results += checked_fields(encoder, encoded, [len(item) for item in chunk])
+        results += checked_fields(encoder, encoded, [len(item) for item in chunk], takes_values=True)
     return results
 
 

@@ -97,6 +97,17 @@ def checked_fields(
     ]
 
 
+def type_of(value: np.ndarray | Value) -> str:
+    """As a column names it."""
+    if isinstance(value, np.ndarray):
+        return "array"
+    if isinstance(value, bool):
+        return "boolean"
+    if isinstance(value, str):
+        return "string"
+    return "integer" if isinstance(value, int) and -(2**63) <= value < 2**63 else "number"
+
+
 def _checked_array_or_value(encoder: Encoder, fields: Any, name: str, caption_count: int) -> np.ndarray | Value:
     value = fields.get(name) if isinstance(fields, Mapping) else None
     if isinstance(value, np.generic):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from shardwriter.errors import BuildError, DamagedError, DatasetError, OptionError, ShardwriterError, StorageError
 
 __all__ = [
+    "Addition",
     "BuildError",
     "Change",
     "Changes",
@@ -27,6 +28,7 @@ __all__ = [
     "ShardwriterError",
     "StorageError",
     "Verification",
+    "add",
     "build",
     "clean",
     "export",
@@ -42,17 +44,21 @@ __version__ = "0.1.0"
 # Each name is imported on first use, so that the loaders and `shardwriter --help` do not pay for the build's code.
 # Type checkers see only the first branch. If they saw `__getattr__`, they would let any misspelt name pass.
 if TYPE_CHECKING:
+    from shardwriter.api.add import add
     from shardwriter.api.build import build
     from shardwriter.api.clean import clean
     from shardwriter.api.commands import Verification, export, index, info, ls, preview, verify
+    from shardwriter.building.adding.result import Addition
     from shardwriter.building.planning.dry_run import DryRun
     from shardwriter.commands.clean import Cleanup
     from shardwriter.format.manifest import Change, Changes, Manifest
     from shardwriter.webdataset_pipeline import webdataset
 else:
     _NAMES_BY_MODULE = {
+        "shardwriter.api.add": ("add",),
         "shardwriter.api.build": ("build",),
         "shardwriter.api.commands": ("Verification", "export", "index", "info", "ls", "preview", "verify"),
+        "shardwriter.building.adding.result": ("Addition",),
         "shardwriter.building.planning.dry_run": ("DryRun",),
         "shardwriter.format.manifest": ("Change", "Changes", "Manifest"),
         "shardwriter.api.clean": ("clean",),

@@ -19,12 +19,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwriter import __version__, memory, values
 from shardwriter.api import commands, docstrings
+from shardwriter.api.add import add
 from shardwriter.api.build import build
 from shardwriter.api.clean import clean
 from shardwriter.declarations import Declaration, flag_of
 from shardwriter.errors import OptionError, ShardwriterError
 from shardwriter.messages import counted, printable, shown_on_stderr, silence
-from shardwriter.options import GROUPS, BuildOptions
+from shardwriter.options import GROUPS, AddOptions, BuildOptions
 
 if TYPE_CHECKING:
     from shardwriter.format.manifest import Manifest
@@ -44,6 +45,13 @@ _BUILD_EXAMPLES = """examples:
   shardwriter build out/ --update
 
 An interrupted build continues when you run the same command again."""
+
+_ADD_EXAMPLES = """examples:
+  shardwriter add out/ --clip ViT-B-32:openai
+  shardwriter add s3://bucket/shards --vae stabilityai/sd-vae-ft-mse --size 256 --flip --ray
+  shardwriter add out/ --drop clip_text
+
+--size and --buckets are for indexed shards. They say how the VAE sees the images, and change no image."""
 
 
 def run() -> NoReturn:
@@ -113,6 +121,13 @@ def _build(paths: list[str], **options: Any) -> int:
         _print_summary(result, dest, storage_options=options.get("storage_options"))
     else:
         print(result)
+    return _OK
+
+
+def _add(dataset: str, **options: Any) -> int:
+    if options.get("quiet"):
+        silence()
+    print(add(dataset, **options))
     return _OK
 
 
@@ -277,6 +292,12 @@ def make_parser() -> Parser:
         return command
 
     _add_build_arguments(add_command(build, _build, usage=_BUILD_USAGE, epilog=_BUILD_EXAMPLES))
+
+    adding = add_command(add, _add, epilog=_ADD_EXAMPLES)
+    adding.add("dataset", metavar="DATASET")
+    for name, option in AddOptions.declarations().items():
+        if option.parse is not values.encoders:
+            adding.add(flag_of(name), help=_help_of(option), **_how_given(option))
 
     info = add_command(commands.info, _info)
     _add_dataset(info)

@@ -183,17 +183,23 @@ class ClassOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GeometryOptions(Options):
-    """The size that each image gets, and how it gets there."""
+class SizeOptions(Options):
+    """The size that each image gets. These are the keywords with which a loader can fit images too."""
 
     size: tuple[int, int] | None = option(GEOMETRY, "N|WxH", values.size, "give every image this size")
-    fit: str = choice(GEOMETRY, "crop|wide|pad|stretch|short-side", "fit an image to --size in this way", needs="size")
     buckets: tuple[int, int] | None = option(
         GEOMETRY, "N|WxH", values.area, "sort the images into aspect-ratio buckets of about this area"
     )
     bucket_step: int = option(
         GEOMETRY, "N", values.whole(1), "make the sides of buckets multiples of this", default=64, needs="buckets"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GeometryOptions(SizeOptions):
+    """The size that each image gets, and how it gets there."""
+
+    fit: str = choice(GEOMETRY, "crop|wide|pad|stretch|short-side", "fit an image to --size in this way", needs="size")
     bucket_min: int | None = option(
         GEOMETRY,
         "N",
@@ -425,6 +431,24 @@ class BuildOptions(
                 value = getattr(self, name)
                 settings[name] = list(value) if isinstance(value, tuple) else value
         return settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class AddOptions(AccessOptions, EncoderOptions, SizeOptions):
+    """All the options of `add`, which takes them as keywords."""
+
+    drop: Sequence[str] | None = option(
+        ENCODERS, "FIELD", values.texts, "take this added field away, or leave it out of those that a model brings"
+    )
+    dry_run: bool = switch(RUN, "write nothing, and say what would be added and about how large it would be")
+    index: str | None = option(
+        RUN, "FOLDER", values.path, "find the index in this folder, if it is kept apart from read-only shards"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.size and self.buckets:
+            raise OptionError("pass --size or --buckets, not both")
 
 
 def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The function of each command. `build` has its keywords in `build.py`, and its body here.
+"""The function of each command. `build` and `add` have their keywords in files of their own, and their bodies here.
 
 These docstrings are also the help of the command line, and part of docs/reference.md.
 """
@@ -13,8 +13,10 @@ from shardwriter import values
 from shardwriter.values import StorageOptions
 
 if TYPE_CHECKING:
+    from shardwriter.building.adding.result import Addition
     from shardwriter.building.planning.dry_run import DryRun
     from shardwriter.commands.selected import Selected
+    from shardwriter.encoders import Encoder
     from shardwriter.format.dataset import StoredDataset
     from shardwriter.format.manifest import Manifest
     from shardwriter.sources.source import SourceLike
@@ -50,6 +52,16 @@ def run_build(source: SourceLike, dest: Location | None, options: Mapping[str, A
     if dest is not None:
         return build(source, dest, options)
     return build(None, values.checked("source", source, values.path), options)
+
+
+def run_add(dataset: Location, given: Mapping[str, Any]) -> Addition:
+    """The body of `add`."""
+    from shardwriter.building.adding.add import add
+    from shardwriter.options import AddOptions
+
+    defaults = AddOptions()
+    options = AddOptions.parse({name: value for name, value in given.items() if value is not getattr(defaults, name)})
+    return add(*open_folders(dataset, options.index, options.storage_options), options)
 
 
 def info(
@@ -146,6 +158,7 @@ def index(
     caption_encoding: str | None = None,
     label_column: str | None = None,
     workers: int | None = None,
+    encoders: Sequence[Encoder] = (),
     index: Location | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Manifest:
@@ -161,6 +174,7 @@ def index(
         caption_encoding: Read text that has no byte order mark in this encoding, instead of UTF-8.
         label_column: Take labels from this member or JSON key, or "none" for no labels.
         workers: How many shards to read at a time, instead of one for each core.
+        encoders: The encoders of your own whose fields you have added, which an update needs for new samples.
         index: The folder to write the index to, instead of .shardwriter/ beside the shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
 
@@ -181,7 +195,7 @@ def index(
     }
     given = {name: value for name, value in reading.items() if value is not None}
     shards, indexes = open_folders(dataset, index, storage_options)
-    return index_folder(shards, indexes, update, workers, **given)
+    return index_folder(shards, indexes, update, workers, encoders, **given)
 
 
 def export(

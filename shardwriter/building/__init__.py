@@ -8,6 +8,8 @@
     engines/    Where the pipeline runs: in this process, or on Ray.
     publish.py  The last checks, the shard table and the manifest.                               Manifest
 
+`adding/` gives a finished dataset more fields with the same pipeline and engines, and keeps those true in an update.
+
 Each stage returns the value on the right, and no later stage changes it. A `Context` carries those of the first three.
 
 An input takes three forms on its way. A source lists a `Record`. The listing makes that a `Job`, which has a key and a

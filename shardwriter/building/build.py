@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from itertools import chain
 from typing import Any
 
+from shardwriter.building.adding.with_build import beside_columns, check_columns
 from shardwriter.building.context import Context, read_context
 from shardwriter.building.engines import engine_for
 from shardwriter.building.engines.local import Engine
@@ -35,7 +36,7 @@ _log = logging.getLogger(__name__)
 
 def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -> Manifest | DryRun:
     """What `shardwriter.build` does. A `source` of None stands for those that the dataset remembers."""
-    request = read_request(dest, given, without_source=source is None)
+    request = beside_columns(read_request(dest, given, without_source=source is None))
     options = request.options
     found = find_inputs(request, source)
     _warn_of_earlier_release(request)
@@ -65,8 +66,11 @@ def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -
 
             earlier_rejects = rejects_of_other_sources(context)
             refusals.check_plan(context, plan)
+            check_columns(context, plan)
             committed = _write_shards(context, plan, work, engine)
-            return publish(context, work.finish(), committed, earlier_rejects)
+            findings = work.finish()
+            engine.close()  # The columns may need its workers' GPUs for their own models.
+            return publish(context, findings, committed, earlier_rejects)
 
 
 def _warn_of_earlier_release(request: Request) -> None:

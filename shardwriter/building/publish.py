@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardwriter.building.adding.with_build import with_columns
 from shardwriter.building.context import Context
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE
@@ -70,6 +71,7 @@ def publish(
 
     inputs_ledger = _inputs_ledger(request, inputs, findings)
     manifest, files = _describe(context, findings, ledgers, [*rejects, *earlier_rejects], inputs_ledger)
+    manifest, files = with_columns(context, manifest, files)
     reread = inputs.sources.names if request.rereads else []
     changes = _changes(stored, ledgers, reread) if request.old else Changes(added=samples)
     manifest = _commit(context, manifest, files, inputs_ledger, Change(_command(request), *changes))

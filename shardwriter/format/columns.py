@@ -26,6 +26,7 @@ from shardwriter.storage import Store
 
 COLUMNS_FOLDER = "columns/"
 CAPTIONS = "captions"  # the name of the column of replaced captions, and of its one field
+IN_SHARDS = "in_shards"  # in `made_from`: the identity of the encoder whose fields the shards hold under the same names
 
 _PART_TABLE_PREFIX = COLUMNS_FOLDER + "parts-"
 _PART_TABLE_SUFFIX = ".index"
@@ -107,7 +108,14 @@ def with_column(manifest: Manifest, column: Column, parts: Mapping[int, Part]) -
 def without_column(manifest: Manifest, name: str) -> Manifest:
     """The manifest without this column. Those of its fields that the shards hold too remain."""
     columns = {other: stored for other, stored in manifest.columns.items() if other != name}
-    return _without_unheld(replace(manifest, columns=columns), list(manifest.columns[name]["fields"]))
+    encoders = dict(manifest.encoders)
+    if hidden := manifest.columns[name]["made_from"].get(IN_SHARDS):
+        encoders[name] = hidden
+    elif "encoder" in manifest.columns[name]["made_from"]:
+        encoders.pop(name, None)
+    return _without_unheld(
+        replace(manifest, columns=columns, encoders=encoders), list(manifest.columns[name]["fields"])
+    )
 
 
 def _without_unheld(manifest: Manifest, candidates: Sequence[str]) -> Manifest:

@@ -5,9 +5,10 @@ filter can test, and three for each member: its offset, its size and its checksu
 the size 0.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import call
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -97,31 +98,38 @@ class Index:
     def read_members(self, store: Store, member: str) -> list[bytes]:
         """This member of every sample, checked. It is empty for a sample that lacks it."""
         contents = [b""] * len(self.rows)
-        positions = np.flatnonzero(self.sizes(member)) if member in self.members else np.empty(0, int)
-        if not len(positions):
-            return contents
+        positions = np.flatnonzero(self.sizes(member)).tolist() if member in self.members else []
+        reads = self.reads_of(store, member, positions)
+        for found in map_on_threads(call, reads, _REMOTE_READERS) if store.remote else map(call, reads):
+            for position, data in found.items():
+                contents[position] = data
+        return contents
+
+    def reads_of(self, store: Store, member: str, positions: list[int]) -> list[Callable[[], dict[int, bytes]]]:
+        """The few large reads that give this member of these samples, which all have it, checked and by position."""
+        if not positions:
+            return []
         offsets, sizes = self.offsets(member)[positions], self.sizes(member)[positions]
         widest_gap = _REMOTE_GAP_BYTES if store.remote else MOST_GAP_BYTES
         ranges = coalesce(np.zeros(len(positions), int), offsets, sizes, widest_gap, most_waste=np.inf)
         positions_in: list[list[int]] = [[] for _ in ranges.offsets]
-        for position, number in zip(positions.tolist(), ranges.of_part.tolist()):
+        for position, number in zip(positions, ranges.of_part.tolist()):
             positions_in[number].append(position)
-        places = self.rows[list(member_columns(member))].tolist()
+        places = self.rows[list(member_columns(member))]
 
-        def read_range(number: int) -> None:
-            start = int(ranges.offsets[number])
+        def read_range(number: int) -> dict[int, bytes]:
+            start, held = int(ranges.offsets[number]), positions_in[number]
             together = store.read_range(self.shard, start, int(ranges.sizes[number]))
-            for position in positions_in[number]:
-                offset, size, expected = places[position]
+            contents = {}
+            for position, (offset, size, expected) in zip(held, places[held].tolist()):
                 data = together[offset - start : offset - start + size]
                 if checksum(data) != expected:
                     key = self.rows["key"][position].decode()
                     data = read_member(store, self.shard, key, member, offset, size, expected)
                 contents[position] = data
+            return contents
 
-        numbers = range(len(positions_in))
-        list(map_on_threads(read_range, numbers, _REMOTE_READERS) if store.remote else map(read_range, numbers))
-        return contents
+        return [partial(read_range, number) for number in range(len(positions_in))]
 
     def read_sample(self, store: Store, position: int, members: Sequence[str] | None = None) -> Sample:
         """The sample in this row, with these members or all. Their bytes are checked."""

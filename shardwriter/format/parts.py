@@ -39,7 +39,7 @@ def arrays_part_name(column: Column, shard_index_checksum: int, inputs: Sequence
     """`inputs` has the checksum of each row's input, or 0 for a row that the part leaves out."""
     inputs_checksum = checksum(np.array(inputs, "<u8").tobytes())
     made_from = [column.name, column.fields, column.made_from, shard_index_checksum, inputs_checksum]
-    return f"{COLUMNS_FOLDER}{fingerprint(made_from)}.arrays"
+    return f"{COLUMNS_FOLDER}{fingerprint(made_from)}.{column.kind}"
 
 
 def find_arrays_part(store: Store, name: str) -> Part | None:
@@ -56,6 +56,17 @@ def find_arrays_part(store: Store, name: str) -> Part | None:
     if file is None or file.size != stored["size"]:
         return None
     return Part(name, stored["size"], stored["checksum"], checksum(data))
+
+
+def find_part(store: Store, name: str) -> Part | None:
+    """Like `find_arrays_part`, for an encoder's part of either kind. One of values is a single file, and so whole."""
+    if name.endswith(".arrays"):
+        return find_arrays_part(store, name)
+    try:
+        data = store.read(name)
+    except NotFoundError:
+        return None
+    return Part(name, len(data), checksum(data), index_checksum=0)
 
 
 def read_part_index(store: Store, part: Part) -> Index:
@@ -164,9 +175,16 @@ class ValuesPart(NamedTuple):
 
 
 def write_values_part(
-    store: Store, column: Column, values: Mapping[str, Sequence[Any]], inputs: Sequence[int] | None = None
+    store: Store,
+    column: Column,
+    values: Mapping[str, Sequence[Any]],
+    inputs: Sequence[int] | None = None,
+    name: str | None = None,
 ) -> Part:
-    """`values` has a list for each of the column's fields, with None for a row that is absent."""
+    """`values` has a list for each of the column's fields, with None for a row that is absent.
+
+    An encoder's part gets a `name` from what it is made from, so that it can be found again without the encoder.
+    """
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -185,7 +203,7 @@ def write_values_part(
         pa.table(arrays), file, compression="zstd", use_dictionary=False, write_statistics=False, store_schema=False
     )
     data = file.getvalue().to_pybytes()
-    part = Part(f"{COLUMNS_FOLDER}{checksum(data):016x}.values", len(data), checksum(data), index_checksum=0)
+    part = Part(name or f"{COLUMNS_FOLDER}{checksum(data):016x}.values", len(data), checksum(data), index_checksum=0)
     store.write(part.name, data)
     return part
 

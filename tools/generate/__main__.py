@@ -12,13 +12,14 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def reference_page() -> str:
-    import reference  # It imports the two generated modules, which must be current by now.
+    import reference  # It imports the generated modules, which must be current by now.
 
     return reference.page()
 
 
 GENERATED = {
     "shardwriter/api/build.py": signatures.build_module,
+    "shardwriter/api/add.py": signatures.add_module,
     "shardwriter/sources/opening.py": signatures.open_source_module,
     "docs/reference.md": reference_page,
 }

@@ -64,7 +64,7 @@ def page() -> str:
     listed_elsewhere = (loaders.Loader, loaders.Dataset, loaders.Transform, *transforms)
     for_transforms = [one for one in exported if one not in listed_elsewhere]
     results = [shardwriter.Manifest, shardwriter.Changes, shardwriter.DryRun, shardwriter.Verification]
-    results += [shardwriter.Change, shardwriter.Cleanup]
+    results += [shardwriter.Change, shardwriter.Addition, shardwriter.Cleanup]
     for_sources = [sources.Source, sources.Record, sources.Content, sources.LazyRecords, sources.Rejected]
     chapters = {
         "Commands": [_ABOUT_COMMANDS, *map(_command, make_parser().commands.values())],

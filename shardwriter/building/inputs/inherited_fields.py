@@ -104,7 +104,7 @@ def _fields_to_copy(
     identity = source.dataset.manifest.encoders[name]
     wanted = [field for field in identity["fields"] if field not in dropped and name not in dropped]
     model = models.get(name) or models.get(name.removesuffix("_flip"))  # Both latents must come from one VAE.
-    same_model = model is None or _can_stand_for(identity, model.identity)
+    same_model = model is None or can_stand_for(identity, model.identity)
     same_input = same_pixels or identity["reads"] == "captions"
     if not same_model or not same_input:
         if wanted and name not in models:
@@ -135,7 +135,7 @@ def _shared_by_all(name: str, offers: Sequence[EncoderStandIn], source_count: in
     return first
 
 
-def _can_stand_for(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+def can_stand_for(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     """Precision does not matter, unless a model that needs some layers in float32 ran without them."""
     overflowed = stored.get("precision") == "fp16" and wanted.get("precision") == "fp16-mixed"
     return meaning_of(stored) == meaning_of(wanted) and not overflowed

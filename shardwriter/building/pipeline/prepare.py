@@ -65,6 +65,13 @@ class Draft:
         return self
 
 
+def prepared_for(encoder: Encoder, pixels: Any, captions: list[str], notes: Counter[str], is_users: bool) -> Any:
+    item = (captions or [""]) if encoder.reads == "captions" else pixels
+    if is_users:
+        item = item.copy()  # A user's encoder may change it, while the others still wait to read it.
+    return encoder.prepare(item, notes)
+
+
 def not_finite(fields: Fields) -> Rejected | None:
     """Why these outputs of an encoder must not be stored, if there is a reason."""
     for name, value in fields.items():
@@ -138,10 +145,7 @@ class Preparer:
         return draft
 
     def _prepared_for(self, encoder: Encoder, pixels: Any, captions: list[str], notes: Counter[str]) -> Any:
-        item = (captions or [""]) if encoder.reads == "captions" else pixels
-        if encoder.name in self.users_encoders:
-            item = item.copy()  # A user's encoder may change it, while the others still wait to read it.
-        return encoder.prepare(item, notes)
+        return prepared_for(encoder, pixels, captions, notes, is_users=encoder.name in self.users_encoders)
 
     def _own_members(self, content: Content, picture: Picture, placement: Placement, source: str) -> dict[str, bytes]:
         if not content.members and not self.layout.own_members:

@@ -58,7 +58,7 @@ def layout_for(
     commonest = max(member_sets, key=member_sets.__getitem__, default=frozenset())
     asked_for = {f"{name}.png" for name in COMPANIONS if getattr(options, name)}
     own = sorted(asked_for | commonest.difference(encoded))
-    _check_names([*encoded, *own])
+    check_member_names([*encoded, *own], "rename it, or pass --drop {member}")
 
     metadata = [kept_metadata(content, options.drop) for content in contents]
     types = dict(metadata_types)
@@ -98,15 +98,14 @@ def _format_for(content: Content) -> str | None:
     return "png" if lossless else "jpg"
 
 
-def _check_names(members: Sequence[str]) -> None:
+def check_member_names(members: Sequence[str], remedy: str) -> None:
+    """`remedy` is for a name that is taken, and may have "{member}" in it."""
     taken = {*RESERVED_NAMES, *IMAGE_MEMBERS, "txt", "cls", "json"}
     for member in members:
         if not re.fullmatch(r"[\w-][\w.-]{0,69}", member, re.ASCII):
             raise OptionError(f"{member!r} cannot name a member: use up to 70 letters, digits, _ and -")
         if field_of(member).lower() in taken:
-            raise OptionError(
-                f"the field {field_of(member)!r} clashes with another: rename it, or pass --drop {member}"
-            )
+            raise OptionError(f"the field {field_of(member)!r} clashes with another: {remedy.format(member=member)}")
         taken.add(field_of(member).lower())
 
 

@@ -22,9 +22,9 @@ UPDATE_FIRST = "first run --update with all of its sources, and without --append
 
 def check_encoders(request: Request, encoders: Sequence[Encoder]) -> None:
     """A dataset loses an encoder, or gets another model for one, only in an update that asks for that."""
-    if not request.old:
+    if not request.destination.dataset:
         return
-    stored = request.old.encoders
+    stored = request.destination.dataset.without_columns().manifest.encoders
     for name in sorted(stored.keys() - {encoder.name for encoder in encoders}):
         _check_dropping(request, name, stored[name]["fields"])
     if request.may_change_settings:

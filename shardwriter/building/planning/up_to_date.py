@@ -49,7 +49,7 @@ def is_up_to_date(request: Request, inputs: Inputs) -> bool:
 def _asks_for_nothing_new(request: Request, settings: Mapping[str, Any]) -> bool:
     """Whether the command would leave the dataset as it is, provided that its sources have not changed."""
     old, options = request.old, request.options
-    if not old or request.old_settings != settings or request.rereads:
+    if not old or request.old_settings != settings or request.rereads or request.changes_columns:
         return False
     # An update tries rejects again, and mends what is damaged.
     if options.update and (old.rejects or request.destination.has_damaged_files()):

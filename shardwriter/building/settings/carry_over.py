@@ -8,19 +8,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardwriter.building.stored.source_records import PER_SOURCE
+from shardwriter.encoders import ENCODERS_OF
 from shardwriter.encoders.locate import public_name
 from shardwriter.errors import BuildError
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import BuildOptions, flag_of
 from shardwriter.storage import Store
-
-# The encoders that each option brings, by the names under which --drop knows them.
-_ENCODERS_OF = {
-    "vae": ["latent"],
-    "flip": ["latent_flip"],
-    "clip": ["clip_image", "clip_text"],
-    "text_encoder": ["text_hidden"],
-}
 
 
 def forgets_lists(flags: Mapping[str, Any]) -> bool:
@@ -51,9 +44,11 @@ def carried_over(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[st
 
     # Asking for an encoder undoes an earlier --drop of it.
     asked_for = {encoder.name for encoder in flags.get("encoders") or ()}
-    for option, encoders in _ENCODERS_OF.items():
+    for option, encoders in ENCODERS_OF.items():
         if flags.get(option):
-            asked_for.update(encoders)
+            asked_for.update(name for name in encoders if name != "latent_flip")
+    if flags.get("flip"):
+        asked_for.add("latent_flip")
     kept["drop"] = [name for name in kept.get("drop", ()) if name not in asked_for] or None
     return kept
 

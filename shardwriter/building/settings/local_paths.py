@@ -27,9 +27,20 @@ def public_settings(options: BuildOptions) -> dict[str, Any]:
     """The settings as a manifest shows them: with no local folders, and no secrets in URLs."""
     settings = options.settings()
     for name in _PATH_OPTIONS:
-        values = [public_name(one) if local_path(name, one) else redact(one) for one in _each(settings[name])]
+        values = [shown(name, one) for one in _each(settings[name])]
         settings[name] = _like(settings[name], values)
     return settings
+
+
+def shown(name: str, value: str) -> str:
+    """One value of the option `name`, as a manifest may show it."""
+    return public_name(value) if local_path(name, value) else redact(value)
+
+
+def ways_to(name: str, value: str, store: Store) -> str | list[str] | None:
+    """What is stored of one value of the option `name`. None if it is no local path."""
+    path = local_path(name, value)
+    return None if path is None else _packed(ways.ways_to(path, store))
 
 
 def model_stamps(options: BuildOptions) -> dict[str, str]:
@@ -49,9 +60,9 @@ def ways_back(options: BuildOptions, store: Store, names: Collection[str]) -> Wa
     """The ways to the local paths among the values of these options."""
     by_option = {}
     for name in _PATH_OPTIONS:
-        paths = [local_path(name, value) for value in _each(getattr(options, name))]
-        if name in names and any(path is not None for path in paths):
-            by_option[name] = [None if path is None else _packed(ways.ways_to(path, store)) for path in paths]
+        stored = [ways_to(name, value, store) for value in _each(getattr(options, name)) if name in names]
+        if any(one is not None for one in stored):
+            by_option[name] = stored
     return by_option
 
 

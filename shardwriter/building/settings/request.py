@@ -37,6 +37,9 @@ class Request:
     old_inputs: InputsLedger
     old_revision: int
 
+    column_encoders: tuple[Any, ...] = ()  # the user's encoders whose fields are columns, and so not in `options`
+    changes_columns: bool = False  # whether it names another model or encoder for a field that is a column
+
     @property
     def store(self) -> Store:
         return self.destination.store

@@ -8,7 +8,7 @@ import multiprocessing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,8 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.removals import Removals, with_removals, without_removed
-from shardwriter.options import BuildOptions, flag_of
+from shardwriter.format.table import ShardTable
+from shardwriter.options import BuildOptions, RefreshOptions, flag_of
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.progress import Progress
 from shardwriter.sources.kinds.own import refuse_datasets_inside
@@ -49,7 +50,12 @@ _HOW_TO_CHANGE = "pass --update, or --index for a second set"
 
 
 def index_folder(
-    shards: Store, indexes: Store | None, update: bool = False, workers: int | None = None, **given: Any
+    shards: Store,
+    indexes: Store | None,
+    update: bool = False,
+    workers: int | None = None,
+    encoders: Sequence[Any] = (),
+    **given: Any,
 ) -> Manifest:
     """`shards` is a folder, a pattern or one tar. `given` are `split` and the fields of `Reading`."""
     skipped: dict[str, int] = {}
@@ -115,6 +121,13 @@ def index_folder(
 
         manifest, to_write = describe(shards, [ledgers[file] for file in files], reading, split, classes, skipped)
         manifest, _ = with_removals(manifest, removals)
+        if stored and stored.columns:
+            from shardwriter.building.adding.refresh import files_still_needed, refresh
+
+            table = ShardTable.from_bytes(to_write[manifest.table])
+            new = StoredDataset(shards, indexes, replace(manifest, columns=stored.manifest.columns), table)
+            manifest = refresh(stored, new, RefreshOptions(encoders=encoders, workers=workers)).manifest
+            to_write = files_still_needed(to_write, new.manifest, manifest)
         change = change_between(stored, [entry_of(ledgers[file]) for file in files])
         manifest = versions.commit(stored or indexes, manifest, to_write, change)
         repair_catalogs(StoredDataset.of(shards, indexes, manifest))

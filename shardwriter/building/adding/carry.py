@@ -1,0 +1,146 @@
+"""Takes the values that tables gave along into rewritten shards. No model can make those again.
+
+A sample of a new shard is looked for in the shards that are gone: by its key and its image, then by its image alone,
+which finds a renamed file, and last by its key alone, which finds an image that was edited.
+
+A replaced caption follows its sample only as long as the shard has the captions that it replaced. Once those are
+edited, that is the later change, and it wins.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwriter.building.adding.encoders import maker_of
+from shardwriter.building.adding.plan import readers_for
+from shardwriter.building.adding.sink import first_matches
+from shardwriter.building.adding.source import NO_IMAGE, image_checksums
+from shardwriter.format.checksum import checksum
+from shardwriter.format.columns import CAPTIONS, Column, Part, captions_checksum, with_column
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.followers import write_all
+from shardwriter.format.parts import ValuesPart, read_values_part, write_values_part
+from shardwriter.parallel import map_on_threads
+
+_NOWHERE = -1
+_PARTS_AT_HAND = 64  # A new shard's samples come from a few old ones, which the next new shard mostly shares.
+
+
+class _Origins(NamedTuple):
+    """For each row of a new shard, where its sample was in the old version."""
+
+    shards: np.ndarray  # or _NOWHERE
+    positions: np.ndarray
+
+
+class _Samples(NamedTuple):
+    """Those of some shards, end to end."""
+
+    keys: np.ndarray  # as checksums
+    images: np.ndarray
+    shards: np.ndarray
+    positions: np.ndarray
+
+
+def with_values_carried(old: StoredDataset, new: StoredDataset) -> StoredDataset:
+    """`new`, with the columns of tables in line with its shards. Their files are written."""
+    columns = [column for column in new.columns.values() if not maker_of(column)]
+    untouched = [column for column in columns if column == old.columns.get(column.name)]
+    origins = _origins(old, new, untouched)
+
+    manifest = new.manifest
+    for column in columns:
+        parts = dict(new.parts(column.name))
+        if column in untouched:
+            read_old = lru_cache(_PARTS_AT_HAND)(partial(_old_part, old, column))
+            carry = partial(_carried_part, new, column, read_old, origins)
+            for shard, part in zip(origins, map_on_threads(carry, origins, readers_for(new))):
+                parts.pop(new.table.index_checksum(shard), None)
+                if part:
+                    parts[new.table.index_checksum(shard)] = part
+        manifest, files = with_column(manifest, column, parts)
+        if column.part_table not in files:
+            write_all(new.indexes, files)
+    return replace(new, manifest=manifest)
+
+
+def _origins(old: StoredDataset, new: StoredDataset, columns: Sequence[Column]) -> dict[int, _Origins]:
+    """By the number of each new shard. It is empty if no shard with values is gone, as after an append."""
+    in_both = np.intersect1d(old.table.shards["index_checksum"], new.table.shards["index_checksum"])
+    if old.manifest.settings.get("reading") != new.manifest.settings.get("reading"):
+        in_both = in_both[:0]  # Indexed shards that are read in another way may have other captions.
+    gone = np.flatnonzero(~np.isin(old.table.shards["index_checksum"], in_both)).tolist()
+    fresh = np.flatnonzero(~np.isin(new.table.shards["index_checksum"], in_both)).tolist()
+    if not fresh or not any(old.part(column.name, shard) for column in columns for shard in gone):
+        return {}
+
+    before, after = _samples_of(old, gone), _samples_of(new, fresh)
+    found = _matches(before, after)
+    shards = np.where(found == _NOWHERE, _NOWHERE, before.shards[found])
+    starts = np.flatnonzero(np.diff(after.shards)) + 1
+    by_shard = map(_Origins, np.split(shards, starts), np.split(before.positions[found], starts))
+    return dict(zip(np.unique(after.shards).tolist(), by_shard))
+
+
+def _samples_of(dataset: StoredDataset, shards: list[int]) -> _Samples:
+    def read(shard: int) -> _Samples:
+        index = dataset.index(shard)
+        keys = np.array([checksum(key) for key in index.rows["key"].tolist()], np.uint64)
+        numbers = np.full(len(keys), shard, np.int32)
+        return _Samples(keys, image_checksums(index), numbers, np.arange(len(keys), dtype=np.int32))
+
+    return _Samples(*map(np.concatenate, zip(*map_on_threads(read, shards, readers_for(dataset)))))
+
+
+def _matches(before: _Samples, after: _Samples) -> np.ndarray:
+    """For each sample of `after`, which of `before` it is, or _NOWHERE."""
+    found = np.full(len(after.keys), _NOWHERE)
+    is_taken = np.zeros(len(before.keys), bool)
+    for earlier, later, can_match in (
+        (before.keys ^ before.images, after.keys ^ after.images, True),
+        (before.images, after.images, after.images != NO_IMAGE),
+        (before.keys, after.keys, True),
+    ):
+        free, unmatched = np.flatnonzero(~is_taken), np.flatnonzero((found == _NOWHERE) & can_match)
+        is_found, at = first_matches(earlier[free], later[unmatched])
+        found[unmatched[is_found]] = free[at]
+        is_taken[free[at]] = True
+    return found
+
+
+def _old_part(old: StoredDataset, column: Column, shard: int) -> ValuesPart | None:
+    part = old.part(column.name, shard)
+    return read_values_part(old.indexes, column, part) if part else None
+
+
+def _carried_part(
+    new: StoredDataset,
+    column: Column,
+    read_old: Callable[[int], ValuesPart | None],
+    origins: dict[int, _Origins],
+    shard: int,
+) -> Part | None:
+    """None if none of the shard's samples has a value."""
+    old_shards, positions = origins[shard]
+    values: dict[str, list[Any]] = {field: [None] * len(positions) for field in column.fields}
+    inputs = None
+    if column.name == CAPTIONS:
+        inputs = list(map(captions_checksum, new.without_columns().values(shard, ["captions"])["captions"]))
+
+    for old_shard in np.unique(old_shards[old_shards != _NOWHERE]).tolist():
+        part = read_old(old_shard)
+        if part is None:
+            continue
+        rows = np.flatnonzero(old_shards == old_shard)
+        for row, position in zip(rows.tolist(), positions[rows].tolist()):
+            if inputs and part.inputs and inputs[row] != part.inputs[position]:
+                continue
+            for field, cells in values.items():
+                cells[row] = part.values[field][position]
+
+    if all(cell is None for cells in values.values() for cell in cells):
+        return None
+    return write_values_part(new.indexes, column, values, inputs)

@@ -1,0 +1,182 @@
+"""No column goes stale: what updates, appends and new captions do to the fields that were added."""
+
+import shutil
+
+import numpy as np
+import pytest
+from added import Describing, add, fields_of, img2dataset
+from helpers import Counting, build, photo_folder, picture, stored, tree, write
+
+import shardwriter
+from shardwriter.errors import BuildError, OptionError
+from shardwriter.format.dataset import StoredDataset
+
+OPTIONS = {"size": 32, "image_format": "png", "shard_samples": 4}
+
+
+@pytest.fixture
+def dataset(photos, out):
+    build(photos, out, **OPTIONS)
+    return out
+
+
+def own_encoders():
+    return [Counting(), Counting("length", "captions")]
+
+
+def assert_true_to_the_samples(dataset):
+    added = fields_of(dataset, "mean", "length", "captions")
+    assert added.keys() == stored(dataset).keys()
+    for path, sample in stored(dataset).items():
+        np.testing.assert_allclose(added[path]["mean"], sample["image"].mean(axis=(0, 1)))
+        assert added[path]["length"].tolist() == [[len(caption)] for caption in added[path]["captions"]]
+    assert shardwriter.verify(dataset)
+
+
+def edit_caption(photos):
+    write(photos, {"003.txt": "a longer caption\nand another"})
+
+
+def edit_image(photos):
+    write(photos, {"003.jpg": picture(99)})
+
+
+def rename(photos):
+    for suffix in ("jpg", "txt"):
+        (photos / f"003.{suffix}").rename(photos / f"renamed.{suffix}")
+
+
+def delete(photos):
+    for suffix in ("jpg", "txt"):
+        (photos / f"003.{suffix}").unlink()
+
+
+def add_photos(photos):
+    photo_folder(photos, 2, start=50)
+
+
+@pytest.mark.parametrize(
+    ("change", "images", "captions"),
+    [(edit_caption, 0, 1), (edit_image, 1, 0), (rename, 0, 0), (delete, 0, 0), (add_photos, 2, 2)],
+)
+def test_an_update_encodes_only_what_is_new(photos, dataset, change, images, captions):
+    add(dataset, encoders=own_encoders())
+    change(photos)
+    before = tree(dataset)
+    needed = [encoder for encoder, count in zip(own_encoders(), (images, captions)) if count]
+    if needed:
+        with pytest.raises(BuildError, match=f"own encoder {needed[0].name}, .* pass it in encoders="):
+            build(photos, dataset, update=True)
+        assert tree(dataset) == before
+    manifest = build(photos, dataset, update=True, prune=True, encoders=needed)
+    # One more caption is the empty one.
+    assert [encoder.seen for encoder in needed] == [count for count in (images, captions and captions + 1) if count]
+    assert (manifest.members, list(manifest.columns)) == (["json", "cls", "png", "txt"], ["mean", "length"])
+    assert_true_to_the_samples(dataset)
+    assert StoredDataset.open(dataset).table.empty_caption["length"].tolist() == [[0]]
+    assert build(photos, dataset, update=True).dataset_version == manifest.dataset_version
+
+
+def test_an_append_leaves_the_other_parts_alone(dataset, tmp_path):
+    add(dataset, encoders=own_encoders())
+    before, encoders = StoredDataset.open(dataset).parts("mean"), own_encoders()
+    build(photo_folder(tmp_path / "more", 3, start=50), dataset, append=True, encoders=encoders)
+    after = StoredDataset.open(dataset).parts("mean")
+    assert (encoders[0].seen, len(after), before.items() <= after.items()) == (3, 4, True)
+    assert_true_to_the_samples(dataset)
+
+
+def test_the_advice_to_drop_an_absent_encoder_works(cli, photos, dataset):
+    add(dataset, encoders=[Describing()])
+    add_photos(photos)
+    advice = cli("build", dataset, "--update").err.split("`")[1].split()
+    assert (cli(*advice[1:]).status, cli("build", dataset, "--update").status) == (0, 0)
+    assert (shardwriter.info(dataset).columns, len(stored(dataset))) == ({}, 14)
+
+
+def test_a_changed_encoder_redoes_its_column_in_an_update_and_is_refused_in_an_append(photos, dataset, tmp_path):
+    add(dataset, encoders=[Describing()])
+    with pytest.raises(BuildError, match="differs from the one that made its fields"):
+        build(photo_folder(tmp_path / "more", 1, start=50), dataset, append=True, encoders=[Describing(2)])
+    manifest = build(photos, dataset, update=True, encoders=[Describing(2)])
+    assert (manifest.encoders["describing"]["version"], manifest.members) == (2, ["json", "cls", "png", "txt"])
+
+
+def test_models_are_found_again_and_loaded_only_when_needed(cli, photos, dataset, tmp_path, tiny_clip, tiny_vae):
+    model = shutil.copytree(tiny_clip, tmp_path / "models/clip")
+    add(dataset, clip=model, vae=tiny_vae, flip=True, precision="fp32")
+    moved = model.rename(tmp_path / "moved")
+    rename(photos)
+    assert "Loading" not in cli("build", dataset, "--update").err
+
+    add_photos(photos)
+    assert f"`shardwriter add {dataset} --clip PATH`" in cli("build", dataset, "--update").err
+    version = shardwriter.info(dataset).dataset_version
+    assert add(dataset, clip=moved).manifest.dataset_version == version
+    assert cli("build", dataset, "--update", "--size", 48).status == 0
+
+    names = ["latent", "latent_flip", "clip_image", "clip_text"]
+    build(photos, tmp_path / "built", clip=moved, vae=tiny_vae, flip=True, precision="fp32", **OPTIONS | {"size": 48})
+    added = fields_of(dataset, *names)
+    for path, sample in stored(tmp_path / "built").items():
+        for name in names:
+            np.testing.assert_allclose(added[path][name], sample[name], atol=5e-3)
+
+
+def test_a_model_that_has_changed_in_its_place_is_refused(photos, dataset, tmp_path, tiny_vae):
+    model = shutil.copytree(tiny_vae, tmp_path / "vae")
+    add(dataset, vae=model)
+    config = model / "config.json"
+    config.write_text(config.read_text().replace('"scaling_factor": 0.5', '"scaling_factor": 2.0'))
+    add_photos(photos)
+    with pytest.raises(BuildError, match="no longer the one that made the latent"):
+        build(photos, dataset, update=True)
+    assert add(dataset, vae=model).replaced == ["latent"]
+    assert build(photos, dataset, update=True).samples == 14
+
+
+def test_an_update_that_names_a_model_ends_with_one_field(photos, dataset, tiny_vae):
+    add(dataset, vae=tiny_vae, flip=True, vae_scale=2)
+    manifest = build(photos, dataset, update=True, vae=tiny_vae)
+    assert (manifest.columns, list(manifest.encoders), manifest.encoders["latent"]["scale"]) == ({}, ["latent"], 0.5)
+    assert "latent_flip" not in manifest.fields
+
+    # Flipped latents from the shards' own model stay. Another model goes, although no file has changed.
+    add(dataset, vae=tiny_vae, flip=True)
+    assert list(build(photos, dataset, update=True, vae=tiny_vae).columns) == ["latent_flip"]
+    add(dataset, vae=tiny_vae, vae_scale=2)
+    add_photos(photos)
+    assert build(photos, dataset, update=True).encoders["latent"]["scale"] == 2
+    assert build(photos, dataset, update=True, vae=tiny_vae).encoders == manifest.encoders
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"image_format": "none"}, "made from the stored images"),
+        ({"size": None}, "needs images that batch"),
+        ({"drop": "latent"}, "is a column, which `shardwriter add"),
+    ],
+)
+def test_an_update_that_a_column_could_not_follow_is_refused(photos, dataset, tiny_vae, options, message):
+    add(dataset, vae=tiny_vae)
+    before = tree(dataset)
+    with pytest.raises(OptionError, match=message):
+        build(photos, dataset, update=True, **options)
+    assert tree(dataset) == before
+
+
+def test_an_update_of_an_index_refreshes_too(tmp_path):
+    shards = img2dataset(tmp_path / "shards")
+    shardwriter.index(shards)
+    add(shards, encoders=own_encoders())
+    img2dataset(shards, shards=3)
+    with pytest.raises(BuildError, match="own encoder mean"):
+        shardwriter.index(shards, update=True)
+    encoders = own_encoders()
+    shardwriter.index(shards, update=True, encoders=encoders)
+    assert (encoders[0].seen, fields_of(shards, "length")["00002/012"]["length"].tolist()) == (5, [[8]])
+
+    shardwriter.index(shards, update=True, caption_column="title", encoders=own_encoders()[1:])
+    assert fields_of(shards, "length")["00002/012"]["length"].tolist() == [[len("the title of 12")]]
+    assert shardwriter.verify(shards)
