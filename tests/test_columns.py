@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build, photo_folder, stored
+from helpers import build, jpeg, photo_folder, stored, tarred, write
 
+import shardwriter
 from shardwriter.errors import DamagedError
 from shardwriter.format.columns import CAPTIONS, Column, with_column, without_column
 from shardwriter.format.dataset import StoredDataset
@@ -28,7 +29,7 @@ def dataset(tmp_path):
 
 
 def numbers_of(dataset, shard):
-    return [int(source[:3]) for source in dataset.values(shard, ["source"])["source"]]
+    return [int(source.removeprefix("0/")[:3]) for source in dataset.values(shard, ["source"])["source"]]
 
 
 def with_parts(dataset, column, parts):
@@ -62,6 +63,13 @@ def with_depth(dataset):
         writer.close()
         assert find_arrays_part(dataset.indexes, name) == parts[shard]
     return with_parts(dataset, DEPTH, parts)
+
+
+def committed(added):
+    """Its folder."""
+    with changing(added.shards) as old:
+        commit(old, added.manifest, {}, Change("add"))
+    return added.shards.root
 
 
 def samples(dataset):
@@ -115,15 +123,10 @@ def test_the_files_of_columns_are_listed_and_checked(dataset, tmp_path):
 
 
 def test_a_copy_folds_the_columns_in_and_follows_them(dataset, tmp_path):
-    def source(added):
-        with changing(added.shards) as old:
-            commit(old, added.manifest, {}, Change("add"))
-        return tmp_path / "out"
-
     added = with_values(
         with_values(with_depth(dataset), "score", "integer", int), CAPTIONS, "strings", {4: ["new"]}.get
     )
-    manifest = build(source(added), tmp_path / "copy", where="score >= 2")
+    manifest = build(committed(added), tmp_path / "copy", where="score >= 2")
     copied = stored(tmp_path / "copy")
     assert (manifest.columns, manifest.encoders["depth"]["reads"]) == ({}, "pixels")
     assert manifest.rejects == {"no depth": 3}
@@ -132,5 +135,42 @@ def test_a_copy_folds_the_columns_in_and_follows_them(dataset, tmp_path):
     }
 
     changed = with_values(added, "score", "integer", lambda number: 60 if number == 6 else number)
-    assert build(source(changed), tmp_path / "copy", update=True).changes == (0, 1, 0)
+    assert build(committed(changed), tmp_path / "copy", update=True).changes == (0, 1, 0)
     assert stored(tmp_path / "copy")["006.jpg"]["metadata"] == {"score": 60}
+
+
+def test_exports_and_the_preview_see_the_columns(dataset, tmp_path):
+    import pyarrow.parquet
+
+    added = with_values(with_depth(dataset), "score", "number", float)
+    folder = committed(with_values(added, CAPTIONS, "strings", {4: ["a {new} one", "another"]}.get))
+
+    shardwriter.export(folder, tmp_path / "a.parquet", to="parquet", where="3 <= score <= 4")
+    rows = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
+    assert {row["score"]: (row["caption"], row["caption_count"], row["depth"]) for row in rows} == {
+        3: ("photo 3", 1, None),
+        4: ("a {new} one", 2, [4] * 5),
+    }
+
+    summary = shardwriter.export(folder, tmp_path / "kohya", to="kohya", where="'new' in caption")
+    assert (tmp_path / "kohya/000000_004.txt").read_text() == "a {{new}} one\nanother"
+    assert "1  depth" in summary
+    assert "enable_wildcard" in (tmp_path / "kohya/dataset.toml").read_text()
+
+    shardwriter.preview(folder, tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "a {new} one" in page
+    assert "photo 4" not in page
+
+
+def test_a_build_from_indexed_shards_says_that_it_leaves_their_columns_out(tmp_path, caplog):
+    theirs = write(tmp_path / "theirs", {"0.tar": tarred({"007.jpg": jpeg(0), "007.txt": "old"})})
+    shardwriter.index(theirs)
+    added = with_values(StoredDataset.open(theirs), "score", "number", float)
+    committed(with_values(added, CAPTIONS, "strings", lambda _: ["new"]))
+    build(theirs, tmp_path / "plain")
+    assert "leaves out what `add` gave them: score, captions" in caplog.text
+
+    shardwriter.export(theirs, tmp_path / "files", to="images")
+    build(tmp_path / "files", tmp_path / "folded")
+    assert list(shardwriter.ls(tmp_path / "folded", fields="caption,score")) == [{"caption": "new", "score": 7}]

@@ -17,6 +17,7 @@ from shardwriter.format.checksum import RunningChecksum, fingerprint
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import LABEL_WORDS, BuildOptions
 from shardwriter.sources.kinds.hidden_samples import HiddenSamples
+from shardwriter.sources.kinds.index_beside import index_beside
 from shardwriter.sources.source import Archives
 from shardwriter.sources.tables.find import names_of_tables_beside
 from shardwriter.storage import Store, open_store
@@ -35,7 +36,7 @@ def stamp_of_source(name: str, archives: Archives | None, options: BuildOptions)
         stamps = [_stamp_of(open_store(location, options.source_access)) for location in _named_locations(options)]
         if not options.captions:
             stamps += [_stamp_of(folder.below(table)) for table in names_of_tables_beside(folder)]
-        if files[0].name.endswith(".tar") and (hidden := HiddenSamples.beside(folder)):
+        if files[0].name.endswith(".tar") and (hidden := HiddenSamples.of(index_beside(folder))):
             stamps.append(hidden.name)
     except ShardwriterError:
         return None  # Reading the source reports this, if it matters.

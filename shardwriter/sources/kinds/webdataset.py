@@ -17,6 +17,7 @@ from shardwriter.parallel import map_on_threads
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds.hidden_samples import HiddenSamples
+from shardwriter.sources.kinds.index_beside import index_beside, warn_of_columns
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
@@ -45,7 +46,9 @@ class WebDatasetSource(FileByFileSource):
         self._every_shard = shards
         self.files = [by_name[one] for one in names]
         self._other_splits = sorted(by_name.keys() - set(names))
-        self._hidden = HiddenSamples.beside(store)
+        index = index_beside(store)
+        warn_of_columns(name, index)
+        self._hidden = HiddenSamples.of(index)
         if self._hidden:
             self.reading_mark = self._hidden.name
 
