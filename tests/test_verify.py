@@ -3,7 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import build, damage, jpeg, members, tree
+from helpers import build, damage, jpeg, members, tree, write
 
 
 @pytest.fixture
@@ -53,3 +53,20 @@ def test_a_lost_index_is_rebuilt_to_the_byte(cli, out):
     damage(out, next(iter(members(out))), "jpg")
     (out / "shard-000000.index").unlink()
     assert "damaged too" in cli("index", out).err
+
+
+def test_history_is_checked_too(cli, photos, out):
+    build(write(photos, {"bad.jpg": b"junk"}), out, size=16, shard_samples=7)
+    first = tree(out)
+    build(write(photos, {"001.txt": "edited", "worse.jpg": b"junk"}), out, update=True)
+    only_older = [name for name in tree(out) if name.startswith("history/")]
+    only_older += [name for name in first if name.startswith(("table-", "versions/"))]
+    assert len(only_older) == 4
+    for name in only_older:
+        data = (out / name).read_bytes()
+        (out / name).write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
+        assert cli("verify", out).status == 1, name
+        (out / name).write_bytes(data)
+    (out / only_older[0]).unlink()
+    assert "in version 1, which `shardwriter clean` deletes, shard-00000" in cli("verify", out).out
+    assert cli("clean", out).status == cli("verify", out).status == 0

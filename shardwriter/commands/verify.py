@@ -1,11 +1,14 @@
 """Checks every byte of a dataset against the checksums that were written with it.
 
-The checksums form a chain: the manifest has its own and the shard table's, the table has each shard's and each
-index's, and an index has each member's. Opening the dataset has checked the first two. A shard is checked as a whole,
-and its members only if that fails, to name the damaged samples.
+The checksums form a chain: a manifest has its own and the shard table's, the table has each shard's and each index's,
+and an index has each member's. A column's part table has those of its parts. Opening the dataset has checked the first
+two. A shard is checked as a whole, and its members only if that fails, to name the damaged samples.
+
+The newest version comes first. Of each older one, only the files that no later version has are read.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError
@@ -14,7 +17,10 @@ from shardwriter.format.catalog_repair import catalog_state
 from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
+from shardwriter.format.key_hashes import key_files
 from shardwriter.format.manifest import Manifest, read_version
+from shardwriter.format.parts import files_of_part
+from shardwriter.format.removals import checksum_in_name
 from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.sources.splits import EVERY_SPLIT, canonical, split_of_file
@@ -22,6 +28,7 @@ from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_hidden
 
 _NAMED_MEMBERS = 5
+_REBUILD = ": `shardwriter index` rebuilds it"
 _READING_THREADS = 8
 _REMOTE_READ_BYTES = 8 << 20
 _LOCAL_READ_BYTES = 1 << 19  # This much is still in the processor's cache when it is summed.
@@ -29,46 +36,105 @@ _LOCAL_READ_BYTES = 1 << 19  # This much is still in the processor's cache when 
 
 def verify(dataset: StoredDataset) -> Iterator[str]:
     """Each fault, in words, as soon as it is found."""
-    small_files = _small_files(dataset.manifest).items()
-    yield from filter(None, map_on_threads(lambda file: _file_fault(dataset, *file), small_files, _READING_THREADS))
-    workers = _READING_THREADS if dataset.shards.remote else usable_cores()
-    for faults in map_on_threads(partial(_shard_faults, dataset), range(dataset.manifest.shards), workers):
-        yield from faults
-    yield from _version_faults(dataset)
+    if Manifest.read_published(dataset.indexes) != dataset.manifest:
+        yield (
+            f"{names.MANIFEST} lags behind version {dataset.manifest.dataset_version}: the command that committed it "
+            "was interrupted, so run it again"
+        )
+    checked: set[str] = set()
+    yield from _faults_of_version(dataset, checked)
+    yield from _history_faults(dataset, checked)
+    yield from _key_file_faults(dataset)
     yield from _ledger_faults(dataset)
     yield from _stray_shards(dataset)
 
 
-def _small_files(manifest: Manifest) -> dict[str, str]:
+def _faults_of_version(dataset: StoredDataset, checked: set[str], is_newest: bool = True) -> Iterator[str]:
+    """It passes over the files in `checked`, and adds its own."""
+    files = _small_files(dataset.manifest)
+    for name, column in dataset.columns.items():
+        try:
+            for part in dataset.parts(name).values():
+                files.update(zip(files_of_part(part), (part.checksum, part.index_checksum)))
+        except (DamagedError, NotFoundError) as error:
+            yield f"{column.part_table}, the part table of {name}, is {_state(error)}"
+    unchecked = [name for name in files if name not in checked]
+    checked.update(unchecked)
+    found = map_on_threads(lambda name: _file_fault(dataset.indexes, name, files[name]), unchecked, _READING_THREADS)
+    yield from filter(None, found)
+
+    shards = [shard for shard in range(dataset.manifest.shards) if dataset.table.index_name(shard) not in checked]
+    checked.update(map(dataset.table.index_name, shards))
+    # Another tool's shard is not kept for older versions, so it may well have changed since.
+    check = _index_faults if dataset.manifest.foreign and not is_newest else _shard_faults
+    workers = _READING_THREADS if dataset.shards.remote else usable_cores()
+    for faults in map_on_threads(partial(check, dataset), shards, workers):
+        yield from faults
+
+
+def _history_faults(newest: StoredDataset, checked: set[str]) -> Iterator[str]:
+    """A version's manifest carries its own checksum."""
+    if newest.manifest.format_version == 1:
+        return
+    for number in range(newest.manifest.dataset_version, 0, -1):
+        try:
+            manifest = read_version(newest.indexes, number)
+        except DatasetError:
+            yield f"{names.version_name(number)} is damaged or was edited"
+            continue
+        if manifest is None:
+            yield f"{names.version_name(number)} is missing"
+        elif isinstance(manifest, Manifest) and number != newest.manifest.dataset_version:
+            for fault in _faults_of_older(newest, manifest, checked):
+                # The remedy for an index holds for the newest version only.
+                yield f"in version {number}, which `shardwriter clean` deletes, {fault.removesuffix(_REBUILD)}"
+
+
+def _faults_of_older(newest: StoredDataset, manifest: Manifest, checked: set[str]) -> Iterator[str]:
+    try:
+        older = StoredDataset.of(newest.shards, newest.indexes, manifest)
+    except (DamagedError, NotFoundError) as error:
+        yield f"{manifest.table} is {_state(error)}"
+    else:
+        yield from _faults_of_version(older, checked, is_newest=False)
+
+
+def _state(error: Exception) -> str:
+    return "missing" if isinstance(error, NotFoundError) else "damaged"
+
+
+def _small_files(manifest: Manifest) -> dict[str, int]:
     """The files whose checksums the manifest has, with those."""
-    files = dict(manifest.files)
+    files = {name: int(expected, 16) for name, expected in manifest.files.items()}
     if manifest.rejects_copy and manifest.format_version > 1:
         files[manifest.rejects_copy] = files[names.REJECTS]
+    if manifest.removed:
+        files[manifest.removed] = checksum_in_name(manifest.removed)
     return files
 
 
-def _file_fault(dataset: StoredDataset, name: str, expected: str) -> str | None:
+def _file_fault(store: Store, name: str, expected: int) -> str | None:
     try:
-        data = dataset.indexes.read(name)
+        _, found = _size_and_checksum(store, name)
     except NotFoundError:
         return f"{name} is missing"
-    if checksum(data) != int(expected, 16):
-        return f"{name} is damaged or was edited"
-    return None
+    return None if found == expected else f"{name} is damaged or was edited"
+
+
+def _index_faults(dataset: StoredDataset, shard: int) -> list[str]:
+    faults = []
+    try:
+        dataset.index_bytes(shard)
+    except (DamagedError, NotFoundError) as error:
+        faults.append(f"{dataset.table.index_name(shard)} is {_state(error)}{_REBUILD}")
+    if catalog_state(dataset, shard) == "damaged":
+        faults.append(f"{dataset.catalog_name(shard)} is damaged{_REBUILD}")
+    return faults
 
 
 def _shard_faults(dataset: StoredDataset, shard: int) -> list[str]:
     name = dataset.table.name(shard)
-    faults = []
-    index = None
-    try:
-        index = dataset.index(shard)
-    except (DamagedError, NotFoundError) as error:
-        state = "missing" if isinstance(error, NotFoundError) else "damaged"
-        faults.append(f"{dataset.table.index_name(shard)} is {state}: `shardwriter index` rebuilds it")
-    if catalog_state(dataset, shard) == "damaged":
-        faults.append(f"{dataset.catalog_name(shard)} is damaged: `shardwriter index` rebuilds it")
-
+    faults = _index_faults(dataset, shard)
     try:
         size, found_checksum = _size_and_checksum(dataset.shards, name)
     except NotFoundError:
@@ -78,8 +144,8 @@ def _shard_faults(dataset: StoredDataset, shard: int) -> list[str]:
         fault = f"{name} is damaged"
         if size != expected_size:
             fault = f"{name} has {counted(size, 'byte')} instead of {expected_size:,}"
-        if index:
-            fault += f": {_where_damaged(dataset.shards, index)}"
+        with suppress(DamagedError, NotFoundError):  # Without its index, no member can be named.
+            fault += f": {_where_damaged(dataset.shards, dataset.index(shard))}"
         faults.append(fault)
     return faults
 
@@ -117,20 +183,12 @@ def _where_damaged(store: Store, index: Index) -> str:
     return named
 
 
-def _version_faults(dataset: StoredDataset) -> Iterator[str]:
-    """A version's manifest carries its own checksum."""
-    newest = dataset.manifest
-    if newest.format_version == 1:
-        return
-
-    def fault(number: int) -> str | None:
-        try:
-            found = read_version(dataset.indexes, number)
-        except DatasetError:
-            return f"{names.version_name(number)} is damaged or was edited"
-        return None if found else f"{names.version_name(number)} is missing"
-
-    yield from filter(None, map_on_threads(fault, range(1, newest.dataset_version + 1), _READING_THREADS))
+def _key_file_faults(dataset: StoredDataset) -> Iterator[str]:
+    """These carry their own checksums, and may be absent."""
+    for name in key_files(dataset.table):
+        with suppress(NotFoundError):
+            if unsealed(dataset.indexes.read(name)) is None:
+                yield f"{name} is damaged: delete it, since it only makes lookups by key faster"
 
 
 def _ledger_faults(dataset: StoredDataset) -> Iterator[str]:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 FORMAT = "shardwriter"
 FORMAT_VERSION = 2
 KNOWN_NEEDS: frozenset[str] = frozenset()  # the features beyond plain format 2 that this release can read
-_NEW_IN_FORMAT_2 = ("dataset_version", "change", "columns", "removed", "needs", "inputs")
+_NEW_IN_FORMAT_2 = ("dataset_version", "change", "columns", "removed", "needs", "inputs", "previous_table")
 
 
 class Changes(NamedTuple):
@@ -111,6 +111,7 @@ class Manifest:
         removed: The name of the file that lists the removed samples, or None if there are none.
         needs: The features that a release must know to read or change this version.
         inputs: The name of the file in which the last build noted its inputs.
+        previous_table: The `table` of the version before this one, or None for the first.
         format_version: The version of the format, which the file has under the key "version".
         changes: What an update or an append did. Only the manifest that it returns has this, and others have None.
     """
@@ -143,6 +144,7 @@ class Manifest:
     removed: str | None = None
     needs: list[str] = field(default_factory=list)
     inputs: str | None = None
+    previous_table: str | None = None
     format_version: int = FORMAT_VERSION
 
     # No field, because it is not stored: only the manifest that an update or an append returns has it.
@@ -177,8 +179,8 @@ class Manifest:
         return {key: value for key, value in asdict(self).items() if key not in left_out}
 
     @classmethod
-    def read(cls, store: Store, version: int | None = None) -> "Manifest":
-        """That of the newest version, or of the one with this number."""
+    def read(cls, store: Store) -> "Manifest":
+        """That of the newest version."""
         newest = cls.read_published(store)
         while later := cls.read_next(store, newest):
             newest = later
@@ -186,7 +188,7 @@ class Manifest:
             if store.stat(MARKER):
                 raise DatasetError(f"{store} is not finished: run the command that began it again")
             raise DatasetError(f"no dataset at {store}: {MANIFEST} is not there")
-        return newest.at_version(store, version)
+        return newest
 
     @classmethod
     def read_published(cls, store: Store) -> "Manifest | None":
@@ -195,13 +197,28 @@ class Manifest:
             manifest = _parse(store, MANIFEST)
         except NotFoundError:
             return None
+        except DamagedError as error:
+            if not store.stat(version_name(1)):
+                raise
+            raise DamagedError(f"{error}; it is only a copy of the newest version, so you may delete it") from None
         return manifest if isinstance(manifest, Manifest) else None
 
     @classmethod
     def read_next(cls, store: Store, known: "Manifest | None") -> "Manifest | None":
         """The first version after `known` that has not been cleaned, or None if there is none."""
         found = (read_version(store, number) for number in count(known.dataset_version + 1 if known else 1))
-        return next(version for version in found if not isinstance(version, Cleaned))
+        later = next(version for version in found if not isinstance(version, Cleaned))
+        if (
+            known
+            and later
+            and later.dataset_version == known.dataset_version + 1
+            and later.previous_table != known.table
+        ):
+            raise DatasetError(
+                f"{store.describe(version_name(later.dataset_version))} does not follow from {MANIFEST}. If a dataset "
+                "was copied over another, copy it into an empty folder instead"
+            )
+        return later
 
     def at_version(self, store: Store, version: int | None) -> "Manifest":
         """The manifest of that version of the dataset whose newest this is. None stands for the newest."""

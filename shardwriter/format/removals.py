@@ -76,7 +76,7 @@ class Removals:
         """`name` is a manifest's `removed`, and `store` is that manifest's folder."""
         if name is None:
             return cls()
-        expected = int(name.removeprefix(_PREFIX).removesuffix(_SUFFIX), 16)
+        expected = checksum_in_name(name)
         return cls(**unpack(read_checked(lambda: store.read(name), expected, store.describe(name))))
 
 
@@ -100,6 +100,10 @@ def without_removed(indexes: Store, entry: ShardEntry, removals: Removals) -> Sh
     indexes.write(name, packed)
     counts = count_sizes(rows, bucketed=False) if len(rows) else []
     return entry._replace(index_checksum=checksum(packed), counts=counts, index_file=name)
+
+
+def checksum_in_name(name: str) -> int:
+    return int(name.removeprefix(_PREFIX).removesuffix(_SUFFIX), 16)
 
 
 def image_member(index: Index) -> str | None:

@@ -87,7 +87,7 @@ def commit(old: StoredDataset | Store, manifest: Manifest, files: Mapping[str, b
 
 def is_same_dataset(old: Manifest, new: Manifest) -> bool:
     """Whether the two differ in nothing but the record of how they came about."""
-    record = ("format_version", "dataset_version", "change", "inputs", "next_shard")
+    record = ("format_version", "dataset_version", "change", "inputs", "previous_table", "next_shard")
     return replace(new, **{name: getattr(old, name) for name in record}) == old
 
 
@@ -111,7 +111,7 @@ def _numbered(manifest: Manifest, change: Change, old: Manifest | None) -> Manif
             fields_added=list(dict.fromkeys([*change.fields_added, *added])),
             fields_dropped=list(dict.fromkeys([*change.fields_dropped, *dropped])),
         )
-        manifest = replace(manifest, inputs=manifest.inputs or old.inputs_ledger)
+        manifest = replace(manifest, inputs=manifest.inputs or old.inputs_ledger, previous_table=old.table)
     number = old.dataset_version + 1 if old else 1
     return replace(manifest, format_version=FORMAT_VERSION, dataset_version=number, change=change)
 
