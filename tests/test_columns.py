@@ -163,12 +163,13 @@ def test_exports_and_the_preview_see_the_columns(dataset, tmp_path):
     assert "photo 4" not in page
 
 
-def test_a_build_from_indexed_shards_says_that_it_leaves_their_columns_out(tmp_path, caplog):
+@pytest.mark.parametrize("source_type", ["webdataset", "tar"])
+def test_a_build_from_indexed_shards_says_that_it_leaves_their_columns_out(tmp_path, caplog, source_type):
     theirs = write(tmp_path / "theirs", {"0.tar": tarred({"007.jpg": jpeg(0), "007.txt": "old"})})
     shardwriter.index(theirs)
     added = with_values(StoredDataset.open(theirs), "score", "number", float)
     committed(with_values(added, CAPTIONS, "strings", lambda _: ["new"]))
-    build(theirs, tmp_path / "plain")
+    build(theirs, tmp_path / "plain", source_type=source_type)
     assert "leaves out what `add` gave them: score, captions" in caplog.text
 
     shardwriter.export(theirs, tmp_path / "files", to="images")

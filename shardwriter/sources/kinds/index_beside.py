@@ -1,14 +1,16 @@
 """The index that other people's shards may have beside them. A build reads their tars, and the index knows more."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardwriter.errors import AccessError
+from shardwriter.errors import AccessError, OptionError
 from shardwriter.format.columns import columns_of
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import FOREIGN_FOLDER, MANIFEST
+from shardwriter.format.table import ShardTable
 from shardwriter.sources.splits import word_of
-from shardwriter.storage import Store
+from shardwriter.storage import File, Store
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +39,22 @@ def warn_of_columns(source: str, index: IndexBeside | None) -> None:
             f"A build reads only the tars of {source}, so it leaves out what `add` gave them: {', '.join(fields)}. "
             "To keep added captions and values, build from what `shardwriter export --to images` writes"
         )
+
+
+def check_plain_tars(source: str, folder: Store, tars: Sequence[File]) -> None:
+    """Indexed shards can pass for plain tars, whose files have no keys by which a removed sample could be known."""
+    index = index_beside(folder)
+    if index is None or not (index.manifest.removed or index.manifest.columns):
+        return
+    indexed = set(ShardTable.read(index.store, index.manifest).names())
+    if indexed.isdisjoint(index.prefix + tar.name for tar in tars):
+        return
+    if index.manifest.removed:
+        raise OptionError(
+            f"`remove` has hidden samples in {source}, which would come back if it were read as plain tars: "
+            "pass --source-type webdataset"
+        )
+    warn_of_columns(source, index)
 
 
 def _has_manifest(indexes: Store) -> bool:

@@ -8,6 +8,7 @@ from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.options import SourceOptions
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds import FileKind, cifar, source_name
+from shardwriter.sources.kinds.index_beside import check_plain_tars
 from shardwriter.sources.kinds.shard_samples import is_main_picture, is_picture
 from shardwriter.sources.kinds.webdataset import WebDatasetSource, sniff
 from shardwriter.sources.source import Source
@@ -26,6 +27,7 @@ def _open(store: Store, files: Sequence[File], options: SourceOptions) -> Source
         # It is to give the captions that it gives beside the other shards, where a member is one caption.
         options = replace(options, caption_per="file")
     name = source_name(store, files)
+    check_plain_tars(name, store, files)
     tree = TarTree(store, files, options.name_encoding)
     if cifar.is_in(tree, options):
         return cifar.CifarSource(name, tree, options)
