@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardwriter.building.inputs.gather import Inputs
+from shardwriter.building.inputs.unread import shards_to_leave_unread
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.destination import Destination
-from shardwriter.building.stored.recipe import recipe_of
-from shardwriter.building.stored.samples import StoredSamples, ledgers_for_append
+from shardwriter.building.stored.recipe import Recipe, recipe_of
+from shardwriter.building.stored.samples import ReadLedgers, StoredSamples, ledgers_for_append
+from shardwriter.building.stored.totals import ShardSum, unread_shards
 from shardwriter.encoders import Encoder
 
 
@@ -22,13 +24,33 @@ class Context:
 
 def read_context(request: Request, inputs: Inputs, encoders: Sequence[Encoder], destination: Destination) -> Context:
     """Reads the ledgers. Which of their samples are current depends on the recipe, and so on the models."""
-    options, published_below = request.options, destination.published_below
-    ledgers = destination.ledgers
+    options = request.options
     recipe = recipe_of(options, encoders, inputs.metadata_types, request.revision)
     if options.append and request.old:
-        ledgers = ledgers_for_append(ledgers, published_below, inputs.sources.names, options.update)
-        # The published shards fix the columns. A lost one has no recipe.
-        recipes = [one.recipe for one in ledgers.values() if one.number < published_below and one.recipe]
-        recipe = {**recipe, "columns": recipes[0]["columns"] if recipes else ""}
-    stored = StoredSamples(request.store, ledgers, published_below, recipe)
+        stored = _stored_for_append(request, inputs, destination, recipe, bool(encoders))
+    else:
+        read = ReadLedgers.of(destination.each_ledger())
+        stored = StoredSamples(request.store, read, ShardSum(), destination.published_below, recipe)
     return Context(request, inputs, encoders, destination, stored)
+
+
+def _stored_for_append(
+    request: Request, inputs: Inputs, destination: Destination, recipe: Recipe, has_encoders: bool
+) -> StoredSamples:
+    to_leave = shards_to_leave_unread(request, inputs, destination, recipe, has_encoders)
+    ledgers = ledgers_for_append(
+        destination.published_ledgers(to_leave),
+        destination.unpublished_ledgers.values(),
+        inputs.sources.names,
+        request.options.update,
+    )
+    read = ReadLedgers.of(ledgers)
+    published = [ledger for ledger in read.ledgers.values() if ledger.number < destination.published_below]
+    recipes = [ledger.recipe for ledger in published if ledger.recipe]  # A lost shard has none.
+    unread, totals = ShardSum(), request.old_inputs.totals
+    if to_leave and totals:
+        unread = unread_shards(totals, destination.published_entries(to_leave), published)
+        recipes.append(totals.recipe)
+    # The published shards fix the columns.
+    recipe = {**recipe, "columns": recipes[0]["columns"] if recipes else ""}
+    return StoredSamples(request.store, read, unread, destination.published_below, recipe)

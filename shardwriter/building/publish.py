@@ -15,6 +15,7 @@ from shardwriter.building.context import Context
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE
 from shardwriter.building.inputs.removed import REMOVED, with_removals_kept
+from shardwriter.building.inputs.unread import totals_of
 from shardwriter.building.pipeline.prepare import REPEATS, SKIPPED, WITH_METADATA, WITHOUT_LABEL
 from shardwriter.building.pipeline.write import Committed
 from shardwriter.building.planning.plan import Findings
@@ -24,6 +25,7 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.building.stored.source_records import NO_FINGERPRINT, InputsLedger
+from shardwriter.building.stored.totals import ShardSum, Totals
 from shardwriter.encoders import empty_caption
 from shardwriter.errors import BuildError
 from shardwriter.format import names
@@ -61,7 +63,8 @@ def publish(
     standing = [stored.ledgers[number] for number in diff.standing_shards]
     ledgers = sorted(standing + written, key=lambda ledger: ledger.number)
     rejects = [reject for shard in committed for reject in shard.rejects]
-    samples = sum(ledger.samples for ledger in ledgers)
+    shards = stored.unread.plus(ledgers)
+    samples = shards.samples
 
     for source in inputs.sources.sources:
         source.check_unchanged()
@@ -69,11 +72,15 @@ def publish(
     _check_share_of_rejects(request, rejects, samples - diff.left_alone)
     check_result(context, findings, written)
 
-    inputs_ledger = _inputs_ledger(request, inputs, findings)
-    manifest, files = _describe(context, findings, ledgers, [*rejects, *earlier_rejects], inputs_ledger)
+    table = ShardTable.of(list(shards.entries.values()), inputs.geometry.bucketed, empty_caption(context.encoders))
+    codes_by_shard = {number: stored.codes_by_shard[number] for number in diff.standing_shards}
+    codes_by_shard |= {shard.ledger.number: shard.sources for shard in committed if shard.ledger.entry}
+    totals = totals_of(request, inputs, stored.recipe, table, shards, codes_by_shard)
+    inputs_ledger = _inputs_ledger(request, inputs, findings, totals)
+    manifest, files = _describe(context, findings, shards, table, written, [*rejects, *earlier_rejects], inputs_ledger)
     manifest, files = with_columns(context, manifest, files)
     reread = inputs.sources.names if request.rereads else []
-    changes = _changes(stored, ledgers, reread) if request.old else Changes(added=samples)
+    changes = _changes(stored, diff.standing_shards, written, reread) if request.old else Changes(added=samples)
     manifest = _commit(context, manifest, files, inputs_ledger, Change(_command(request), *changes))
     context.destination.end_change(manifest, [shard.ledger for shard in committed])
     return manifest.with_changes(changes) if request.old else manifest
@@ -146,7 +153,7 @@ def _check_share_of_rejects(request: Request, rejects: Sequence[Reject], samples
     )
 
 
-def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings) -> InputsLedger:
+def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings, totals: Totals) -> InputsLedger:
     sources = dict(request.old_inputs.sources) if request.options.append else {}
     for source in inputs.sources.sources:
         counts = findings.report.sources[source.name]
@@ -158,32 +165,31 @@ def _inputs_ledger(request: Request, inputs: Inputs, findings: Findings) -> Inpu
         if counts.files:
             sources[source.name]["files"] = counts.files.to_json()
     models = local_paths.model_stamps(request.options)
-    return InputsLedger(sources, models, request.paths, inputs.sources.records(), inputs.sources.stamp())
+    return InputsLedger(sources, models, request.paths, inputs.sources.records(), inputs.sources.stamp(), totals)
 
 
 def _describe(
     context: Context,
     findings: Findings,
-    ledgers: Sequence[Ledger],
+    shards: ShardSum,
+    table: ShardTable,
+    written: Sequence[Ledger],
     rejects: Sequence[Reject],
     inputs_ledger: InputsLedger,
 ) -> tuple[Manifest, dict[str, bytes]]:
     """The manifest, and the files that readers need."""
     inputs, encoders = context.inputs, context.encoders
-    bucketed, layout, report = inputs.geometry.bucketed, ledgers[0].layout, findings.report
-    table = ShardTable.of([ledger.entry for ledger in ledgers if ledger.entry], bucketed, empty_caption(encoders))
-    samples = sum(ledger.samples for ledger in ledgers)
-    notes: Counter[str] = Counter()
+    bucketed, layout, report, samples = inputs.geometry.bucketed, shards.layout, findings.report, shards.samples
+    assert layout
+    notes = Counter(shards.notes)
     for source in inputs_ledger.sources.values():
         notes.update(source["notes"])
-    for ledger in ledgers:
-        notes.update({note: int(counts.sum()) for note, counts in ledger.notes.items()})
     metadata = layout.metadata if notes.pop(WITH_METADATA, 0) else None
     manifest, files = dataset_files(
         table,
         rejects,
-        pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
-        mean_aspect_error=round(sum(ledger.aspect_error for ledger in ledgers) / samples, 6) if bucketed else None,
+        pattern=names.brace_pattern(list(shards.entries)),
+        mean_aspect_error=round(shards.aspect_error / samples, 6) if bucketed else None,
         fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(report.class_ids), metadata),
         members=layout.members,
         metadata=layout.metadata,
@@ -193,7 +199,7 @@ def _describe(
         notes=_without_zeros(notes),
         settings=inputs.settings,
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
-        next_shard=context.destination.next_shard_after(ledgers),
+        next_shard=context.destination.next_shard_after(written),
         repeats=notes[REPEATS] > 0,
     )
     new = StoredDataset(context.request.store, context.request.store, manifest, table)
@@ -205,12 +211,16 @@ def _without_zeros(notes: Counter[str]) -> dict[str, int]:
     return {note: count for note, count in sorted(notes.items()) if count > 0}
 
 
-def _changes(stored: StoredSamples, ledgers: Sequence[Ledger], reread: Sequence[str]) -> Changes:
+def _changes(
+    stored: StoredSamples, standing: Sequence[int], written: Sequence[Ledger], reread: Sequence[str]
+) -> Changes:
     """How a dataset of these shards differs from the published one. All samples of the `reread` sources are new."""
-    before = stored.published_rows
-    after = np.concatenate([ledger.rows for ledger in ledgers])
+    stands = np.isin(stored.shards, standing)
+    may_differ = ~(stands & stored.in_published_shard)[stored.has_published_key]
+    before = stored.published_rows[may_differ]
+    after = np.concatenate([stored.rows[stands & ~stored.in_published_shard], *(ledger.rows for ledger in written)])
     _, in_before, in_after = np.intersect1d(before["key"], after["key"], assume_unique=True, return_indices=True)
     is_outdated = ~stored.published_is_current | stored.is_from(reread)[stored.has_published_key]
-    is_changed = (before["stamp"][in_before] != after["stamp"][in_after]) | is_outdated[in_before]
+    is_changed = (before["stamp"][in_before] != after["stamp"][in_after]) | is_outdated[may_differ][in_before]
     common = len(in_before)
     return Changes(added=len(after) - common, changed=int(is_changed.sum()), removed=len(before) - common)

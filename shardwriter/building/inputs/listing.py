@@ -21,9 +21,10 @@ from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.selection import ListingReport, Selector
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.file_counts import SourceFiles
-from shardwriter.format.names import KEY_LENGTH
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.sources import Record, Source
+
+_KEY_START_BYTES = 10  # Few keys share as many, even among a billion.
 
 Records = Sequence[Record] | Iterator[Record]
 
@@ -41,7 +42,7 @@ class Listing(FrozenArrays):
     source_numbers: np.ndarray  # into `listed`
     positions: np.ndarray  # among that source's records
     ranks: np.ndarray  # what its key is shuffled by; empty without streams, since only they look keys up
-    keys: np.ndarray  # These two are empty unless there is a published dataset to compare them with.
+    key_starts: np.ndarray  # These two are empty unless there is a published dataset to compare them with.
     stamps: np.ndarray
     duplicates: frozenset[int]  # the numbers of those whose key an earlier one has
 
@@ -111,7 +112,7 @@ def list_inputs(
             source_numbers.append(source_number)
             positions.append(position)
             if keeps_keys:
-                keys += job.key.encode()[:KEY_LENGTH].ljust(KEY_LENGTH, b"\0")
+                keys += job.key.encode()[:_KEY_START_BYTES].ljust(_KEY_START_BYTES, b"\0")
                 stamps.append(job.stamp)
     order = np.argsort(np.asarray(ranks), kind="stable")
     order_of_keys = order[: len(stamps)]
@@ -125,7 +126,7 @@ def list_inputs(
         source_numbers=np.asarray(source_numbers)[order],
         positions=np.asarray(positions)[order],
         ranks=np.asarray(ranks)[order],
-        keys=np.frombuffer(keys, f"S{KEY_LENGTH}")[order_of_keys],
+        key_starts=np.frombuffer(keys, f"S{_KEY_START_BYTES}")[order_of_keys],
         stamps=np.asarray(stamps)[order_of_keys],
         duplicates=frozenset(),
     )

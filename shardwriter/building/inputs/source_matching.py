@@ -17,7 +17,8 @@ from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.listing import Listing
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.destination import Destination
-from shardwriter.building.stored.samples import StoredSamples
+from shardwriter.building.stored.ledger import ROW
+from shardwriter.building.stored.samples import StoredSamples, positions_among
 from shardwriter.building.stored.source_records import Place, SourceRecord, place_of, shared_ending
 from shardwriter.errors import BuildError
 from shardwriter.format.names import sample_key
@@ -156,9 +157,8 @@ class SourceMatcher:
         is_plain_append = self._options.append and not self._options.update
         if not is_plain_append or record.place in (None, place) or not isinstance(source, FilesSource):
             return False
-        stored_keys = np.concatenate([ledger.rows["key"] for ledger in self._destination.ledgers.values()])
-        keys = np.fromiter((sample_key(record.name, path) for path in source.file_paths()), stored_keys.dtype)
-        return not np.isin(keys, stored_keys).any()
+        keys = np.sort(np.fromiter((sample_key(record.name, path) for path in source.file_paths()), ROW["key"]))
+        return not any(len(positions_among(keys, ledger.rows["key"])) for ledger in self._destination.each_ledger())
 
 
 def refuse_known_under_another_name(
@@ -178,7 +178,7 @@ def refuse_known_under_another_name(
         return count
 
     for given in sources.given:
-        others = _could_also_be(given, sources, request.flags)
+        others = could_also_be(given, sources, request.flags)
         jobs = listing.spread_jobs(given.name, _COMPARED_IMAGES) if others else []
         for other in others:
             matches = count_stored(other.name, jobs)
@@ -190,7 +190,7 @@ def refuse_known_under_another_name(
                 )
 
 
-def _could_also_be(given: GivenSource, sources: GivenSources, flags: Collection[str]) -> list[SourceRecord]:
+def could_also_be(given: GivenSource, sources: GivenSources, flags: Collection[str]) -> list[SourceRecord]:
     """The other records that could be this source's, where it would then be read otherwise or stored twice."""
     earlier = given.earlier
     if earlier and earlier.place == given.record.place:

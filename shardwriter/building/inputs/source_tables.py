@@ -77,15 +77,21 @@ def refuse_borrowed_for_other_images(request: Request, sources: GivenSources, st
 
 def _described_by_borrowing(given: GivenSource, others: list[SourceRecord]) -> Iterator[tuple[str, str, str]]:
     """Each borrowed option, with another source that has the same table or folder, and an image that this describes."""
+    for option, owners in lenders_of(given, others):
+        assert isinstance(given.source, FilesSource)
+        for path in given.source.described_by(option):
+            for owner in owners:
+                yield option, owner, path
+
+
+def lenders_of(given: GivenSource, others: list[SourceRecord]) -> Iterator[tuple[str, list[str]]]:
+    """Each borrowed option that serves the source, with the other sources that have the same table or folder."""
     if not isinstance(given.source, FilesSource):
         return
     for option in given.record.borrowed:
         owners = [other.name for other in others if _values(other, option) & _values(given.record, option)]
-        if not owners:
-            continue
-        for path in given.source.described_by(option):
-            for owner in owners:
-                yield option, owner, path
+        if owners and option in given.source.options_in_use():
+            yield option, owners
 
 
 def _values(record: SourceRecord, option: str) -> set[Any]:

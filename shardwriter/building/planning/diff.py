@@ -46,6 +46,7 @@ class Diff(FrozenArrays):
     standing_shards: tuple[int, ...]
     rows_to_copy: np.ndarray  # in the order in which they lie in their shards
 
+    unread: int  # the samples of other sources that an append keeps, and that have no row
     jobs: int  # the inputs to make or to retry
     new: int  # those of them whose key is not stored
     changed: int  # those of them that differ from the input of a published sample
@@ -58,7 +59,7 @@ class Diff(FrozenArrays):
 
     @property
     def kept(self) -> int:
-        return int(self.is_kept.sum())
+        return int(self.is_kept.sum()) + self.unread
 
 
 class Differ:
@@ -124,17 +125,17 @@ class Differ:
     def keep_unchanged(self, listing: Listing) -> np.ndarray:
         """Does at once what `judge` would do for most listed inputs, and gives the numbers of those that are left."""
         is_left = np.ones(len(listing), bool)
-        if not len(listing.keys) or not len(self._stored):
+        if not len(listing.stamps) or not len(self._stored):
             return np.flatnonzero(is_left)
-        is_duplicate = np.zeros(len(listing), bool)
-        is_duplicate[list(listing.duplicates)] = True
-        rows, is_stored = self._stored.find_all(listing.keys)
-        is_unchanged = is_stored & ~is_duplicate & (self._stamps[rows] == listing.stamps) & self._may_keep[rows]
+        # A stamp is made from the whole key, so the two keys are equal if the stamps are.
+        rows = self._stored.first_rows_from(listing.key_starts)
+        is_unchanged = (self._stamps[rows] == listing.stamps) & self._may_keep[rows]
+        is_unchanged[list(listing.duplicates)] = False
         for source_number, (source, _) in enumerate(listing.listed):
-            numbers = np.flatnonzero(is_unchanged & (listing.source_numbers == source_number))
-            numbers = numbers[self._stored.rows["source"][rows[numbers]] == self._codes[source.name]]
-            self._keep(rows[numbers], source.name)
-            is_left[numbers] = False
+            is_own = self._stored.rows["source"] == self._codes[source.name]
+            is_kept = is_unchanged & (listing.source_numbers == source_number) & is_own[rows]
+            self._keep(rows[is_kept], source.name)
+            is_left &= ~is_kept
         return np.flatnonzero(is_left)
 
     def may_keep_all_of(self, source: str) -> bool:
@@ -177,7 +178,7 @@ class Differ:
         stored, is_kept, has_input = self._stored, self._is_kept.copy(), self._has_input.copy()
         shards, counts = np.unique(stored.shards[is_kept], return_counts=True)
         standing = [
-            shard for shard, kept in zip(shards.tolist(), counts.tolist()) if kept == len(stored.ledgers[shard].rows)
+            shard for shard, kept in zip(shards.tolist(), counts.tolist()) if kept == stored.ledgers[shard].samples
         ]
         to_copy = np.flatnonzero(is_kept & ~np.isin(stored.shards, standing))
         partial = set(np.unique(stored.rows["source"][is_kept & ~has_input]).tolist())
@@ -186,11 +187,12 @@ class Differ:
             has_input=has_input,
             standing_shards=tuple(standing),
             rows_to_copy=to_copy[np.lexsort((stored.positions[to_copy], stored.shards[to_copy]))],
+            unread=stored.unread.samples,
             jobs=self._jobs,
             new=self._new,
             changed=self._changed,
             missing=int((stored.has_published_key & ~is_kept & ~has_input).sum()),
-            left_alone=int((self._is_left_alone & ~has_input).sum()),
+            left_alone=int((self._is_left_alone & ~has_input).sum()) + stored.unread.samples,
             kept_inputs=dict(self._kept_inputs),
             new_keys=dict(self._new_keys),
             partial_sources=tuple(name for name, code in self._codes.items() if code in partial),

@@ -73,5 +73,6 @@ def dry_run(context: Context, plan: BuildPlan, work: PlannedWork) -> DryRun:
 
 
 def _mean_sample_bytes(stored: StoredSamples) -> float:
-    by_shard = [ledger.entry.size / len(ledger.rows) for ledger in stored.ledgers.values() if ledger.entry]
+    entries = [*stored.unread.entries.values(), *(ledger.entry for ledger in stored.ledgers.values())]
+    by_shard = [entry.size / entry.samples for entry in entries if entry]
     return sum(by_shard) / len(by_shard) if by_shard else 0

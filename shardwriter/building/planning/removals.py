@@ -64,15 +64,18 @@ def removals(stored: StoredSamples, diff: Diff, made: Sequence[KeyAndDigest]) ->
     A sample counts as renamed if its image has arrived under another key. Each such arrival stands for one sample, and
     so does each new key, since renaming never makes the samples fewer.
     """
-    before, kept = stored.published_rows, stored.rows[diff.is_kept]
+    before = stored.published_rows
+    # A sample that is kept in a published shard is neither gone nor an arrival.
+    kept = stored.rows[diff.is_kept & ~stored.in_published_shard]
     made_keys, made_digests = np.array(made, "S").reshape(-1, 2).T
     keys = np.concatenate([kept["key"], made_keys])
     digests = np.concatenate([kept["digest"], made_digests])
-    gone = np.flatnonzero(~np.isin(before["key"], keys))
+    not_kept = np.flatnonzero(~diff.is_kept[stored.has_published_key])
+    gone = not_kept[~np.isin(before["key"][not_kept], made_keys)]
     if not len(gone):
         return gone
 
-    # For each sample of the new dataset, the published row that has its key if any does.
+    # For each of those samples, the published row that has its key if any does.
     earlier = before[before["key"].searchsorted(keys).clip(max=len(before) - 1)]
     has_new_key = earlier["key"] != keys
     arrivals = Counter(digests[has_new_key | (earlier["digest"] != digests)].tolist())

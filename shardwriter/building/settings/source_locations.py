@@ -70,8 +70,8 @@ def former_folder(record: SourceRecord, found: Found) -> str | None:
 
 def refuse_a_stranger(source: Source, record: SourceRecord, destination: Destination) -> None:
     """For a source that was found in a new place. At least half of the images that are compared must be stored."""
-    rows = np.concatenate([np.empty(0, ROW), *(ledger.rows for ledger in destination.ledgers.values())])
-    rows = rows[rows["source"] == string_code(record.name)]
+    own_rows = (ledger.rows[ledger.rows["source"] == string_code(record.name)] for ledger in destination.each_ledger())
+    rows = np.concatenate([np.empty(0, ROW), *own_rows])
     digests = [_image_digest(one) for one in _some_inputs(source, record.name, rows["key"])]
     stored = np.isin(np.array(digests, rows["digest"].dtype), rows["digest"]).sum()
     if not stored or stored < len(digests) / 2:

@@ -12,7 +12,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from shardwriter.building.stored.ledger import Ledger
@@ -25,6 +25,7 @@ from shardwriter.format.checksum import unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
+from shardwriter.format.table import ShardEntry
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.hidden import is_system_file
@@ -59,6 +60,12 @@ class Destination:
         self._is_changing = names.CHANGING in self._sizes or names.UNDO in self._sizes
         self._numbers = {number for number in map(names.shard_number, self._sizes) if number is not None}
         self._unpublished = {number for number in self._numbers if number >= self.published_below}
+
+    @cached_property
+    def published_numbers(self) -> list[int]:
+        """Those of the published shards, in the order of the shard table."""
+        numbers = [names.shard_number(name) for name in self._shards]
+        return [number for number in numbers if number is not None]
 
     def _read_manifest(self) -> Manifest | None:
         if names.MANIFEST not in self._sizes and names.version_name(1) not in self._sizes:
@@ -109,44 +116,65 @@ class Destination:
                 return revision_of(ledger.recipe)
         return PRESENT
 
+    def published_entries(self, numbers: Collection[int]) -> dict[int, ShardEntry]:
+        """The lines of these shards in the shard table."""
+        assert self.dataset
+        table = self.dataset.table
+        return {number: table.entry(at) for at, number in enumerate(self.published_numbers) if number in numbers}
+
     @cached_property
     def ledgers(self) -> dict[int, Ledger]:
-        """By number, those of the published shards and of the shards that an interrupted run committed.
+        """`each_ledger` by its number. This holds a row for every sample."""
+        return {ledger.number: ledger for ledger in self.each_ledger()}
 
-        The ledger of a published shard that is lost gets an empty recipe. So its samples still count as part of the
-        dataset, and none of them is kept or serves again.
+    def each_ledger(self) -> Iterator[Ledger]:
+        """Those of the published shards, and of the shards that an interrupted run committed."""
+        return chain(self.published_ledgers(), self.unpublished_ledgers.values())
+
+    def published_ledgers(self, unread: Collection[int] = ()) -> Iterator[Ledger]:
+        """In order, and read as they are taken. Of the `unread` ones, it only sees that they are there.
+
+        The ledger of a shard that is lost gets an empty recipe. So its samples still count as part of the dataset, and
+        none of them is kept or serves again.
         """
-        published = {number for number in self._numbers if names.shard_name(number) in self._shards}
-        numbers = sorted(filter(self._has_ledger, published | self._unpublished))
-        ledgers = {}
-        for ledger in map_on_threads(partial(Ledger.read, self.store), numbers, _LEDGER_READERS):
-            if ledger is None:
-                continue
-            if ledger.entry is None or self._has_shard(ledger.entry.name, ledger.entry.size):
-                ledgers[ledger.number] = ledger
-            elif ledger.entry.name in self._shards:
-                ledgers[ledger.number] = replace(ledger, recipe={})
-        self._refuse_unknown_shards(ledgers.keys())
-        return ledgers
+        self._refuse_incomplete_shards()
+        numbers = [number for number in self.published_numbers if number not in unread]
+        for number, ledger in zip(numbers, self._read_ledgers(numbers)):
+            if ledger is None or ledger.entry is None:
+                raise self._without_ledger(names.shard_name(number))
+            yield ledger if self._has_shard(ledger.entry.name, ledger.entry.size) else replace(ledger, recipe={})
 
-    def _refuse_unknown_shards(self, with_ledger: Collection[int]) -> None:
+    @cached_property
+    def unpublished_ledgers(self) -> dict[int, Ledger]:
+        """By number, those of the shards that an interrupted run committed."""
+        for number in sorted(self._unpublished):
+            if names.shard_name(number) in self._sizes and not self._is_ours(number):
+                raise self._in_the_way(names.shard_name(number))
+        ledgers = filter(None, self._read_ledgers(sorted(filter(self._has_ledger, self._unpublished))))
+        return {one.number: one for one in ledgers if not one.entry or self._has_shard(one.entry.name, one.entry.size)}
+
+    def _read_ledgers(self, numbers: Iterable[int]) -> Iterator[Ledger | None]:
+        read = partial(Ledger.read, self.store)
+        return map_on_threads(read, numbers, _LEDGER_READERS) if self.store.remote else map(read, numbers)
+
+    def _refuse_incomplete_shards(self) -> None:
         for name, size in self._shards.items():
             if self._sizes.get(name) == size and names.index_name(name) not in self._sizes:
                 raise BuildError(
                     f"the index of {self.store.describe(name)} is missing: `shardwriter index` rebuilds it"
                 )
-            if names.shard_number(name) not in with_ledger:
-                raise BuildError(
-                    f"{self.store} has no sound ledger for {name}, so it cannot be compared with a source; "
-                    "build into a new folder"
-                )
-        for number in sorted(self._unpublished):
-            if names.shard_name(number) in self._sizes and not self._is_ours(number):
-                raise self._in_the_way(names.shard_name(number))
+            if names.ledger_of(name) not in self._sizes:
+                raise self._without_ledger(name)
+
+    def _without_ledger(self, shard: str) -> BuildError:
+        return BuildError(
+            f"{self.store} has no sound ledger for {shard}, so it cannot be compared with a source; "
+            "build into a new folder"
+        )
 
     def claim(self) -> Iterator[int]:
         """Make ready to write, and give the free shard numbers. The caller holds the lock."""
-        committed = self.ledgers.keys()
+        committed = self.unpublished_ledgers.keys()
         if names.MARKER not in self._sizes:
             self.store.write(names.MARKER, names.MARKER_TEXT)
         if self.manifest:
@@ -165,8 +193,8 @@ class Destination:
 
     def next_shard_after(self, written: Iterable[Ledger]) -> int:
         """The lowest number above all that have named a shard. One that only rejects took stays free."""
-        used = [ledger.number for ledger in (*self.ledgers.values(), *written) if ledger.entry]
-        return max(self.published_below, max(used) + 1)
+        used = [ledger.number for ledger in (*self.unpublished_ledgers.values(), *written) if ledger.entry]
+        return max(self.published_below, max(used, default=-1) + 1)
 
     def needs_repair(self) -> bool:
         """Whether a writer was killed between its commit and its end."""
@@ -214,7 +242,7 @@ class Destination:
 
         The commit has dealt with all numbers below its `next_shard`. Higher ones are ledgers of nothing but rejects.
         """
-        for number in sorted({*self.ledgers, *(ledger.number for ledger in written)}):
+        for number in sorted({*self.unpublished_ledgers, *(ledger.number for ledger in written)}):
             if number >= manifest.next_shard:
                 delete_shard(self.store, number)
         if self.manifest:

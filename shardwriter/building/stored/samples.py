@@ -1,23 +1,30 @@
 """The samples that a destination already holds, from a finished build or an interrupted one.
 
-`StoredSamples` joins the rows of all ledgers into arrays that are sorted by key, and a sample is known by its row in
+`StoredSamples` joins the rows of the ledgers into arrays that are sorted by key, and a sample is known by its row in
 those. No shard or index is read until a single `StoredSample` is asked for.
 """
 
+import threading
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwriter.building.stored.ledger import ROW, Layout, Ledger, Origin
 from shardwriter.building.stored.recipe import Recipe
+from shardwriter.building.stored.totals import ShardSum
 from shardwriter.errors import DamagedError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.index import Index
 from shardwriter.format.sample import Sample, string_code
 from shardwriter.storage import Store
+
+_NO_ROWS = np.empty(0, ROW)
+_KEYS_AT_A_TIME = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,47 +45,77 @@ class StoredSample:
         return int(self.index.checksums(member)[0]) == checksum(data)
 
 
+class ReadLedgers(NamedTuple):
+    """Ledgers whose rows have been moved into one array, so that no row is held twice."""
+
+    ledgers: dict[int, Ledger]  # by number, in the order of the rows
+    rows: np.ndarray
+    codes_by_shard: dict[int, Collection[int]]  # those of the sources that each shard holds
+
+    @classmethod
+    def of(cls, ledgers: Iterable[Ledger]) -> "ReadLedgers":
+        by_number, rows = {}, bytearray()
+        codes_by_shard: dict[int, Collection[int]] = {}
+        for ledger in ledgers:
+            by_number[ledger.number] = replace(ledger, rows=_NO_ROWS)
+            rows += ledger.rows.tobytes()
+            codes_by_shard[ledger.number] = tuple(set(ledger.rows["source"].tolist()))
+        return cls(by_number, np.frombuffer(rows, ROW), codes_by_shard)
+
+
 class StoredSamples:
     """A row for each stored key. `recipe` is that of the present build, and a sample made by it is *current*.
 
     An interrupted update leaves some keys in two shards. Such a key gets the row that is current, or else the later.
+    The samples of `unread` shards have no rows. They are all current, and no input can have one of their keys.
     """
 
-    def __init__(self, store: Store, ledgers: Mapping[int, Ledger], published_below: int, recipe: Recipe) -> None:
-        self.ledgers = ledgers
+    def __init__(self, store: Store, read: ReadLedgers, unread: ShardSum, published_below: int, recipe: Recipe) -> None:
+        """It takes the rows of `read` over."""
+        self.ledgers = read.ledgers
+        self.codes_by_shard = read.codes_by_shard
+        self.unread = unread
         self.recipe = recipe
         self._store = store.for_scanning()
         self._published_below = published_below
         self._index = lru_cache(maxsize=64)(self._read_index)
+        self._digest_order: np.ndarray | None = None
+        self._sorting_digests = threading.Lock()
 
-        preferred = sorted(ledgers.values(), key=lambda ledger: (ledger.recipe != recipe, -ledger.number))
-        sizes = [len(ledger.rows) for ledger in preferred]
-        rows = np.concatenate([np.empty(0, ROW), *(ledger.rows for ledger in preferred)])
-        shards = np.repeat([ledger.number for ledger in preferred], sizes).astype(np.int64)
-        is_current = np.repeat([ledger.recipe == recipe for ledger in preferred], sizes).astype(bool)
+        ledgers, rows = list(read.ledgers.values()), read.rows
+        sizes = np.array([ledger.samples for ledger in ledgers], np.int64)
+        order = np.argsort(rows["key"], kind="stable")
+        for name in ROW.names or ():  # A column at a time takes the least memory.
+            rows[name] = rows[name][order]
+        ledger_of_row = np.repeat(np.arange(len(ledgers), dtype=np.int32), sizes)[order]
+        positions = (order - (np.cumsum(sizes) - sizes)[ledger_of_row]).astype(np.int32)
+        shards = np.array([ledger.number for ledger in ledgers], np.int32)[ledger_of_row]
+        is_current = np.array([ledger.recipe == recipe for ledger in ledgers], bool)[ledger_of_row]
+        is_published = shards < published_below
 
-        self._keys, chosen = np.unique(rows["key"], return_index=True)
+        chosen = _one_row_per_key(rows["key"], shards, is_current, among=np.ones(len(rows), bool))
         self.rows = rows[chosen]
         self.shards = shards[chosen]  # the number of each row's shard
-        self.positions = np.concatenate([np.empty(0, int), *map(np.arange, sizes)])[chosen]  # within that shard
+        self.positions = positions[chosen]  # within that shard
         self.is_current = is_current[chosen]
-        self.in_published_shard = self.shards < published_below
+        self.in_published_shard = is_published[chosen]
+        self._keys = self.rows["key"]
 
         # Above, the row of an interrupted update may stand for a published key. These are the rows as published.
-        published = np.flatnonzero(shards < published_below)
-        published = published[np.unique(rows["key"][published], return_index=True)[1]]
-        self.has_published_key = np.isin(self._keys, rows["key"][published])
-        self.published_rows = self.rows if len(published) == len(rows) else rows[published]
+        published = _one_row_per_key(rows["key"], shards, is_current, among=is_published)
+        self.published_rows = rows[published]
         self.published_is_current = is_current[published]
-
-        self._rows_by_digest = np.argsort(self.rows["digest"], kind="stable")
-        self._sorted_digests = self.rows["digest"][self._rows_by_digest]
+        self.has_published_key = self.in_published_shard
+        if len(self.published_rows) > self.in_published_shard.sum():
+            self.has_published_key = np.isin(self._keys, self.published_rows["key"])
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def layout(self) -> Layout | None:
         """That of the current samples, if there are any."""
+        if self.unread.layout:
+            return self.unread.layout
         for ledger in self.ledgers.values():
             if ledger.entry and ledger.recipe == self.recipe:
                 return ledger.layout
@@ -99,28 +136,37 @@ class StoredSamples:
     def find(self, key: str) -> int | None:
         return _search(self._keys, key.encode())
 
-    def find_all(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each key a row, and whether that is the key's own. There must be some rows."""
-        rows = self._keys.searchsorted(keys).clip(max=len(self) - 1)
-        return rows, self._keys[rows] == keys
+    def first_rows_from(self, key_starts: np.ndarray) -> np.ndarray:
+        """For each start of a key, the first row whose key has it, or else any row. There must be some."""
+        parts = np.array_split(key_starts, len(key_starts) // _KEYS_AT_A_TIME + 1)
+        rows = [self._keys.searchsorted(part.astype(self._keys.dtype)).astype(np.uint32) for part in parts]
+        return np.concatenate(rows).clip(max=len(self) - 1)
 
     def with_image(self, digest: bytes, key: str) -> StoredSample | None:
         """A sample of this source image. The one under `key` is preferred, since its captions may match too."""
         row = self.find(key)
         if row is None or self.rows["digest"][row] != digest:
-            at = _search(self._sorted_digests, digest)
-            if at is None:
+            row = self._row_with_digest(digest)
+            if row is None:
                 return None
-            row = self._rows_by_digest[at]
         is_lost = not self.ledgers[self.shards[row]].recipe
         return None if is_lost else self.sample(row)
+
+    def _row_with_digest(self, digest: bytes) -> int | None:
+        digests = self.rows["digest"]
+        with self._sorting_digests:
+            if self._digest_order is None:
+                self._digest_order = np.argsort(digests, kind="stable")
+        at = bisect_left(self._digest_order, digest, key=digests.item)
+        row = int(self._digest_order[at]) if at < len(self) else None
+        return row if row is not None and digests[row] == digest else None
 
     def sample(self, row: int) -> StoredSample:
         ledger = self.ledgers[self.shards[row]]
         position = self.positions[row]
         notes = {note: int(counts[position]) for note, counts in ledger.notes.items()}
         index = self._index(ledger.number).only(position)
-        return StoredSample(self._store, index, ledger.recipe, ledger.origin(position), notes)
+        return StoredSample(self._store, index, ledger.recipe, Origin(*self.rows[row].item()[1:]), notes)
 
     def _read_index(self, number: int) -> Index:
         entry = self.ledgers[number].entry
@@ -133,23 +179,40 @@ class StoredSamples:
 
 
 def ledgers_for_append(
-    ledgers: Mapping[int, Ledger], published_below: int, sources: Collection[str], update: bool
-) -> dict[int, Ledger]:
+    published: Iterable[Ledger], unpublished: Iterable[Ledger], sources: Collection[str], update: bool
+) -> Iterator[Ledger]:
     """The published ledgers, and those of an interrupted run that an append of `sources` may go on with.
 
     A change to other sources is not the append's to finish. Nor is an update, unless the append has --update too.
     """
-    published = {number: ledger for number, ledger in ledgers.items() if number < published_below}
-    unpublished = [ledger for number, ledger in ledgers.items() if number >= published_below]
     own = [ledger for ledger in unpublished if np.isin(ledger.rows["source"], _codes_of(sources)).all()]
-    if own and not update:
-        rewritten = np.intersect1d(_keys_in(published.values()), _keys_in(own))
-        own = [ledger for ledger in own if not np.isin(ledger.rows["key"], rewritten).any()]
-    return published | {ledger.number: ledger for ledger in own}
+    own_keys = np.sort(np.concatenate([_NO_ROWS["key"], *(ledger.rows["key"] for ledger in own if not update)]))
+    is_published = np.zeros(len(own_keys), bool)
+    for ledger in published:
+        if len(own_keys):
+            is_published[positions_among(own_keys, ledger.rows["key"])] = True
+        yield ledger
+    rewritten = own_keys[is_published]
+    yield from (ledger for ledger in own if not len(positions_among(rewritten, ledger.rows["key"])))
 
 
-def _keys_in(ledgers: Iterable[Ledger]) -> np.ndarray:
-    return np.concatenate([ledger.rows["key"] for ledger in ledgers])
+def positions_among(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Where those of the values lie that are there."""
+    if not len(ordered):
+        return np.empty(0, int)
+    at = ordered.searchsorted(values).clip(max=len(ordered) - 1)
+    return np.asarray(at[ordered[at] == values])
+
+
+def _one_row_per_key(keys: np.ndarray, shards: np.ndarray, is_current: np.ndarray, among: np.ndarray) -> Any:
+    """An index into rows that are sorted by key. Where it takes them all, it is a slice, which copies nothing."""
+    if among.all() and not (keys[1:] == keys[:-1]).any():
+        return slice(None)
+    rows = np.flatnonzero(among)
+    is_first = np.ones(len(rows), bool)
+    is_first[1:] = keys[rows[1:]] != keys[rows[:-1]]
+    best_first = np.lexsort((-shards[rows], ~is_current[rows], np.cumsum(is_first)))
+    return rows[best_first[is_first]]
 
 
 def _codes_of(sources: Iterable[str]) -> np.ndarray:

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardwriter.building.stored.revision import DEFAULT_SETTINGS
+from shardwriter.building.stored.totals import Totals
 from shardwriter.format.checksum import fingerprint, sealed
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import COMPANIONS
@@ -60,6 +61,7 @@ class InputsLedger:
     paths: Ways = field(default_factory=dict)  # for the settings that hold for the whole dataset
     records: list[SourceRecord] = field(default_factory=list)  # oldest first
     stamp: str | None = None  # of all that the last command read; see `inputs/stamps.py`
+    totals: Totals | None = None
 
     @classmethod
     def parse(cls, content: Mapping[str, Any], manifest: Manifest, settings: Mapping[str, Any]) -> "InputsLedger":
@@ -69,10 +71,12 @@ class InputsLedger:
         else:
             records = _records_from_manifest(content, manifest, settings)
         paths = {option: ways for option, ways in content.get("paths", {}).items() if option not in PER_SOURCE}
-        return cls(content.get("sources", {}), content.get("models", {}), paths, records, content.get("stamp"))
+        totals = Totals.parse(content.get("totals"))
+        return cls(content.get("sources", {}), content.get("models", {}), paths, records, content.get("stamp"), totals)
 
     def to_bytes(self) -> bytes:
         content = {**vars(self), "records": [asdict(record) for record in self.records]}
+        content["totals"] = self.totals and asdict(self.totals)
         return sealed(json.dumps(content, sort_keys=True).encode())
 
     def fingerprints(self) -> dict[str, int | None]:
