@@ -13,6 +13,7 @@ import pytest
 from helpers import build, column, distance, encoded, jpeg, picture, rejects, stored, tarred, write
 from PIL import Image
 
+import shardwriter
 from shardwriter.errors import OptionError
 from shardwriter.format.npy import to_npy
 from shardwriter.loaders import Dataset, Loader, RandomCaption
@@ -344,3 +345,10 @@ def test_the_advice_for_a_damaged_index_works(cli, tmp_path):
     assert "`shardwriter index` rebuilds it" in cli("verify", source).out
     assert (cli("index", source).status, cli("verify", source).status) == (0, 0)
     assert [sample["caption"] for sample in Dataset(source)] == ["a tile"] * 2
+
+
+def test_plain_headers_beside_extended_ones(tmp_path):
+    keys = ["a", "b", "é" * 80, "c"]
+    shards = write(tmp_path / "shards", {"0.tar": tarred({f"{key}.jpg": jpeg(n) for n, key in enumerate(keys)})})
+    assert shardwriter.index(shards).samples == 4
+    assert shardwriter.verify(shards)

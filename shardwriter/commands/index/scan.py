@@ -56,20 +56,25 @@ class _Row(NamedTuple):
 
 
 class _Hashing:
-    """A file read forwards only, whose every byte goes through a checksum, including those that are skipped."""
+    """A file whose every byte goes through a checksum once, including those that are skipped or read again."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
         self._running = RunningChecksum()
+        self._hashed = 0  # how many bytes from the start
         self.peek = file.peek
         self.tell = file.tell
 
     def read(self, size: int) -> bytes:
+        start = self.tell()
         data: bytes = self._file.read(size)
-        self._running.update(data)
+        self._running.update(data[self._hashed - start :])
+        self._hashed = max(self._hashed, start + len(data))
         return data
 
     def seek(self, offset: int) -> None:
+        if offset < self.tell():  # The tar reader looks at an unusual header twice.
+            self._file.seek(offset)
         while self.tell() < offset:
             if not self.read(min(offset - self.tell(), _SKIP_BYTES)):
                 break
