@@ -134,10 +134,17 @@ def _add(dataset: str, **options: Any) -> int:
 def _info(dataset: str, json: bool = False, **access: Any) -> int:
     manifest = commands.info(dataset, **access)
     if json:
-        print(manifest.to_text().rstrip())
+        print(_as_json(manifest))
     else:
         _print_summary(manifest, dataset, with_versions=True, **access)
     return _OK
+
+
+def _as_json(manifest: Manifest) -> str:
+    import json
+
+    # A manifest of format 1 does not store its version.
+    return json.dumps(json.loads(manifest.to_text()) | {"dataset_version": manifest.dataset_version}, indent=1)
 
 
 def _verify(dataset: str, **access: Any) -> int:

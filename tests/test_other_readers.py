@@ -1,4 +1,4 @@
-"""Our shards in Hugging Face datasets and in open_clip's training pipeline, after an update has renamed some."""
+"""Our shards in webdataset, Hugging Face datasets and open_clip: fresh, and with history and columns beside them."""
 
 import json
 import os
@@ -8,11 +8,13 @@ import sys
 import datasets
 import pytest
 import webdataset
-from helpers import build, photo_folder, write
+from helpers import Counting, build, photo_folder, write
+
+import shardwriter
 
 
-@pytest.fixture
-def updated(cli, tmp_path, tiny_vae, tiny_clip, out):
+@pytest.fixture(params=["fresh", "updated and added to"])
+def updated(cli, tmp_path, tiny_vae, tiny_clip, out, request):
     """The pattern that `info` prints. The first samples have no captions, labels or metadata."""
     source = write(
         photo_folder(tmp_path / "photos", 30),
@@ -21,19 +23,29 @@ def updated(cli, tmp_path, tiny_vae, tiny_clip, out):
     for n in range(5, 25):
         (source / f"{n:03d}.txt").unlink()
     build(source, out, buckets=64, bucket_step=16, shard_samples=6, vae=tiny_vae, clip=tiny_clip)
-    build(write(source, {"002.txt": "edited"}), out, update=True)
+    if request.param != "fresh":
+        shardwriter.add(out, encoders=[Counting()], quiet=True)
+        build(write(source, {"002.txt": "edited"}), out, update=True, encoders=[Counting()])
+        assert list(out.glob("history/*"))
+        assert list(out.glob("columns/*.arrays"))
     return next(line.split()[1] for line in cli("info", out).out.splitlines() if line.startswith("Shards:"))
 
 
-def test_webdataset(updated):
-    assert len({sample["__key__"] for sample in webdataset.WebDataset(updated, shardshuffle=False)}) == 30
+def test_webdataset(updated, out):
+    for shards in (updated, [str(path) for path in out.rglob("*.tar")]):
+        keys = [sample["__key__"] for sample in webdataset.WebDataset(shards, shardshuffle=False)]
+        assert len(keys) == len(set(keys)) == 30
 
 
-@pytest.mark.parametrize("guess", [False, True])
-def test_hugging_face_datasets(updated, out, tmp_path, guess):
-    arguments = {"path": str(out)} if guess else {"path": "webdataset", "data_files": f"{out}/*.tar"}
+@pytest.mark.parametrize("given", ["glob", "folder", "data_dir"])
+def test_hugging_face_datasets(updated, out, tmp_path, given):
+    arguments = {
+        "glob": {"path": "webdataset", "data_files": f"{out}/*.tar"},
+        "folder": {"path": str(out)},
+        "data_dir": {"path": "webdataset", "data_dir": str(out)},
+    }[given]
     rows = list(datasets.load_dataset(**arguments, split="train", cache_dir=tmp_path / "cache"))
-    assert len(rows) == 30
+    assert len(rows) == len({row["__key__"] for row in rows}) == 30
     row = next(row for row in rows if row["json"]["source"] == "029.jpg")
     assert (row["txt"], row["cls"], json.loads(row["json"]["more_metadata"]), len(row["latent.npy"])) == (
         "photo 29",

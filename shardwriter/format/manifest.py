@@ -208,12 +208,9 @@ class Manifest:
         """The first version after `known` that has not been cleaned, or None if there is none."""
         found = (read_version(store, number) for number in count(known.dataset_version + 1 if known else 1))
         later = next(version for version in found if not isinstance(version, Cleaned))
-        if (
-            known
-            and later
-            and later.dataset_version == known.dataset_version + 1
-            and later.previous_table != known.table
-        ):
+        if known is None or later is None:
+            return later
+        if later.dataset_version == known.dataset_version + 1 and later.previous_table != known.table:
             raise DatasetError(
                 f"{store.describe(version_name(later.dataset_version))} does not follow from {MANIFEST}. If a dataset "
                 "was copied over another, copy it into an empty folder instead"
