@@ -25,6 +25,7 @@ __all__ = [
     "DryRun",
     "Manifest",
     "OptionError",
+    "Removal",
     "ShardwriterError",
     "StorageError",
     "Verification",
@@ -36,6 +37,7 @@ __all__ = [
     "info",
     "ls",
     "preview",
+    "remove",
     "verify",
     "webdataset",
 ]
@@ -48,8 +50,10 @@ if TYPE_CHECKING:
     from shardwriter.api.build import build
     from shardwriter.api.clean import clean
     from shardwriter.api.commands import Verification, export, index, info, ls, preview, verify
+    from shardwriter.api.remove import remove
     from shardwriter.building.adding.result import Addition
     from shardwriter.building.planning.dry_run import DryRun
+    from shardwriter.building.removing.remove import Removal
     from shardwriter.commands.clean import Cleanup
     from shardwriter.format.manifest import Change, Changes, Manifest
     from shardwriter.webdataset_pipeline import webdataset
@@ -63,6 +67,8 @@ else:
         "shardwriter.format.manifest": ("Change", "Changes", "Manifest"),
         "shardwriter.api.clean": ("clean",),
         "shardwriter.commands.clean": ("Cleanup",),
+        "shardwriter.api.remove": ("remove",),
+        "shardwriter.building.removing.remove": ("Removal",),
         "shardwriter.webdataset_pipeline": ("webdataset",),
     }
 

@@ -22,6 +22,7 @@ from shardwriter.api import commands, docstrings
 from shardwriter.api.add import add
 from shardwriter.api.build import build
 from shardwriter.api.clean import clean
+from shardwriter.api.remove import remove
 from shardwriter.declarations import Declaration, flag_of
 from shardwriter.errors import OptionError, ShardwriterError
 from shardwriter.messages import counted, printable, shown_on_stderr, silence
@@ -197,6 +198,11 @@ def _ls(dataset: str, count: bool = False, json: bool = False, **options: Any) -
     return _OK
 
 
+def _remove(dataset: str, **options: Any) -> int:
+    print(remove(dataset, **options))
+    return _OK
+
+
 def _print_summary(
     manifest: Manifest,
     dataset: str,
@@ -305,6 +311,15 @@ def make_parser() -> Parser:
     for name, option in AddOptions.declarations().items():
         if option.parse is not values.encoders:
             adding.add(flag_of(name), help=_help_of(option), **_how_given(option))
+
+    removing = add_command(remove, _remove)
+    _add_dataset(removing)
+    removing.add("samples", metavar="FILE", nargs="?")
+    removing.add("--on", metavar="FIELD")
+    removing.add("--where", metavar="FILTER")
+    removing.add("--caption-encoding", metavar="NAME")
+    for flag in ("--allow-unmatched", "--dry-run", "--quiet"):
+        removing.add(flag, action="store_true")
 
     info = add_command(commands.info, _info)
     _add_dataset(info)

@@ -346,6 +346,49 @@ class EncoderOptions(ClipOptions, VaeOptions, TextEncoderOptions, RefreshOptions
 
 
 @dataclass(frozen=True, kw_only=True)
+class TableOptions(AccessOptions):
+    """Which table `add` joins to a dataset, and what it takes from that."""
+
+    table: str | None = option(
+        CAPTIONS,
+        "FILE",
+        values.path,
+        "add the columns of this CSV, TSV, JSON, JSON Lines or Parquet table, or folder of Parquet files",
+        needs="on",
+    )
+    on: str | None = option(
+        CAPTIONS,
+        "FIELD",
+        values.text,
+        "match the table's rows to samples by key, source or this metadata key; FIELD=COLUMN also names the column",
+        needs="table",
+    )
+    fields: Sequence[str] | None = option(
+        CAPTIONS, "A,B", values.field_names, "take only these of the table's columns", needs="table"
+    )
+    replace_captions: bool = switch(
+        CAPTIONS, "put the table's captions in the place of a sample's own, instead of after them", needs="table"
+    )
+    caption_column: str | None = option(
+        CAPTIONS,
+        "COLUMN|none",
+        values.text,
+        "take captions from this column of the table",
+        shown_default="caption, text, prompt and the like",
+        needs="table",
+        keeps_none=True,
+    )
+    caption_encoding: str = option(
+        CAPTIONS,
+        "NAME",
+        values.encoding,
+        "read a table that has no byte order mark in this encoding",
+        default="utf-8",
+        needs="table",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShardOptions(Options):
     """How samples are spread over shards."""
 
@@ -434,7 +477,7 @@ class BuildOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class AddOptions(AccessOptions, EncoderOptions, SizeOptions):
+class AddOptions(TableOptions, EncoderOptions, SizeOptions):
     """All the options of `add`, which takes them as keywords."""
 
     drop: Sequence[str] | None = option(

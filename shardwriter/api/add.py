@@ -43,6 +43,12 @@ def add(
     clip_crops: int | None = 0,
     storage_options: StorageOptions | None = None,
     source_storage_options: StorageOptions | None = None,
+    table: Location | None = None,
+    on: str | None = None,
+    fields: str | Sequence[str] | None = None,
+    replace_captions: bool = False,
+    caption_column: str | None = None,
+    caption_encoding: str | None = "utf-8",
     drop: str | Sequence[str] | None = None,
     dry_run: bool = False,
     index: Location | None = None,
@@ -78,6 +84,12 @@ def add(
         clip_crops: Average the image feature over N random crops.
         storage_options: Pass these settings, such as credentials or an endpoint, to fsspec.
         source_storage_options: Reach the sources with these settings instead of --storage-options.
+        table: Add the columns of this CSV, TSV, JSON, JSON Lines or Parquet table, or folder of Parquet files.
+        on: Match the table's rows to samples by key, source or this metadata key; FIELD=COLUMN also names the column.
+        fields: Take only these of the table's columns.
+        replace_captions: Put the table's captions in the place of a sample's own, instead of after them.
+        caption_column: Take captions from this column of the table. The default is caption, text, prompt and the like.
+        caption_encoding: Read a table that has no byte order mark in this encoding.
         drop: Take this added field away, or leave it out of those that a model brings.
         dry_run: Write nothing, and say what would be added and about how large it would be.
         index: Find the index in this folder, if it is kept apart from read-only shards.
@@ -112,6 +124,12 @@ def add(
         "clip_crops": clip_crops,
         "storage_options": storage_options,
         "source_storage_options": source_storage_options,
+        "table": table,
+        "on": on,
+        "fields": fields,
+        "replace_captions": replace_captions,
+        "caption_column": caption_column,
+        "caption_encoding": caption_encoding,
         "drop": drop,
         "dry_run": dry_run,
         "index": index,

@@ -22,14 +22,14 @@ def captions(*values: Any) -> list[str]:
         for caption in value if isinstance(value, list | tuple | np.ndarray) else [value]:
             if caption is None or caption != caption:  # pandas marks a missing value with NaN
                 continue
-            if not isinstance(caption, str) or _has_lone_surrogates(caption):
+            if not isinstance(caption, str) or has_lone_surrogates(caption):
                 raise Rejected("bad record", f"the caption {caption!r:.100} is not text")
             if caption.strip():
                 found.append(caption.strip())
     return list(dict.fromkeys(found))
 
 
-def _has_lone_surrogates(text: str) -> bool:
+def has_lone_surrogates(text: str) -> bool:
     """UTF-8 cannot hold those."""
     return not text.isascii() and re.search("[\ud800-\udfff]", text) is not None
 

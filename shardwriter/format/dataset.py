@@ -71,11 +71,14 @@ class StoredDataset:
 
     def map_shards(self, function: Callable[[int], T]) -> Generator[T]:
         """Calls it with each shard's number, and gives the results in order. Remote shards are read ahead."""
-        numbers = range(self.manifest.shards)
+        return self.map_reads(function, range(self.manifest.shards))
+
+    def map_reads(self, function: Callable[[Any], T], items: Iterable[Any]) -> Generator[T]:
+        """Like `map`, for a function that reads a few of this dataset's small files."""
         if self.indexes.remote or self.shards.remote:
-            yield from map_on_threads(function, numbers, _REMOTE_THREADS)
+            yield from map_on_threads(function, items, _REMOTE_THREADS)
         else:  # Small local reads hold the GIL most of the time, so threads would only slow them.
-            yield from map(function, numbers)
+            yield from map(function, items)
 
     def catalog(self, shard: int, whole: bool = False) -> Catalog | None:
         return Catalog.open(self.indexes, self.catalog_name(shard), self.catalog_stamp(shard), whole)

@@ -16,6 +16,7 @@ _ACCEPTED = {
     "colour": "tuple[int, int, int] | str",
     "encoders": "Sequence[Encoder]",
     "encoding": "str",
+    "field_names": "str | Sequence[str]",
     "flag": "bool",
     "mapping": "StorageOptions",
     "number": "float",

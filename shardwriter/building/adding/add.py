@@ -9,10 +9,11 @@ from shardwriter.building.adding.asked import asked_of
 from shardwriter.building.adding.drop import without_fields
 from shardwriter.building.adding.encoders import AddedEncoder, added_encoders
 from shardwriter.building.adding.plan import plan_parts
-from shardwriter.building.adding.refresh import refreshed
+from shardwriter.building.adding.refresh import refreshed, require_text_encoders
 from shardwriter.building.adding.result import Addition
 from shardwriter.building.engines.local import LocalEngine
 from shardwriter.building.inputs.inherited_fields import can_stand_for
+from shardwriter.building.joining.join import matched_table
 from shardwriter.building.planning.dry_run import MEASURED_SAMPLES
 from shardwriter.encoders import ENCODERS_OF, Models
 from shardwriter.encoders.protocol import Fields
@@ -27,12 +28,12 @@ from shardwriter.storage import Store
 
 def add(shards: Store, indexes: Store | None, options: AddOptions) -> Addition:
     """What `shardwriter.add` does."""
-    if Models(options, None).is_empty and not options.drop:
+    if Models(options, None).is_empty and not options.drop and not options.table:
         raise OptionError("add needs something to do: pass --clip, --vae, --text-encoder, --table or --drop")
     if options.dry_run:
         return _dry_run(StoredDataset.at(shards, indexes), indexes, options)
     with versions.changing(shards, indexes) as old:
-        new = _without_dropped(old, options)
+        new = _with_table(_without_dropped(old, options), options)
         asked = asked_of(new, options)
         new, rejects, notes = refreshed(old, new, options, asked)
 
@@ -62,6 +63,15 @@ def _without_dropped(dataset: StoredDataset, options: AddOptions) -> StoredDatas
     return without_fields(dataset, options.drop or (), brought)
 
 
+def _with_table(dataset: StoredDataset, options: AddOptions) -> StoredDataset:
+    if not options.table:
+        return dataset
+    with matched_table(dataset, options) as table:
+        if table.has_captions:
+            require_text_encoders(dataset, options)
+        return table.join()
+
+
 def _has_other_parts(old: StoredDataset, new: StoredDataset, name: str) -> bool:
     return name not in old.columns or old.columns[name].part_table != new.columns[name].part_table
 
@@ -89,6 +99,10 @@ def _dry_run(old: StoredDataset, indexes: Store | None, options: AddOptions) -> 
     new = _without_dropped(old, options)
     asked = asked_of(new, options)
     added, sizes, replaced = {}, {}, []
+    if options.table:
+        with matched_table(new, options) as table:
+            sizes = table.measure()
+        added = {field: [field] for field in sizes}
     if asked:
         engine, before = LocalEngine(), _identities(old)
         loaded = {encoder.name: encoder for encoder in engine.start(options, [asked.models])}

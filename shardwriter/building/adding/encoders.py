@@ -101,9 +101,12 @@ def _from_columns(name: str, columns: list[Column]) -> AddedEncoder:
 
 def encoders_to_keep(dataset: StoredDataset) -> dict[str, AddedEncoder]:
     """The added encoders and, once captions are replaced, also those whose text features the shards hold."""
+    return every_kept_encoder(dataset) if CAPTIONS in dataset.columns else added_encoders(dataset)
+
+
+def every_kept_encoder(dataset: StoredDataset) -> dict[str, AddedEncoder]:
+    """What `encoders_to_keep` gives once captions are replaced."""
     encoders = added_encoders(dataset)
-    if CAPTIONS not in dataset.columns:
-        return encoders
     for name, identity in dataset.manifest.encoders.items():
         if identity["reads"] == "captions" and name not in dataset.columns:
             encoders[name] = _from_shards(name, identity, dataset.manifest.settings)

@@ -6,7 +6,7 @@ an encoder's rows whose input is the same. The models run for the rest, and are 
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 
 from shardwriter.building.adding.asked import Asked
 from shardwriter.building.adding.carry import with_values_carried
-from shardwriter.building.adding.encoders import added_encoders, encoders_to_keep, maker_of
+from shardwriter.building.adding.encoders import added_encoders, encoders_to_keep, every_kept_encoder, maker_of
 from shardwriter.building.adding.models import Found, check_loaded, models_for, own_encoder, remember_models
 from shardwriter.building.adding.pipeline import PartPipeline, ShardTask, Written
 from shardwriter.building.adding.plan import EncoderPlan, plan_parts
@@ -65,10 +65,10 @@ def files_still_needed(files: Mapping[str, bytes], before: Manifest, after: Mani
     return {name: data for name, data in files.items() if name != before.table or name == after.table}
 
 
-def require_encoders(dataset: StoredDataset, options: RefreshOptions, reads: Collection[str]) -> None:
-    """Raises BuildError unless all of the user's encoders of these inputs, "pixels" or "captions", are at hand."""
-    for encoder in encoders_to_keep(dataset).values():
-        if not encoder.options and encoder.reads in reads:
+def require_text_encoders(dataset: StoredDataset, options: RefreshOptions) -> None:
+    """Before captions are replaced. Raises BuildError unless all of the user's encoders of captions are at hand."""
+    for encoder in every_kept_encoder(dataset).values():
+        if not encoder.options and encoder.reads == "captions":
             own_encoder(dataset, encoder, options)
 
 

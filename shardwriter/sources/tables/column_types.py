@@ -58,6 +58,10 @@ class ColumnType:
         """One cell of each shape that has been seen."""
         return self._cells.values()
 
+    def has_only_blanks(self) -> bool:
+        """Whether every cell of text so far is a way to write a missing value, such as "N/A"."""
+        return bool(self._notations) and not self._cells
+
     def converter(self, column: str, table: str) -> Callable[[Any], Any]:
         """A function from a cell of this column to its value, which is None for a missing one."""
         parse = self._parser(column, table)

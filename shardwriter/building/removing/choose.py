@@ -1,0 +1,106 @@
+"""Which of a dataset's samples a list of ids or a filter names."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwriter.building.joining.ids import On, SampleIds, own_key, spelled
+from shardwriter.building.joining.read import BATCH_ROWS, TableReader
+from shardwriter.errors import OptionError
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.removals import Removals, is_among
+from shardwriter.format.sample import string_code
+from shardwriter.format.value_names import metadata_key, name_of
+from shardwriter.format.where import Filter
+from shardwriter.messages import counted
+from shardwriter.storage import Store
+
+_NAMED_IN_ERROR = 3
+
+
+class Choice(NamedTuple):
+    is_chosen: np.ndarray  # for each sample, counted through the shards
+    removed_before: int = 0  # entries of the list whose samples an earlier `remove` took
+    unmatched: int = 0
+
+
+Chooser = Callable[[StoredDataset, Removals], Choice]
+"""It gets the version to change, and that one's removals."""
+
+
+def by_filter(where: str) -> Chooser:
+    def choose(dataset: StoredDataset, earlier: Removals) -> Choice:
+        parsed = Filter.parse(where, dataset)
+        masks = dataset.map_shards(lambda shard: parsed.mask(dataset.shard_values(shard)))
+        return Choice(np.concatenate(list(masks)))
+
+    return choose
+
+
+def by_ids(listed: Store | Iterable[Any], on: str, encoding: str, allow_unmatched: bool) -> Chooser:
+    """`listed` is a file, or the ids themselves. An id may come more than once."""
+    field, column = On.parse(on)
+    if isinstance(listed, Store):
+        reader = TableReader(listed, column, encoding, wants=lambda name: False, may_be_list=True)
+        return partial(_match, field, (batch.ids for batch in reader.batches()), str(listed), allow_unmatched)
+    return partial(_match, field, _in_batches(listed), "the list", allow_unmatched)
+
+
+def _in_batches(ids: Iterable[Any]) -> Iterator[list[Any]]:
+    """They may be numpy's or torch's scalars."""
+    plain = (one.item() if hasattr(one, "item") else one for one in ids)
+    while batch := list(islice(plain, BATCH_ROWS)):
+        yield batch
+
+
+def _match(
+    field: str,
+    batches: Iterable[Sequence[Any]],
+    name: str,
+    allow_unmatched: bool,
+    dataset: StoredDataset,
+    earlier: Removals,
+) -> Choice:
+    """`name` is what a message calls the list."""
+    sample_ids = SampleIds.read(dataset, field)
+    is_chosen = np.zeros(dataset.manifest.samples, bool)
+    removed_before = unmatched = 0
+    examples: list[str] = []
+    for batch in batches:
+        ids = sample_ids.spell(batch, name)
+        matches = sample_ids.match(ids, name)
+        is_chosen[matches.samples] = True
+
+        rest = np.setdiff1d(np.arange(len(ids)), matches.ids)
+        was_removed = is_among(_codes((field, ids[at]) for at in rest), earlier.ids)
+        removed_before += int(was_removed.sum())
+        unmatched += int((~was_removed).sum())
+        examples += [f"{batch[at]!r:.200}" for at in rest[~was_removed][: _NAMED_IN_ERROR - len(examples)]]
+
+    if unmatched and not allow_unmatched:
+        more = ", ..." if unmatched > len(examples) else ""
+        raise OptionError(
+            f"{counted(unmatched, 'entry', 'entries')} of {name} matched no sample ({', '.join(examples)}{more}), so "
+            f"nothing was removed. The dataset's {field} looks like {sample_ids.example!r:.200}: mend the list or "
+            "--on, or pass --allow-unmatched"
+        )
+    return Choice(is_chosen, removed_before, unmatched)
+
+
+def id_codes(dataset: StoredDataset, shard: int, rows: np.ndarray) -> np.ndarray:
+    """A checksum of each id by which a later list could name these samples, which by then cannot be looked up."""
+    values = dataset.values(shard, ["key", "source", "metadata"])
+    ids: list[tuple[str, Any]] = []
+    for row in rows.tolist():
+        key = values["key"][row]
+        ids += [("key", key), ("key", own_key(key, dataset.table.name(shard))), ("source", values["source"][row])]
+        ids += [(name_of(name), value) for name, value in values["metadata"][row].items()]
+    return _codes((field, text) for field, value in ids if (text := spelled(value, field)))
+
+
+def _codes(ids: Iterable[tuple[str, str]]) -> np.ndarray:
+    """Of pairs of a field and an id. `url` and `metadata["url"]` are the same field."""
+    return np.array([string_code(f"{metadata_key(field) or field}\0{id}") for field, id in ids], "<u8")

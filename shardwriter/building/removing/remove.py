@@ -1,0 +1,152 @@
+"""The outline of `remove`."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from shardwriter.building.adding.refresh import files_still_needed, refresh
+from shardwriter.building.joining.ids import shard_starts
+from shardwriter.building.removing.choose import Chooser, id_codes
+from shardwriter.building.removing.rewrite import Rewriter
+from shardwriter.errors import OptionError
+from shardwriter.format import versions
+from shardwriter.format.catalog_repair import write_catalog
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.manifest import Change, Manifest
+from shardwriter.format.publishing import with_table
+from shardwriter.format.removals import Removals, image_member, with_removals, without_removed
+from shardwriter.format.table import ShardEntry, ShardTable
+from shardwriter.messages import counted, printable
+from shardwriter.options import RefreshOptions
+from shardwriter.sources.kinds.own import digest_of_stored
+from shardwriter.storage import Store
+
+_log = logging.getLogger(__name__)
+
+_SHOWN_IN_DRY_RUN = 10
+
+
+@dataclass(frozen=True)
+class Removal:
+    """What `remove` did, or would do. Printing it gives a summary.
+
+    Attributes:
+        keys: The keys of the samples that it removed.
+        removed_before: How many entries of the list name samples that were removed earlier.
+        unmatched: How many entries of the list name no sample.
+        manifest: The dataset as it is now.
+        dry_run: Whether nothing was changed, because that was asked for.
+    """
+
+    keys: list[str]
+    removed_before: int
+    unmatched: int
+    manifest: Manifest
+    dry_run: bool = False
+
+    def __str__(self) -> str:
+        lines = self._what_happened()
+        if self.removed_before:
+            lines.append(f"{counted(self.removed_before, 'entry was', 'entries were')} removed before")
+        if self.unmatched:
+            lines.append(f"{counted(self.unmatched, 'entry matches', 'entries match')} no sample")
+        return "\n".join(map(printable, lines))
+
+    def _what_happened(self) -> list[str]:
+        samples, manifest = counted(len(self.keys), "sample"), self.manifest
+        if not self.keys:
+            return ["No sample to remove"]
+        if self.dry_run:
+            more = ["  ..."] if len(self.keys) > _SHOWN_IN_DRY_RUN else []
+            shown = [f"  {key}" for key in self.keys[:_SHOWN_IN_DRY_RUN]]
+            return [
+                f"Would {'hide' if manifest.foreign else 'remove'} {samples} of {manifest.samples:,}:",
+                *shown,
+                *more,
+            ]
+        now = f"version {manifest.dataset_version} has {manifest.samples:,}"
+        if manifest.foreign:
+            return [
+                f"Hid {samples}; {now}",
+                "The shards are another tool's and were not changed: they still hold the images, and other readers see "
+                "them. `shardwriter build` from these shards makes a copy without them",
+            ]
+        return [f"Removed {samples}; {now}", "Older versions hold their bytes until you run `shardwriter clean`"]
+
+
+def remove(shards: Store, indexes: Store | None, choose: Chooser, dry_run: bool, quiet: bool) -> Removal:
+    if dry_run:
+        return _remove_from(StoredDataset.at(shards, indexes), choose, dry_run, quiet)
+    with versions.changing(shards, indexes) as old:
+        return _remove_from(old, choose, dry_run, quiet)
+
+
+def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool) -> Removal:
+    earlier = Removals.read(old.indexes, old.manifest.removed)
+    choice = choose(old, earlier)
+    if choice.is_chosen.all():
+        raise OptionError(
+            f"this would remove every sample of {old.shards}, and a dataset cannot be empty: delete its folder instead"
+        )
+    by_shard = np.split(choice.is_chosen, shard_starts(old)[1:-1])
+    doomed = {shard: rows for shard, rows in enumerate(by_shard) if rows.any()}
+    found = Removals.union(old.map_reads(lambda shard: _record(old, shard, doomed[shard]), doomed))
+    manifest = _commit(old, doomed, earlier, found, quiet) if doomed and not dry_run else old.manifest
+    keys = [key.decode() for key in found.keys.tolist()]
+    return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run)
+
+
+def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Removals:
+    """All that the shard and its index tell of the samples that go."""
+    index = dataset.index(shard)
+    record = Removals(keys=index.rows["key"][is_doomed], ids=id_codes(dataset, shard, np.flatnonzero(is_doomed)))
+    member = image_member(index)
+    if member is None:
+        return record
+    images = index.checksums(member)[is_doomed]
+    # A build from a copy of this dataset knows an image by these digests, and not by that of its source.
+    return replace(record, images=images, digests=np.array([digest_of_stored([image]) for image in images]))
+
+
+def _commit(
+    old: StoredDataset, doomed: Mapping[int, np.ndarray], earlier: Removals, found: Removals, quiet: bool
+) -> Manifest:
+    same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
+    rewriter = None if old.manifest.foreign else Rewriter(old, doomed)
+    if rewriter:
+        digests = rewriter.doomed_digests()
+        found = replace(found, digests=np.concatenate([found.digests, digests]))
+        same_image.append(rewriter.keys_with(digests))
+    spared = np.setdiff1d(np.concatenate(same_image), found.keys)
+    removals = Removals.union([earlier, replace(found, spared=spared)])
+
+    manifest, entries = rewriter.write(quiet) if rewriter else (old.manifest, _hide(old, doomed, removals))
+    table = ShardTable.of(entries, manifest.mean_aspect_error is not None, old.table.empty_caption)
+    manifest, table_files = with_table(manifest, table)
+    manifest, removals_files = with_removals(manifest, removals)
+    new = replace(old, manifest=manifest, table=table)
+    if not rewriter:
+        list(new.map_reads(partial(write_catalog, new), doomed))
+    refreshed = refresh(old, new, RefreshOptions(quiet=quiet)).manifest
+    files = files_still_needed(table_files | removals_files, manifest, refreshed)
+    manifest = versions.commit(old, refreshed, files, Change("remove", removed=len(found)))
+    if rewriter:
+        rewriter.end(manifest)
+    if len(spared):
+        _log.warning(
+            f"{counted(len(spared), 'other sample has', 'other samples have')} the same image as a removed one and "
+            f"will stay, such as {spared[0].decode()}"
+        )
+    return manifest
+
+
+def _hide(dataset: StoredDataset, doomed: Mapping[int, np.ndarray], removals: Removals) -> list[ShardEntry]:
+    """Other people's shards are not ours to rewrite, so each only gets an index without those rows."""
+    entries = [dataset.table.entry(shard) for shard in range(dataset.manifest.shards)]
+    hidden = dataset.map_reads(lambda shard: without_removed(dataset.indexes, entries[shard], removals), doomed)
+    for shard, entry in zip(doomed, hidden):
+        entries[shard] = entry
+    return entries
