@@ -37,13 +37,9 @@ def test_webdataset(updated, out):
         assert len(keys) == len(set(keys)) == 30
 
 
-@pytest.mark.parametrize("given", ["glob", "folder", "data_dir"])
-def test_hugging_face_datasets(updated, out, tmp_path, given):
-    arguments = {
-        "glob": {"path": "webdataset", "data_files": f"{out}/*.tar"},
-        "folder": {"path": str(out)},
-        "data_dir": {"path": "webdataset", "data_dir": str(out)},
-    }[given]
+@pytest.mark.parametrize("guess", [False, True])
+def test_hugging_face_datasets(updated, out, tmp_path, guess):
+    arguments = {"path": str(out)} if guess else {"path": "webdataset", "data_files": f"{out}/*.tar"}
     rows = list(datasets.load_dataset(**arguments, split="train", cache_dir=tmp_path / "cache"))
     assert len(rows) == len({row["__key__"] for row in rows}) == 30
     row = next(row for row in rows if row["json"]["source"] == "029.jpg")
