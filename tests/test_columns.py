@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build, jpeg, photo_folder, stored, tarred, write
+from helpers import build, jpeg, photo_folder, stored, tarred, tree, write
 
 import shardwriter
 from shardwriter.errors import DamagedError
@@ -175,3 +175,27 @@ def test_a_build_from_indexed_shards_says_that_it_leaves_their_columns_out(tmp_p
     shardwriter.export(theirs, tmp_path / "files", to="images")
     build(tmp_path / "files", tmp_path / "folded")
     assert list(shardwriter.ls(tmp_path / "folded", fields="caption,score")) == [{"caption": "new", "score": 7}]
+
+
+def test_added_features_serve_as_those_of_a_build_do(photos, tmp_path, tiny_vae, tiny_clip):
+    models = {"vae": tiny_vae, "clip": tiny_clip, "flip": True, "precision": "fp32", "quiet": True}
+    plain = {"size": 32, "image_format": "png", "shard_samples": 5}
+    built = build(photos, tmp_path / "built", **plain, **models)
+    build(photos, tmp_path / "added", **plain)
+    shardwriter.add(tmp_path / "added", **models)
+
+    copy = build(tmp_path / "added", tmp_path / "copy")
+    assert (copy.encoders, sorted(copy.members)) == (built.encoders, sorted(built.members))
+    expected = stored(tmp_path / "built")
+    for path, sample in stored(tmp_path / "copy").items():
+        for field in ("latent", "latent_flip", "clip_image", "clip_text"):
+            np.testing.assert_allclose(sample[field], expected[path][field], atol=1e-2)
+
+    for layout in ("kohya", "stylegan"):
+        for name in ("added", "copy"):
+            shardwriter.export(tmp_path / name, tmp_path / layout / name, to=layout, where="source == '003.jpg'")
+    assert tree(tmp_path / "stylegan/added") == tree(tmp_path / "stylegan/copy")
+    assert "clip_img_features" in (tmp_path / "stylegan/added/dataset.json").read_text()
+    assert tree(tmp_path / "kohya/added")["000000_003.npz"] == tree(tmp_path / "kohya/copy")["000000_003.npz"]
+    shardwriter.preview(tmp_path / "added", tmp_path / "page.html", latents=tiny_vae)
+    assert (tmp_path / "page.html").read_text().count('"decoded":') == 4

@@ -196,7 +196,8 @@ def _decoded_latents(dataset: StoredDataset, vae: str, rows: Sequence[Row]) -> l
     pairs = []
     for sample in map(reader.read, rows):
         latent = sample.array("latent")
-        assert latent is not None  # A build gives every sample all the fields of its encoders.
+        if latent is None:  # `add` could not encode this sample.
+            continue
         stored = _data_url(sample.pixels()) if sample.image else None
         pairs.append({"source": sample.source, "image": stored, "decoded": _data_url(decoder.pixels(latent))})
     return pairs
