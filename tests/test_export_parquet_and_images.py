@@ -92,6 +92,18 @@ def test_an_array_that_some_samples_lack_is_null_there(out, tmp_path):
     assert [row["v"] for row in rows_of(tmp_path / "a.parquet")] == [None, [0, 1, 2]]
 
 
+def test_where_a_photo_was_taken_is_exported_only_by_name(out, tmp_path):
+    record = {"url": "u", "exif": "secret", "camera": {"GPSLatitude": "secret", "make": "m"}}
+    shardwriter.index(write(out, {"0.tar": tarred({"a.jpg": IMAGE, "a.json": json.dumps(record)})}))
+    shardwriter.export(out, tmp_path / "a.parquet", to="parquet")
+    shardwriter.export(out, tmp_path / "files", to="images")
+    for text in (str(rows_of(tmp_path / "a.parquet")), (tmp_path / "files/000000_a.json").read_text()):
+        assert "make" in text
+        assert "secret" not in text
+    shardwriter.export(out, tmp_path / "b.parquet", to="parquet", fields="exif")
+    assert rows_of(tmp_path / "b.parquet") == [{"key": "0/a", "exif": "secret"}]
+
+
 def test_a_build_reads_exported_images_back(out, tmp_path):
     captions = [[], ["one"], ["one", "two"], ["a line\nand another"], ["a\n\nparagraph"], ["é {x}"]]
     items = [

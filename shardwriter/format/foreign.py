@@ -102,7 +102,7 @@ def kept_metadata(record: Mapping[str, Any]) -> dict[str, Any]:
         with suppress(TypeError, ValueError):
             return user_metadata(record)
     dropped = _IMG2DATASET_KEYS if "status" in record and "key" in record else ()
-    return {key: _without_place(value) for key, value in record.items() if key not in dropped and not _is_place(key)}
+    return {key: without_place(value) for key, value in record.items() if key not in dropped and not is_place(key)}
 
 
 def json_without_places(text: bytes) -> bytes:
@@ -111,20 +111,20 @@ def json_without_places(text: bytes) -> bytes:
         value = parse_json(text.decode("utf-8-sig"))
     except ValueError:
         return text
-    kept = _without_place(value)
+    kept = without_place(value)
     return text if kept == value else json.dumps(kept).encode()
 
 
-def _without_place(value: Any) -> Any:
+def without_place(value: Any) -> Any:
     if isinstance(value, dict):
         return kept_metadata(value)
     if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_place(one) for one in value]
+        return [without_place(one) for one in value]
     return value
 
 
 @lru_cache(maxsize=1024)
-def _is_place(key: object) -> bool:
+def is_place(key: object) -> bool:
     """EXIF, and the keys under which exiftool and Google Photos write where a photo was taken."""
     return bool(re.match(r"(?:[\w-]+:)?(?:gps|geodata)|exif", str(key), re.IGNORECASE))
 

@@ -16,7 +16,9 @@ from typing import Any
 from shardwriter.commands.export.layout import CROP_FIELDS, Converted, numbered_name, was_fitted
 from shardwriter.errors import OptionError
 from shardwriter.format.captions import split_captions
+from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.foreign import kept_metadata
 from shardwriter.format.metadata_keys import check_names
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.format.stored_samples import StoredSample
@@ -66,7 +68,7 @@ class Images:
         is_lost = {
             "caption": captions != sample.captions,
             "label": label != sample.facts.label,
-            "metadata": len(metadata) < len(sample.metadata),
+            "metadata": metadata != sample.metadata,
             "key and source, which --fields key would keep": f"{stem}.json" not in files,
             "repeats": sample.facts.repeats > 1,
             CROP_FIELDS: was_fitted(sample.facts),
@@ -99,9 +101,15 @@ class Images:
         return sample.captions[:1] if "caption" in self._names else []
 
     def _metadata(self, sample: StoredSample) -> dict[str, Any]:
-        if "metadata" in self._names:
-            return sample.metadata
-        return {key: value for key, value in sample.metadata.items() if key in self._metadata_keys}
+        metadata = sample.metadata
+        named = {key: value for key, value in metadata.items() if key in self._metadata_keys}
+        if "metadata" not in self._names:
+            return named
+        if not self._foreign:
+            return metadata
+        # As in a build, other people's JSON loses what may say where the photo was taken.
+        added = {key: value for key, value in sample.added_values.items() if key != CAPTIONS}
+        return kept_metadata(metadata) | added | named
 
     def _label(self, label: int) -> dict[str, Any]:
         if label == NO_LABEL:

@@ -19,7 +19,7 @@ from shardwriter.commands.export.parquet_types import arrow_array, kinds_of, typ
 from shardwriter.commands.selected import Selected, SelectedRows
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Kind, Origin, stored_fields
-from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
+from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, is_place, without_place
 from shardwriter.format.metadata_keys import check_names, every_key
 from shardwriter.format.sample import Facts
 from shardwriter.format.stored_samples import StoredShard, read_member_of_rows
@@ -76,12 +76,11 @@ def _default_names(dataset: StoredDataset) -> list[str]:
         names.append("label_name")
     fields = stored_fields(dataset.manifest).values()
     members = _members_by_field(dataset)
-    names += [_name_beside(key, members) for key in every_key(dataset)]
+    keys = every_key(dataset)
+    if dataset.manifest.foreign:  # As in a build, other people's JSON loses what may say where the photo was taken.
+        keys = [key for key in keys if key in dataset.added_fields or not is_place(key)]
+    names += [subscript(key) if key in members else name_of(key) for key in keys]
     return names + [field.name for field in fields if field.kind is Kind.ARRAY]
-
-
-def _name_beside(key: str, members: dict[str, str]) -> str:
-    return subscript(key) if key in members else name_of(key)
 
 
 class _Export:
@@ -138,7 +137,13 @@ class _Export:
             yield pa.Table.from_batches(pieces)
 
     def _values(self, rows: SelectedRows) -> dict[str, Any]:
-        return {name: arrow_array(rows.of(name), arrow_type) for name, arrow_type in self._value_types.items()}
+        arrays = {}
+        for name, arrow_type in self._value_types.items():
+            values = rows.of(name)
+            if self._indexed and arrow_type is None:  # A place may lie deep in other people's JSON.
+                values = list(map(without_place, values))
+            arrays[name] = arrow_array(values, arrow_type)
+        return arrays
 
     def _pieces(self, rows: SelectedRows, values: dict[str, Any]) -> Iterator[Any]:
         """One shard's rows with their members, a bounded number of bytes at a time."""
