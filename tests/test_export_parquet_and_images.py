@@ -1,6 +1,7 @@
 """`export --to parquet` and `--to images`, read back by the tools that they are for."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -157,3 +158,29 @@ def test_a_file_is_never_overwritten(full, tmp_path):
     with pytest.raises(BuildError, match="exists"):
         shardwriter.export(full, tmp_path / "mine.parquet", to="parquet")
     assert (tmp_path / "mine.parquet").read_text() == "mine"
+
+
+def test_add_takes_back_what_duckdb_pandas_and_faiss_make_of_an_export(full, tmp_path):
+    import duckdb
+    import faiss
+    import pandas
+
+    dataset, path = shutil.copytree(full, tmp_path / "dataset"), str(tmp_path / "all.parquet")
+    shardwriter.export(dataset, path, to="parquet", fields="source,caption,clip_image")
+    frame = pandas.read_parquet(path)
+    vectors = np.stack(frame["clip_image"])
+    search = faiss.IndexFlatL2(vectors.shape[1])
+    search.add(vectors)
+    distances, neighbours = search.search(vectors, 2)
+    answer = frame[["key"]].assign(distance=distances[:, 1], nearest=frame["key"].to_numpy()[neighbours[:, 1]])
+    answer.to_parquet(tmp_path / "faiss.parquet")
+    lengths = duckdb.read_parquet(path).project("source, length(caption) as letters")
+    lengths.write_parquet(str(tmp_path / "duckdb.parquet"))
+
+    shardwriter.add(dataset, table=tmp_path / "faiss.parquet", on="key", quiet=True)
+    shardwriter.add(dataset, table=tmp_path / "duckdb.parquet", on="source", quiet=True)
+    listed = pandas.DataFrame(shardwriter.ls(dataset, fields="key,distance,nearest,letters"))
+    assert listed[["key", "nearest"]].equals(answer[["key", "nearest"]])
+    np.testing.assert_allclose(listed["distance"], answer["distance"], rtol=1e-6)
+    assert listed["letters"].tolist() == [len(caption) for caption in frame["caption"]]
+    assert len(list(shardwriter.ls(dataset, where="letters == 7"))) == 10

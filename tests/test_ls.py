@@ -158,3 +158,21 @@ def test_a_bucket_is_listed_like_a_folder(s3, out):
     assert list(shardwriter.ls(s3.url, where="'1' in caption")) == expected
     s3.fs.rm(s3.fs.glob(f"{s3.url}/*.catalog"))
     assert list(shardwriter.ls(s3.url, where="'1' in caption")) == expected
+
+
+def test_a_removal_leaves_catalogs_without_the_sample(odd):
+    shardwriter.remove(odd, where='metadata["width"] == "wide"')
+    shardwriter.clean(odd)
+    dataset = StoredDataset.open(odd)
+    assert all(dataset.catalog(shard) for shard in range(dataset.manifest.shards))
+    assert not [path for path in odd.rglob("*.catalog") if b"wide" in path.read_bytes()]
+
+
+def test_removed_samples_do_not_come_back_from_a_shard_that_passes_for_a_plain_tar(tmp_path, out):
+    contents = {"a.jpg": jpeg(0), "a.txt": "stays", "b.jpg": jpeg(1), "b.txt": "goes"}
+    shardwriter.index(theirs := write(tmp_path / "theirs", {"0.tar": tarred(contents)}))
+    shardwriter.remove(theirs, where="caption == 'goes'")
+    with pytest.raises(OptionError, match="pass --source-type webdataset"):
+        build(theirs, out)
+    build(theirs, out, source_type="webdataset")
+    assert [one["caption"] for one in shardwriter.ls(out)] == ["stays"]
