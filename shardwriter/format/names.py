@@ -21,6 +21,7 @@ FOLLOWERS = (SIZES, REJECTS, HUGGING_FACE)  # with manifest.json, the files that
 FOREIGN_FOLDER = ".shardwriter"  # holds the indexes of other people's shards
 
 KEY_LENGTH = 24
+_NUMBERED = re.compile(rf"(?:{LEDGER_FOLDER})?shard-(\d{{6,}})\.(?:tar|index|catalog|ledger)")
 
 
 def sample_key(source_name: str, path: str) -> str:
@@ -92,7 +93,7 @@ def table_name(checksum: int) -> str:
 
 def shard_number(name: str) -> int | None:
     """The number in the name of a shard, its index, its catalog or its ledger."""
-    match = re.fullmatch(rf"(?:{LEDGER_FOLDER})?shard-(\d{{6,}})\.(?:tar|index|catalog|ledger)", name)
+    match = _NUMBERED.fullmatch(name)
     return int(match[1]) if match else None
 
 

@@ -80,7 +80,7 @@ def read_request(dest: Location, given: Mapping[str, Any], without_source: bool 
     store = open_store(dest, early.storage_options)
     if without_source:
         _require_a_dataset_to_update(store, flags)
-    destination = Destination(store)
+    destination = Destination(store, lists_later=True)
     if not flags.get("dry_run") and destination.needs_repair():
         destination = repaired(store)
     old = destination.manifest

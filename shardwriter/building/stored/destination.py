@@ -39,14 +39,17 @@ _LEDGER_READERS = 16
 class Destination:
     """A survey of the folder as it is now. Making one changes nothing."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, lists_later: bool = False) -> None:
+        """With `lists_later`, a published dataset's folder is listed only if that turns out to be needed."""
         self.store = store
         if store.stat(""):
             raise BuildError(f"the destination {store} is a file; choose a new or empty folder")
-        self._sizes = {file.name: file.size for file in store.walk(is_system_file)}
+        self._listing = None if lists_later and store.stat(names.MANIFEST) else self._list()
         self.manifest = self._read_manifest()
-        others = sorted(name for name in self._sizes if not name.startswith((names.MARKER, LEASE)))
-        if others and not self.manifest and names.MARKER not in self._sizes:
+        others = (
+            [] if self.manifest else sorted(one for one in self._sizes if not one.startswith((names.MARKER, LEASE)))
+        )
+        if others and names.MARKER not in self._sizes:
             raise BuildError(
                 f"the destination {store} holds files that shardwriter did not write, such as {others[0]}; "
                 "choose a new or empty folder"
@@ -57,9 +60,25 @@ class Destination:
         self.dataset = StoredDataset.of(store, store, self.manifest) if self.manifest else None
         if self.dataset:
             self._shards = {name.decode(): size for name, size in self.dataset.table.shards[["name", "size"]].tolist()}
-        self._is_changing = names.CHANGING in self._sizes or names.UNDO in self._sizes
-        self._numbers = {number for number in map(names.shard_number, self._sizes) if number is not None}
-        self._unpublished = {number for number in self._numbers if number >= self.published_below}
+
+    def _list(self) -> dict[str, int]:
+        return {file.name: file.size for file in self.store.walk(is_system_file)}
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        """Of every file, by name."""
+        if self._listing is None:
+            self._listing = self._list()
+        return self._listing
+
+    def _has(self, name: str) -> bool:
+        """It does not list the folder for this."""
+        return self.store.stat(name) is not None if self._listing is None else name in self._listing
+
+    @cached_property
+    def _unpublished(self) -> set[int]:
+        numbers = map(names.shard_number, self._sizes)
+        return {number for number in numbers if number is not None and number >= self.published_below}
 
     @cached_property
     def published_numbers(self) -> list[int]:
@@ -68,12 +87,12 @@ class Destination:
         return [number for number in numbers if number is not None]
 
     def _read_manifest(self) -> Manifest | None:
-        if names.MANIFEST not in self._sizes and names.version_name(1) not in self._sizes:
+        if not self._has(names.MANIFEST) and not self._has(names.version_name(1)):
             return None
         try:
             return Manifest.read(self.store)
         except DatasetError:
-            if names.MARKER in self._sizes:
+            if self._has(names.MARKER):
                 raise
             return None  # Another tool wrote a file of that name.
 
@@ -250,7 +269,7 @@ class Destination:
 
     def _read_sealed(self, name: str) -> dict[str, Any]:
         """Empty if the file is lost or damaged."""
-        if name not in self._sizes:
+        if not name or not self._has(name):
             return {}
         return dict(json.loads(unsealed(self.store.read(name)) or b"{}"))
 
@@ -262,14 +281,15 @@ class Destination:
         if tar not in self._sizes or not _START_OF_OUR_TARS.match(self.store.read_range(tar, 0, _START_BYTES)):
             return False
         # The first revision wrote no marker.
-        return not self.manifest or self._is_changing or self.revision() != PRESENT
+        is_changing = names.CHANGING in self._sizes or names.UNDO in self._sizes
+        return not self.manifest or is_changing or self.revision() != PRESENT
 
     def _is_whole(self, number: int) -> bool:
         tar = names.shard_name(number)
         return self._has_ledger(number) and tar in self._sizes and names.index_name(tar) in self._sizes
 
     def _has_ledger(self, number: int) -> bool:
-        return names.ledger_name(number) in self._sizes
+        return self._has(names.ledger_name(number))
 
     def _has_shard(self, name: str, size: int) -> bool:
         return self._sizes.get(name) == size and names.index_name(name) in self._sizes

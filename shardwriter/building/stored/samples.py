@@ -56,8 +56,11 @@ class ReadLedgers(NamedTuple):
     def of(cls, ledgers: Iterable[Ledger]) -> "ReadLedgers":
         by_number, rows = {}, bytearray()
         codes_by_shard: dict[int, Collection[int]] = {}
+        last = None
         for ledger in ledgers:
-            by_number[ledger.number] = replace(ledger, rows=_NO_ROWS)
+            # Thousands of ledgers say the same of how they were made, and then share one copy of that.
+            alike = last if last and (last.recipe, last.layout) == (ledger.recipe, ledger.layout) else ledger
+            last = by_number[ledger.number] = replace(ledger, rows=_NO_ROWS, recipe=alike.recipe, layout=alike.layout)
             rows += ledger.rows.tobytes()
             codes_by_shard[ledger.number] = tuple(set(ledger.rows["source"].tolist()))
         return cls(by_number, np.frombuffer(rows, ROW), codes_by_shard)
@@ -85,8 +88,8 @@ class StoredSamples:
         ledgers, rows = list(read.ledgers.values()), read.rows
         sizes = np.array([ledger.samples for ledger in ledgers], np.int64)
         order = np.argsort(rows["key"], kind="stable")
-        for name in ROW.names or ():  # A column at a time takes the least memory.
-            rows[name] = rows[name][order]
+        for words in rows.view(np.uint64).reshape(len(rows), ROW.itemsize // 8).T:  # in place, 8 bytes at a time
+            words[:] = words[order]
         ledger_of_row = np.repeat(np.arange(len(ledgers), dtype=np.int32), sizes)[order]
         positions = (order - (np.cumsum(sizes) - sizes)[ledger_of_row]).astype(np.int32)
         shards = np.array([ledger.number for ledger in ledgers], np.int32)[ledger_of_row]

@@ -58,14 +58,18 @@ class ImageRows:
 
     def add_entry(self, captions: Sequence[str], label: Label, metadata: Mapping[str, Any]) -> None:
         if len(captions) == 1 and label is None and not metadata:
-            text = f"[[{_quoted(captions[0])}], null, {{}}, {{}}]"  # as below, and several times faster
+            text = _quoted(captions[0])  # The commonest entry is a caption alone. `_text_of` adds the rest.
         else:
             text = json.dumps([list(dict.fromkeys(captions)), label, metadata, {}])
         self._entries.append(text)
         self._labels.append(self._distinct_labels.setdefault(label, label))
 
     def entry(self, number: int) -> RowContent:
-        return RowContent.parse(self._entries[number])
+        return RowContent.parse(self._text_of(number))
+
+    def _text_of(self, entry: int) -> str:
+        text = self._entries[entry]
+        return text if text[0] == "[" else f"[[{text}], null, {{}}, {{}}]"
 
     def labels_of(self, entries: np.ndarray) -> list[Label]:
         return [self._labels[number] for number in entries.data]
@@ -87,7 +91,7 @@ class ImageRows:
         if entry == _NO_ENTRY:
             return _NO_ROW
         if at not in self._merged:
-            text = self._entries[entry]
+            text = self._text_of(entry)
             return Row(text, self._labels[entry], _NO_ROW.companions, string_code(text))
         text = self._merged[at]
         content = RowContent.parse(text)
