@@ -126,11 +126,15 @@ class _StrictInfo(tarfile.TarInfo):
 class TarReader:
     """Iterating gives the files and links. A member of a compressed tar must be read before the next."""
 
-    def __init__(self, file: IO[bytes], name: str, encoding: str | None = None) -> None:
-        """`encoding` is that of the members' names, if it is not UTF-8."""
+    def __init__(self, file: IO[bytes], name: str, encoding: str | None = None, forward_only: bool = False) -> None:
+        """`encoding` is that of the members' names, if it is not UTF-8.
+
+        `forward_only` is for a file in which going back is dear, such as a member of a compressed tar.
+        """
         self._name = name
         self._tar: tarfile.TarFile | None = None
         self._expects_plain = False
+        self._forward_only = forward_only
         with self._checked(), suppress(_End):
             self._file = decompressed(file)
             self.compressed = self._file is not file
@@ -154,7 +158,8 @@ class TarReader:
             if info.issparse():  # its bytes do not lie in one piece
                 raise BuildError(f"{info.name} in {self._name} is a sparse file: pack the tar without --sparse")
             # A header that is not plain is read twice, so tars that are full of them are left to tarfile.
-            self._expects_plain = info.offset_data == info.offset + tarfile.BLOCKSIZE and not self.compressed
+            self._expects_plain = info.offset_data == info.offset + tarfile.BLOCKSIZE
+            self._expects_plain &= not self.compressed and not self._forward_only
             link = info.linkname if info.islnk() else ""
             if info.issym():
                 link = posixpath.normpath(posixpath.join(posixpath.dirname(info.name), info.linkname))
@@ -173,6 +178,8 @@ class TarReader:
                 header = file.read(tarfile.BLOCKSIZE)
                 plain = _PLAIN_HEADER.fullmatch(header, _NAME_BYTES)
                 if not plain or not _has_sum(header, plain["sum"]):
+                    if len(header) == tarfile.BLOCKSIZE:
+                        file.seek(tar.offset)  # Otherwise tarfile goes back a byte further, and out of the buffer.
                     return
             except READ_ERRORS:
                 return

@@ -148,7 +148,7 @@ class TarTree(Tree):
             raise BuildError(f"{name} is a tar {depth} deep, and the limit is {MAX_NESTING}")
         if prefix:
             self.archive_folders.add(clean_path(prefix).removesuffix("/"))
-        reader = TarReader(file, name, self._name_encoding)
+        reader = TarReader(file, name, self._name_encoding, forward_only=base == _COMPRESSED)
         for member in reader:
             path = clean_path(member.name)
             offset = _COMPRESSED if reader.compressed or base == _COMPRESSED else base + member.offset
