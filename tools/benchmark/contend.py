@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import os
 import resource
 import sys
 import time
@@ -40,4 +41,4 @@ def peak_mb() -> float:
 if __name__ == "__main__":
     module, function = sys.argv[1].split(":")
     result = getattr(importlib.import_module(f"contenders.{module}"), function)(**json.loads(sys.argv[2]))
-    print("RESULT", json.dumps({"peak_mb": peak_mb(), **(result or {})}), flush=True)
+    print("RESULT", json.dumps({"peak_mb": peak_mb(), "cpu_s": sum(os.times()[:4]), **(result or {})}), flush=True)

@@ -40,6 +40,7 @@ class Bench:
     photos: list[Path]
     repeats: int
     quick: bool
+    samples: list[int]  # the sizes of the datasets of growth-table
 
     def scaled(self, count: int) -> int:
         return max(2, count // 10) if self.quick else count

@@ -1,0 +1,39 @@
+"""What a reader pays as a dataset grows. Each is measured after its imports."""
+
+import gc
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet  # noqa: F401  Its files would otherwise count as bytes that a loader reads.
+
+from shardwriter.loaders import Dataset, Loader
+
+
+def _figure(file, name):
+    return int(Path("/proc/self", file).read_text().partition(f"{name}:")[2].split()[0])
+
+
+def start(dataset, **selection):
+    before, started = _figure("io", "rchar"), time.process_time()
+    assert len(Loader(dataset, 32, fields=["caption"], rank=0, world_size=8, **selection))
+    return {"bytes": _figure("io", "rchar") - before, "cpu_s": time.process_time() - started}
+
+
+def lookup(dataset, key):
+    samples = Dataset(dataset, fields=["caption"])
+    gc.collect()  # which importing torch makes due
+    Path("/proc/self/clear_refs").write_text("5")  # The peak of memory starts again from the present size.
+    before, started = _figure("status", "VmRSS"), time.process_time()
+    assert samples[key]["key"] == key
+    return {"cpu_s": time.process_time() - started, "peak_mb": (_figure("status", "VmHWM") - before) / 1000}
+
+
+def shuffled_reads(dataset, seconds=5.0):
+    """Batches of 64 at random positions, as a DataLoader asks for them. The first round warms the caches."""
+    samples, chance = Dataset(dataset, fields=["caption"]), np.random.default_rng(0)
+    for _ in range(2):
+        count, started = 0, time.perf_counter()
+        while time.perf_counter() - started < seconds:
+            count += len(samples.__getitems__(chance.integers(len(samples), size=64).tolist()))
+    return {"rate": count / (time.perf_counter() - started)}
