@@ -1,7 +1,7 @@
 """The geometry that a loader takes over from its fields.
 
 Indexed shards keep their images at any size, so `add --vae` fits them with `--size` or `--buckets` before it encodes
-them, and records that geometry with the encoder. A loader that reads such a field acts as if it had been given the same
+them, and records that geometry with the column. A loader that reads such a field acts as if it had been given the same
 `size=` or `buckets=`. Its batches, its images and its size fields then match the field.
 """
 
@@ -53,10 +53,10 @@ def refuse_without_geometry(datasets: Sequence[StoredDataset], loaded: Iterable[
 
 
 def _recorded(dataset: StoredDataset, field: Field) -> Geometry | None:
-    if field.encoder is None or field.column is None or not field.spatial:
+    if field.column is None or not field.spatial:
         return None
-    keywords = dataset.manifest.encoders[field.encoder].get("geometry")
-    if not isinstance(keywords, dict):
+    keywords = dataset.columns[field.column].made_from.get("geometry")
+    if not keywords:
         return None
     if "size" in keywords:
         width, height = keywords["size"]

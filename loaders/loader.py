@@ -2,6 +2,9 @@
 
 For each pass it asks the `PassTracker` where to begin, makes the `EpochPlan` from there, and has the `Prefetcher` run
 this rank's chunks of it through the `Pipeline`. It tells the tracker of every batch as it hands it over.
+
+A pipeline reads one version of each dataset. The loader has a second one only while it finishes the epoch of a state
+that was saved on another version, which `runtime/resume.py` decides.
 """
 
 import logging
@@ -230,10 +233,8 @@ class Loader:
         Args:
             epoch: The number of the epoch, from 0.
         """
-        epoch = values.checked("epoch", epoch, values.whole(0))
-        self._passes.set_epoch(epoch)
-        if self._resumed and self._resumed.epoch != epoch:
-            self._resumed = None
+        self._passes.set_epoch(values.checked("epoch", epoch, values.whole(0)))
+        self._drop_finished_version()
 
     def state_dict(self) -> dict[str, Any]:
         """Describes the batches that have been handed over so far.
@@ -307,8 +308,7 @@ class Loader:
             with closing(self._batches_from(current.start)) as batches:
                 for batch, reached in batches:
                     self._passes.hand_over(current, reached)
-                    if self._resumed and self._resumed.epoch < reached.epoch and not reached.segments:
-                        self._resumed = None
+                    self._drop_finished_version()
                     yield batch
         finally:
             self._passes.end(current)
@@ -339,6 +339,11 @@ class Loader:
         if self._resumed and self._resumed.epoch == epoch:
             return self._resumed.prefetcher
         return self._prefetcher
+
+    def _drop_finished_version(self) -> None:
+        """Once the loader stands at the start of any epoch, nothing of a state's version is left to finish."""
+        if self._resumed and not self._passes.cursor.segments:
+            self._resumed = None
 
     def _plan(self, pipeline: Pipeline, cursor: Cursor) -> EpochPlan:
         mix = pipeline.mix

@@ -63,6 +63,7 @@ class Pipeline:
             self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection.geometry)
             members = self._members_to_read()
             column_bytes = [_column_bytes(dataset, fields) for dataset, fields in zip(patient, members)]
+            _read_part_tables(patient, self.assembler.added.names)
 
         removals = [one.removals for one in opened]
         row_maker = RowMaker(datasets, removals, selection, members, self.assembler.added.names)
@@ -129,13 +130,20 @@ def _column_bytes(dataset: StoredDataset, members: dict[str, Field]) -> float:
     return sum(part.size for column in columns for part in dataset.parts(column).values()) / dataset.manifest.samples
 
 
+def _read_part_tables(datasets: Sequence[StoredDataset], added_names: Sequence[str]) -> None:
+    """The datasets keep them. Otherwise every thread and worker process would read its own at the first batch."""
+    for dataset in datasets:
+        for name in dataset.added_fields.keys() & added_names:
+            dataset.parts(dataset.added_fields[name].name)
+
+
 def _decoding(
     config: DataConfig, datasets: Sequence[StoredDataset], any_size: bool, geometry: Geometry | None
 ) -> tuple[Schema, Assembler]:
     """The schema once every transform has had its say, and the assembler that follows it."""
     schema = Schema(datasets, config.fields, any_size)
     if geometry:
-        schema.will_fit(fields_made_with(datasets, geometry))
+        schema.will_fit(fields_made_with(datasets, geometry), by_keyword=bool(config.size or config.buckets))
     transforms = [as_transform(one) for one in config.transforms]
     for transform in transforms:
         transform.check(schema)

@@ -85,3 +85,7 @@ def test_a_subclass_adds_keywords_and_can_be_pickled(data):
     copied = pickle.loads(pickle.dumps(loader))
     assert copied.name == "mine"
     assert sorted(keys_of(copied)) == sorted(keys)
+
+
+def test_a_dataset_that_fits_its_images_can_be_pickled(data):
+    assert pickle.loads(pickle.dumps(Dataset(data, size=8)))[0]["image"].shape == (3, 8, 8)

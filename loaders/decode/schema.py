@@ -231,10 +231,11 @@ class Schema:
         """For each dataset, the fields that are stored in a member of their own."""
         return [{name: field for name, field in fields.items() if field.member} for fields in self._fields_by_dataset]
 
-    def will_fit(self, matching: Collection[str]) -> None:
-        """Announces `size=` or `buckets=`, and refuses the spatial fields that are not among the `matching` ones."""
+    def will_fit(self, matching: Collection[str], by_keyword: bool) -> None:
+        """Announces that images are fitted as they load, and refuses the spatial fields but the `matching` ones."""
+        cause = "size= or buckets=" if by_keyword else "the --size or --buckets that a field was added with"
         why = "which was made from images of another size"
-        self._rule_out(lambda field: field.spatial and field.name not in matching, "size= or buckets=", why)
+        self._rule_out(lambda field: field.spatial and field.name not in matching, cause, why)
 
     def spec(self) -> BatchSpec:
         possible = {**KNOWN_FIELDS, **self._present}
@@ -242,6 +243,7 @@ class Schema:
 
     def check(self) -> None:
         """Runs after the last transform's `check`."""
+        self._ruled_out.clear()  # Nothing asks for a field any more, and these tests could not be pickled.
         for name in self.missing:
             self._refuse_missing(name)
         for name in (*self._loaded, *self.flipped_fields.values()):
@@ -291,4 +293,6 @@ def _meaning(field: Field, manifest: Manifest) -> dict[str, object]:
     meaning: dict[str, object] = {"member": "picture" if field.extension in EXTENSIONS else field.extension}
     if field.encoder is not None:
         meaning |= meaning_of(manifest.encoders[field.encoder])
+    if field.column is not None:  # Datasets of any sizes may be mixed, and `will_fit` refuses what would not match.
+        meaning.pop("geometry", None)
     return meaning

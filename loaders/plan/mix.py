@@ -235,7 +235,8 @@ def _count_each_shard(dataset: StoredDataset, selection: Selection, keys_found: 
 
     thread_count = REMOTE_INDEX_THREADS if dataset.indexes.remote else LOCAL_INDEX_THREADS
     shards = range(len(dataset.table.shards))
-    codes_of_shards, counts_of_shards, choices = zip(*map_on_threads(count, shards, thread_count))
+    first = count(0)  # It goes alone, or each thread would read the part tables that the filter needs.
+    codes_of_shards, counts_of_shards, choices = zip(first, *map_on_threads(count, shards[1:], thread_count))
     size_codes = np.unique(np.concatenate(codes_of_shards))
     counts = np.zeros((len(shards), len(size_codes)), np.uint32)
     for shard, its_codes, its_counts in zip(shards, codes_of_shards, counts_of_shards):

@@ -34,15 +34,16 @@ class Agreement:
         # The seed is left out, since a script may give each rank's `Dataset` its own.
         places = [redact(os.fspath(location)) for location in config.locations]
         self._loader = fingerprint(repr([places, Selection.of(config).settings(), more_settings]))
-        self._versions_given = None not in config.versions
+        self._needs_check = None in config.versions
 
     def version_to_open(self, dataset_number: int, newest: int) -> int:
         return _first_offer(f"open/{self._loader}/{dataset_number}", [newest])[0]
 
     def check_pass(self, versions: Sequence[int]) -> None:
-        """Raises OptionError if another rank has begun the same pass on other versions."""
-        if self._versions_given:
+        """Raises OptionError if another rank trains on other versions. It looks only at a loader's first pass."""
+        if not self._needs_check:
             return
+        self._needs_check = False
         for own, other in zip(versions, _first_offer(f"pass/{self._loader}", versions)):
             if own != other:
                 raise OptionError(
