@@ -1,18 +1,19 @@
 """`add` with encoders: what it stores, what it refuses, and what it costs."""
 
-import os
 import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from added import Describing, add, fields_of, img2dataset
-from helpers import Counting, build, photo_folder, stored, tree
-from kills import attempt
+from helpers import Counting, build, keys_of, photo_folder, stored, tree
+from kills import attempt_command
 
 import shardwriter
-from shardwriter.errors import BuildError, OptionError
+from shardwriter.errors import BuildError, DamagedError, OptionError
+from shardwriter.loaders import Loader
 from shardwriter.storage import open_store
 
 BUCKETS = {"buckets": 64, "bucket_step": 16, "image_format": "png", "shard_samples": 5}
@@ -28,6 +29,13 @@ def tars(folder):
     return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).glob("*.tar")}
 
 
+def loader_of(addition):
+    """The one that the summary suggests."""
+    namespace = {}
+    exec("\n".join(line.strip() for line in str(addition).splitlines() if line.startswith("  ")), namespace)
+    return namespace["loader"]
+
+
 def test_added_fields_equal_those_of_a_build(cli, photos, dataset, tmp_path, tiny_vae, tiny_clip, tiny_pipeline):
     models = {"vae": tiny_vae, "clip": tiny_clip, "text_encoder": tiny_pipeline("sd"), "precision": "fp32"}
     built = build(photos, tmp_path / "built", flip=True, latent_std=True, **models, **BUCKETS)
@@ -38,7 +46,7 @@ def test_added_fields_equal_those_of_a_build(cli, photos, dataset, tmp_path, tin
     manifest = shardwriter.info(dataset)
     assert (result.status, manifest.dataset_version, tars(dataset)) == (0, 2, before)
     assert (manifest.encoders, set(manifest.fields)) == (built.encoders, set(built.fields))
-    assert "Added:    clip_image from tiny-clip, " in result.out
+    assert "Added:    clip_image from tiny-clip (precision fp32), " in result.out
     assert f"Other tools' readers see only the shards. `shardwriter build {dataset} OUT` folds" in result.out
     names = [field for identity in built.encoders.values() for field in identity["fields"]]
     added = fields_of(dataset, *names)
@@ -57,6 +65,10 @@ def test_numbers_and_text_become_values(dataset):
     assert addition.added == {
         "describing": ["colour"],
         **{name: [name] for name in ("brightness", "wide", "shape", "side")},
+    }
+    wide = Loader(dataset, batch_size=1, fields=["source"], where="wide and brightness > 0")
+    assert {batch["source"][0] for batch in wide} == {
+        path for path, sample in stored(dataset).items() if sample["width"] > sample["height"]
     }
     added = fields_of(dataset, *Describing.fields)
     for path, sample in stored(dataset).items():
@@ -104,7 +116,7 @@ def test_indexed_shards_get_latents_of_one_size(where, request, tmp_path, tiny_v
     with pytest.raises(OptionError, match="pass --size or --buckets"):
         add(location, vae=tiny_vae, **index)
     addition = add(location, vae=tiny_vae, size=32, **index)
-    assert "size=(32, 32)" in str(addition)
+    assert torch.cat([batch["latent"] for batch in loader_of(addition)]).shape == (10, 4, 4, 4)
     assert {sample["latent"].shape for sample in fields_of(location, "latent", **index).values()} == {(4, 4, 4)}
     assert {name: data for name, data in tree(shards).items() if ".shardwriter" not in name} == before
 
@@ -134,6 +146,20 @@ def test_samples_that_cannot_be_encoded_are_named_and_have_no_value(tmp_path, ca
     added = fields_of(shards, "mean", "length")
     assert {key for key, sample in added.items() if sample["mean"] is None} == set(reasons)
     assert all(sample["length"] is not None for sample in added.values())
+
+
+@pytest.mark.parametrize("reads", ["pixels", "captions"])
+def test_a_sample_without_a_value_is_never_delivered_with_one(dataset, reads):
+    class Failing(Counting):
+        def encode(self, prepared):
+            outputs = super().encode(prepared)
+            return [{"mean": outputs[0]["mean"] * np.inf}, *outputs[1:]] if self.seen == 4 else outputs
+
+    addition = add(dataset, encoders=[Failing(reads=reads)])
+    (reject,) = addition.rejects
+    with pytest.raises(DamagedError, match=f"{reject.key} is not there"):
+        list(Loader(dataset, batch_size=4, fields=["mean"]))
+    assert set(keys_of(loader_of(addition))) == {sample["key"] for sample in stored(dataset).values()} - {reject.key}
 
 
 def test_a_failure_never_uncovers_another_models_value(photos, out):
@@ -216,26 +242,12 @@ def test_only_the_images_are_read_and_in_few_requests(tmp_path, out, monkeypatch
     assert sum(reads) < 1.1 * sum(len(sample["raw"]["jpg"]) for sample in stored(out).values())
 
 
-def killed_add(dataset, moment):
-    """Dies by SIGKILL just before the nth file is published."""
-    kind = type(open_store(dataset))
-    publish, published = kind.publish, []
-
-    def deadly(*arguments, **keywords):
-        published.append(None)
-        if len(published) > moment:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return publish(*arguments, **keywords)
-
-    kind.publish = deadly
-    add(dataset, encoders=[Describing()])
-
-
-@pytest.mark.parametrize(("moment", "encoded_again"), [(1, 12), (3, 12), (6, 7), (12, 2), (20, 0), (23, 0)])
+# An encoder with five columns writes six files for each of the three shards, and each write has two moments.
+@pytest.mark.parametrize(("moment", "encoded_again"), [(2, 12), (6, 12), (12, 7), (24, 2), (40, 0)])
 def test_a_killed_add_continues(dataset, tmp_path, moment, encoded_again):
     whole = shutil.copytree(dataset, tmp_path / "whole")
     add(whole, encoders=[Describing()])
-    assert attempt(dataset, moment, target=killed_add) == -signal.SIGKILL
+    assert attempt_command("add", dataset, moment, encoders=[Describing()]) == -signal.SIGKILL
     assert shardwriter.info(dataset).columns == {}
     encoder = Describing()
     add(dataset, encoders=[encoder])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import ray
+from added import Describing, add
 from helpers import Counting, build, jpeg, photo_folder, stored, tarred, tree, write
 from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
@@ -171,6 +172,24 @@ def test_a_result_that_is_lost_is_made_again(two_cores, photos, tmp_path, out, m
     build(photos, out, ray=True, shard_samples=4)
     build(photos, tmp_path / "local", shard_samples=4)
     assert (tree(out), losses) == (tree(tmp_path / "local"), [])
+
+
+def test_add_and_the_refresh_give_the_same_bytes_although_a_worker_dies(two_cores, photos, tmp_path, out):
+    mark = tmp_path / "has-died"
+
+    class Dying(Describing):
+        def encode(self, prepared):
+            if self.seen > 4 and not mark.exists():
+                mark.touch()
+                os._exit(1)
+            return super().encode(prepared)
+
+    more = photo_folder(tmp_path / "more", 3, start=50)
+    for dest, engine, kind in ((out, True, Dying), (tmp_path / "local", None, Describing)):
+        build(photos, dest, size=32, shard_samples=4)
+        add(dest, ray=engine, encoders=[kind(), Counting("length", "captions")])
+        build(more, dest, append=True, ray=engine, encoders=[kind(), Counting("length", "captions")])
+    assert (tree(out), mark.exists()) == (tree(tmp_path / "local"), True)
 
 
 def test_a_busy_node_gives_the_cores_that_are_free(two_cores, photos, tmp_path, out, monkeypatch):

@@ -1,11 +1,13 @@
 """No column goes stale: what updates, appends and new captions do to the fields that were added."""
 
+import json
+import random
 import shutil
 
 import numpy as np
 import pytest
 from added import Describing, add, fields_of, img2dataset
-from helpers import Counting, build, photo_folder, picture, stored, tree, write
+from helpers import SIZES, Counting, build, jpeg, photo_folder, picture, stored, tarred, tree, write
 
 import shardwriter
 from shardwriter.errors import BuildError, OptionError
@@ -180,3 +182,114 @@ def test_an_update_of_an_index_refreshes_too(tmp_path):
     shardwriter.index(shards, update=True, caption_column="title", encoders=own_encoders()[1:])
     assert fields_of(shards, "length")["00002/012"]["length"].tolist() == [[len("the title of 12")]]
     assert shardwriter.verify(shards)
+
+
+def join(dataset, rows, **options):
+    """Adds a table that has these rows, by the samples' sources."""
+    lines = [json.dumps({"source": source, **row}) for source, row in rows.items()]
+    table = write(dataset.parent, {"table.jsonl": "\n".join(lines)}) / "table.jsonl"
+    return add(dataset, table=table, on="source", **options)
+
+
+def scores_of(dataset):
+    return {path: sample["score"] for path, sample in fields_of(dataset, "score").items()}
+
+
+@pytest.mark.parametrize("change", [edit_caption, edit_image, rename, delete, add_photos])
+def test_the_values_of_a_table_follow_their_samples(photos, dataset, change):
+    scores = {f"{n:03d}.jpg": n for n in range(12)}
+    join(dataset, {path: {"score": score} for path, score in scores.items()})
+    change(photos)
+    build(photos, dataset, update=True, prune=True)
+    scores["renamed.jpg"] = 3
+    assert scores_of(dataset) == {path: scores.get(path) for path in stored(dataset)}
+
+
+def test_values_follow_their_keys_through_a_new_size(photos, dataset):
+    join(dataset, {"003.jpg": {"score": 3}, "011.jpg": {"score": 11}})
+    before = scores_of(dataset)
+    build(photos, dataset, update=True, size=48, shard_samples=5)
+    assert scores_of(dataset) == before
+
+
+def test_values_follow_images_that_move_between_indexed_shards(tmp_path):
+    shards = img2dataset(tmp_path / "shards")
+    shardwriter.index(shards)
+    join(shards, {"00000/001": {"score": 1}, "00001/006": {"score": 6}})
+    write(
+        shards, {"00000.tar": tarred({"001.jpg": jpeg(6, SIZES[1])}), "00001.tar": tarred({"a.jpg": jpeg(1, SIZES[1])})}
+    )
+    shardwriter.index(shards, update=True)
+    assert scores_of(shards) == {"00000/001": 6, "00001/a": 1}
+
+
+@pytest.mark.parametrize("length_is_built", [True, False])
+def test_replaced_captions_are_encoded_again_and_the_later_change_wins(photos, out, length_is_built):
+    build(photos, out, encoders=own_encoders()[1:] if length_is_built else [], **OPTIONS)
+    add(out, encoders=own_encoders())
+    rows = {"003.jpg": {"caption": ["new", "newer"]}, "004.jpg": {"caption": ["replaced caption"]}}
+    version = shardwriter.info(out).dataset_version
+    with pytest.raises(BuildError, match="own encoder length"):
+        join(out, rows, replace_captions=True)
+    assert shardwriter.info(out).dataset_version == version
+
+    encoders = own_encoders()
+    join(out, rows, replace_captions=True, encoders=encoders)
+    assert [encoder.seen for encoder in encoders] == [0, 3]  # with the empty caption
+    assert_true_to_the_samples(out)
+
+    edit_caption(photos)
+    write(photos, {"004.jpg": picture(99)})
+    build(photos, out, update=True, encoders=own_encoders())
+    captions = {path: sample["captions"] for path, sample in fields_of(out, "captions").items()}
+    assert (captions["003.jpg"], captions["004.jpg"]) == (["a longer caption", "and another"], ["replaced caption"])
+    assert_true_to_the_samples(out)
+
+    add(out, drop="captions", encoders=own_encoders())
+    assert list(shardwriter.info(out).columns) == (["mean"] if length_is_built else ["mean", "length"])
+    assert_true_to_the_samples(out)
+
+
+def test_the_shards_own_model_encodes_replaced_captions(photos, out, tmp_path, tiny_clip):
+    options = {"clip": tiny_clip, "precision": "fp32", **OPTIONS}
+    build(photos, out, **options)
+    assert join(out, {"003.jpg": {"caption": "new"}}, replace_captions=True).replaced == []
+    add_photos(photos)
+    build(photos, out, update=True)
+    build(out, tmp_path / "folded")
+
+    build(write(photos, {"003.txt": "new"}), tmp_path / "built", **options)
+    added, folded = fields_of(out, "clip_text"), stored(tmp_path / "folded")
+    for path, sample in stored(tmp_path / "built").items():
+        np.testing.assert_allclose(added[path]["clip_text"], sample["clip_text"], atol=5e-3)
+        np.testing.assert_equal(folded[path]["clip_text"], added[path]["clip_text"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_columns_stay_true_through_any_history(photos, dataset, seed):
+    chance = random.Random(seed)
+    add(dataset, encoders=own_encoders())
+    scores = {}
+    for step in range(12):
+        image = chance.choice(sorted(photos.glob("*.jpg")))
+        action = chance.choice(["caption", "image", "rename", "delete", "new", "table", "size"])
+        options = {"size": chance.choice([16, 24])} if action == "size" else {}
+        if action == "caption":
+            image.with_suffix(".txt").write_text("edited " * (step + 1))
+        elif action == "image":
+            write(photos, {image.name: picture(100 + step)})
+        elif action == "rename":
+            image.with_suffix(".txt").rename(photos / f"step-{step}.txt")
+            scores[image.rename(photos / f"step-{step}.jpg").name] = scores.get(image.name)
+        elif action == "delete":
+            image.unlink()
+        elif action == "new":
+            photo_folder(photos, 1, start=200 + step)
+        elif action == "table":
+            row = {"score": step, "caption": "x" * (step + 1)}
+            join(dataset, {image.name: row}, replace_captions=True, encoders=own_encoders())
+            scores[image.name] = step
+        build(photos, dataset, update=True, prune=True, encoders=own_encoders(), **options)
+        shardwriter.clean(dataset)
+        assert_true_to_the_samples(dataset)
+        assert scores_of(dataset) == {path: scores.get(path) for path in stored(dataset)}

@@ -188,7 +188,7 @@ class Schema:
             if known and known.mirror:  # A build can store the mirror of this one.
                 raise OptionError(
                     f"{transform} needs flipped latents, since a latent cannot be mirrored: "
-                    "run the build again with --flip --update"
+                    "run the build again with --flip --update, or `shardwriter add` with --vae and --flip"
                 )
         if unmirrored:
             name = unmirrored[0].name

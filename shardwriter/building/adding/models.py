@@ -116,15 +116,20 @@ def check_loaded(dataset: StoredDataset, added: AddedEncoder, loaded: Encoder) -
     assert added.model_option
     raise BuildError(
         f"the model {added.identity['model']} is no longer the one that made the {added.name} of {dataset.shards}: "
-        f"name that one, or another to encode every sample with, in `shardwriter add {dataset.shards} "
+        f"name that one, or another to encode every sample with, in `{_add_command(dataset)} "
         f"{flag_of(added.model_option)} MODEL`"
     )
+
+
+def _add_command(dataset: StoredDataset) -> str:
+    is_apart = not f"{dataset.indexes.root}/".startswith(f"{dataset.shards.root.rstrip('/')}/")
+    return f"shardwriter add {dataset.shards}" + (f" --index {dataset.indexes}" if is_apart else "")
 
 
 def _how_to_drop(dataset: StoredDataset, added: AddedEncoder) -> str:
     if added.in_shards:
         return f"copy the dataset without it: `shardwriter build {dataset.shards} OUT --drop {added.name}`"
-    return f"take it away with `shardwriter add {dataset.shards} --drop {added.name}`"
+    return f"take it away with `{_add_command(dataset)} --drop {added.name}`"
 
 
 def _files_of(dataset: StoredDataset, added: AddedEncoder) -> dict[str, str]:
@@ -143,7 +148,7 @@ def _files_of(dataset: StoredDataset, added: AddedEncoder) -> dict[str, str]:
             raise BuildError(
                 f"the {added.name} of {dataset.shards} came from {flag_of(name)} {value}, a local path that cannot be "
                 "found from here: run this command in the folder that holds it, or first show where it is with "
-                f"`shardwriter add {dataset.shards} {flag_of(option)} PATH`"
+                f"`{_add_command(dataset)} {flag_of(option)} PATH`"
             ) from None
     return files
 

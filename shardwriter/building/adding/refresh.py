@@ -169,9 +169,11 @@ def _with_empty_caption(old: StoredDataset, new: StoredDataset, encoded: Mapping
         if identity != old.manifest.encoders.get(name):
             values |= {field: encoded[field] for field in identity["fields"] if field in encoded}
     fields = {field for identity in new.manifest.encoders.values() for field in identity["fields"]}
-    table = replace(new.table, empty_caption={field: value for field, value in values.items() if field in fields})
-    manifest, files = with_table(new.manifest, table)
-    if manifest.table == new.manifest.table:
+    values = {field: value for field, value in values.items() if field in fields}
+    present = new.table.empty_caption
+    if values.keys() == present.keys() and all(values[field] is present[field] for field in values):
         return new
+    table = replace(new.table, empty_caption=dict(sorted(values.items())))
+    manifest, files = with_table(new.manifest, table)
     write_all(new.indexes, files)
     return replace(new, manifest=manifest, table=table)

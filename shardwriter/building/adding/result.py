@@ -72,7 +72,8 @@ class Addition:
         made_from = columns_of(self.manifest)[name].made_from
         identity = made_from.get("encoder") or made_from.get("identity") or {}
         origin = identity.get("model") or made_from.get("table") or made_from.get("made_by")
-        return f" from {origin}" if origin else ""
+        precision = f" (precision {identity['precision']})" if made_from.get("options") else ""
+        return f" from {origin}{precision}" if origin else ""
 
     def _how_to_load(self) -> Iterator[str]:
         fields = ["caption" if field == CAPTIONS else field for some in self.added.values() for field in some]
@@ -84,6 +85,8 @@ class Addition:
         geometry: dict[str, Any] = next(filter(None, geometries), {})
         for keyword, value in geometry.items():
             arguments.append(f"{keyword}={tuple(value) if isinstance(value, list) else value}")
+        if self.rejects:
+            arguments.append('on_damage="substitute"')  # Otherwise a sample without a value is an error.
         if self.index:
             arguments.append(f"index={_literal(self.index)}")
         yield "Load it:"

@@ -133,7 +133,8 @@ def _changing_inputs(context: Context, plan: BuildPlan, wanted: set[str]) -> set
     request, inputs, stored = context.request, context.inputs, context.stored
     if plan.streams and not request.options.update:
         return wanted
-    recipes = [one.recipe for one in stored.ledgers.values() if one.recipe]
+    published = (one for one in stored.ledgers.values() if one.number < context.destination.published_below)
+    recipes = [one.recipe for one in published if one.recipe]
     if "pixels" in wanted and any(recipe["image"] != stored.recipe["image"] for recipe in recipes):
         return {"pixels"}
     rejected = {reject.key for reject in context.destination.rejects() or ()}
