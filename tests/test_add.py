@@ -209,6 +209,18 @@ def test_drop_takes_columns_and_single_fields_away(dataset, tiny_vae):
     assert (manifest.columns, manifest.encoders, manifest.fields) == ({}, {}, shardwriter.info(dataset).fields)
 
 
+def test_a_damaged_column_is_made_again_after_a_drop_and_a_clean(dataset):
+    add(dataset, encoders=[Counting()])
+    part = next(dataset.glob("columns/*.arrays"))
+    part.write_bytes(part.read_bytes().replace(b"NUMPY", b"numpy"))
+    assert not shardwriter.verify(dataset)
+    add(dataset, drop="mean")
+    shardwriter.clean(dataset)
+    assert list(dataset.glob("columns/*")) == []
+    add(dataset, encoders=[Counting()])
+    assert shardwriter.verify(dataset)
+
+
 def test_drop_of_what_the_shards_hold_is_refused_with_advice(cli, photos, out, tmp_path):
     build(photos, out, size=32, encoders=[Counting()])
     refusal = cli("add", out, "--drop", "mean")

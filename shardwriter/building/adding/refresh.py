@@ -125,7 +125,9 @@ def _write_parts(
     tasks = [ShardTask(shard, lenders[shard]) for shard in sorted(lenders)]
     added = {plan.encoder.name: plan.encoder for plan in plans}
     running = {plan.encoder.name for plan in plans if plan.needs_model}
-    pipeline = PartPipeline(new, added, [one for name, one in loaded.items() if name in running], options.workers)
+    models = [encoder for name, encoder in loaded.items() if name in running]
+    # A copy has none of the part tables that were read, which Ray would send to every worker.
+    pipeline = PartPipeline(replace(new), added, models, options.workers)
     quiet = options.quiet or not running
     with closing(Progress(sum(map(pipeline.samples_in, tasks)), quiet, unit="sample")) as progress:
         return engine.run_each(pipeline, tasks, progress.advance)

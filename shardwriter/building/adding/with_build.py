@@ -14,7 +14,7 @@ from typing import Any
 
 from shardwriter.building.adding.asked import asked_of
 from shardwriter.building.adding.drop import without_columns_of
-from shardwriter.building.adding.encoders import AddedEncoder, added_encoders, is_the_same_model
+from shardwriter.building.adding.encoders import AddedEncoder, added_encoders, identity_of, is_the_same_model
 from shardwriter.building.adding.models import files_named_by, own_encoder
 from shardwriter.building.adding.refresh import files_still_needed, refreshed
 from shardwriter.building.context import Context
@@ -109,10 +109,10 @@ def check_columns(context: Context, plan: BuildPlan) -> None:
     old, request = context.destination.dataset, context.request
     if not old or not old.columns:
         return
-    in_shards = {one.name: json.loads(json.dumps(one.identity)) for one in context.encoders}
+    in_shards = {one.name: {**identity_of(one, None), "fields": one.fields} for one in context.encoders}
     kept = added_encoders(_columns_kept(context, in_shards))
     for name, encoder in kept.items():
-        if encoder.reads != "pixels" or name in in_shards:
+        if encoder.reads != "pixels" or replace(encoder, in_shards=in_shards.get(name)).is_in_shards:
             continue
         remedy = f"or first take it away with `shardwriter add {old.shards} --drop {name}`"
         if request.options.image_format == "none":

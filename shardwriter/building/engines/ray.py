@@ -136,6 +136,7 @@ class RayEngine:
 
     def run_each(self, pipeline: ShardByShard[T, R], tasks: list[T], advance: Callable[[], None]) -> list[R]:
         deaths: Counter[int] = Counter()  # by the task's position
+        shared = self._ray.put(pipeline)  # It has the shard table, which is too large to send with every task.
 
         def recover(worker: Worker, lost: list[int], loss: WorkerLost) -> None:
             deaths[lost[0]] += 1
@@ -143,7 +144,7 @@ class RayEngine:
 
         results: list[R] = []
         for at, result in self._results(
-            iter(range(len(tasks))), lambda actor, at: actor.run_one.remote(pipeline, tasks[at]), recover
+            iter(range(len(tasks))), lambda actor, at: actor.run_one.remote(shared, tasks[at]), recover
         ):
             results.append(result)
             for _ in range(pipeline.samples_in(tasks[at])):
