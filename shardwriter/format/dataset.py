@@ -47,7 +47,11 @@ class StoredDataset:
         if shards.root.endswith(".tar"):
             raise DatasetError(f"{shards} names shards: pass their folder, once `shardwriter index` has indexed them")
         indexes, newest = find_manifest(shards, indexes)
-        return cls.of(shards, indexes, newest.at_version(indexes, version))
+        manifest = newest.at_version(indexes, version)
+        try:
+            return cls.of(shards, indexes, manifest)
+        except NotFoundError as error:
+            raise _if_cleaned(indexes, manifest) or error from None
 
     @classmethod
     def of(cls, shards: Store, indexes: Store, manifest: Manifest) -> "StoredDataset":
@@ -171,10 +175,16 @@ class StoredDataset:
 
     def explain(self, error: NotFoundError) -> ShardwriterError:
         """A file that has gone may have been cleaned away."""
-        version = self.manifest.dataset_version
-        with suppress(ShardwriterError):
-            if isinstance(read_version(self.indexes, version), Cleaned):
-                return cleaned_error(self.shards, version)
+        if cleaned := _if_cleaned(self.indexes, self.manifest):
+            return cleaned
         if ".index: " in str(error):
             return NotFoundError(f"{error}; `shardwriter index` rebuilds it")
         return error
+
+
+def _if_cleaned(store: Store, manifest: Manifest) -> DatasetError | None:
+    """The error that says so, if this version has been cleaned away since it was opened."""
+    with suppress(ShardwriterError):
+        if isinstance(read_version(store, manifest.dataset_version), Cleaned):
+            return cleaned_error(store, manifest.dataset_version)
+    return None
