@@ -121,6 +121,21 @@ def test_indexed_shards_get_latents_of_one_size(where, request, tmp_path, tiny_v
     assert {name: data for name, data in tree(shards).items() if ".shardwriter" not in name} == before
 
 
+def test_an_encoder_sees_indexed_images_as_the_loader_delivers_them(tmp_path):
+    class Pixels(Counting):
+        spatial = True
+
+        def prepare(self, item, notes):
+            return item
+
+    shards = img2dataset(tmp_path / "shards")
+    shardwriter.index(shards)
+    add(shards, encoders=[Pixels("pixels")], buckets=48, bucket_step=16)
+    batches = list(Loader(shards, batch_size=2, fields=["image", "pixels"]))
+    assert len({batch["image"].shape[2:] for batch in batches}) > 1
+    assert all(torch.equal(batch["image"], batch["pixels"].permute(0, 3, 1, 2)) for batch in batches)
+
+
 def test_a_dataset_of_format_1_gets_columns(out):
     shutil.copytree(Path(__file__).parent / "data/format-1", out)
     before = tars(out)

@@ -15,7 +15,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Kind, stored_fields
 from shardwriter.format.manifest import Change
 from shardwriter.format.npy import to_npy
-from shardwriter.format.parts import ArraysPartWriter, arrays_part_name, find_arrays_part, write_values_part
+from shardwriter.format.parts import ArraysPartWriter, find_arrays_part, part_name, write_values_part
 from shardwriter.format.stored_samples import SampleReader, every_row
 from shardwriter.format.versions import changing, commit
 
@@ -53,7 +53,7 @@ def with_depth(dataset):
     parts = {}
     for shard in range(dataset.manifest.shards):
         numbers = numbers_of(dataset, shard)
-        name = arrays_part_name(DEPTH, dataset.table.index_checksum(shard), numbers)
+        name = part_name(DEPTH, dataset.table.index_checksum(shard), numbers)
         assert find_arrays_part(dataset.indexes, name) is None
         writer = ArraysPartWriter(dataset.indexes, name, dataset.index(shard), DEPTH.members)
         for position, number in reversed(list(enumerate(numbers))):

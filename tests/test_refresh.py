@@ -125,6 +125,17 @@ def test_models_are_found_again_and_loaded_only_when_needed(cli, photos, dataset
             np.testing.assert_allclose(added[path][name], sample[name], atol=5e-3)
 
 
+def test_a_dataset_in_a_bucket_finds_its_model_again(photos, s3, tiny_vae):
+    dataset = f"{s3.url}/dataset"
+    build(photos, dataset, **OPTIONS)
+    add(dataset, vae=tiny_vae)
+    before = fields_of(dataset, "latent")
+    edit_image(photos)
+    build(photos, dataset, update=True)
+    after = fields_of(dataset, "latent")
+    assert [path for path in before if not np.array_equal(before[path]["latent"], after[path]["latent"])] == ["003.jpg"]
+
+
 def test_a_model_that_has_changed_in_its_place_is_refused(photos, dataset, tmp_path, tiny_vae):
     model = shutil.copytree(tiny_vae, tmp_path / "vae")
     add(dataset, vae=model)

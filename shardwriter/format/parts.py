@@ -2,7 +2,8 @@
 
 A part of arrays is a tar with the shard's keys, and has an ordinary `Index` beside it. Its name follows from what it is
 made from, so a command that was killed finds its finished parts again. A part of values is a Parquet file, and is named
-by its content. Neither has the usual suffix, because other tools would take such a file for one of the shards.
+in the same way if an encoder made it, or else by its content. Neither has the usual suffix, because other tools would
+take such a file for one of the shards.
 
 A row may record the checksum of its *input*, which is the image or the captions that it was made from. The row is stale
 if the sample's input now has another.
@@ -27,15 +28,15 @@ INPUT = "input"  # in the rows of a part's index
 _PARQUET_INPUT = "checksum of the input"  # No field is likely to have this name.
 
 
-def part_index_name(part_name: str) -> str:
-    return part_name + ".index"
+def part_index_name(name: str) -> str:
+    return name + ".index"
 
 
 def files_of_part(part: Part) -> list[str]:
     return [part.name, part_index_name(part.name)] if part.index_checksum else [part.name]
 
 
-def arrays_part_name(column: Column, shard_index_checksum: int, inputs: Sequence[int]) -> str:
+def part_name(column: Column, shard_index_checksum: int, inputs: Sequence[int]) -> str:
     """`inputs` has the checksum of each row's input, or 0 for a row that the part leaves out."""
     inputs_checksum = checksum(np.array(inputs, "<u8").tobytes())
     made_from = [column.name, column.fields, column.made_from, shard_index_checksum, inputs_checksum]

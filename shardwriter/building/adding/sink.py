@@ -56,10 +56,8 @@ class OpenParts:
         self._is_open = inputs != LEFT_OUT
 
         self._columns = encoder.columns()
-        self._names = {
-            column.name: part_files.arrays_part_name(column, known_as, inputs.tolist()) for column in self._columns
-        }
-        found = {name: part_files.find_part(store, part_name) for name, part_name in self._names.items()}
+        self._names = {column.name: part_files.part_name(column, known_as, inputs.tolist()) for column in self._columns}
+        found = {name: part_files.find_part(store, file) for name, file in self._names.items()}
         self._finished = {name: part for name, part in found.items() if part}
 
         self._arrays: part_files.ArraysPartWriter | None = None
