@@ -30,6 +30,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.rejects import Reject
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.parallel import map_on_threads
+from shardwriter.storage import Store
 
 _REMOTE_READERS, _LOCAL_READERS = 16, 1  # Each has up to two ranges of a few megabytes in memory.
 _REMOTE_OPENERS, _LOCAL_OPENERS = 4, 2  # threads that look for a shard's finished parts, and borrow rows for it
@@ -77,6 +78,10 @@ class _Stages:
     added: Mapping[str, AddedEncoder]  # by name
     models: Sequence[Encoder]  # of those that have something to encode, slowest first
     workers: int | None
+
+    @property
+    def store(self) -> Store:
+        return self.dataset.indexes
 
     def with_models(self, models: Mapping[str, Encoder], workers: int | None) -> Self:
         return replace(self, models=[models.get(one.name, one) for one in self.models], workers=workers)

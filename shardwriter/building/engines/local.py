@@ -8,6 +8,7 @@ from shardwriter.building.pipeline.write import Committed
 from shardwriter.encoders import Encoder, Models
 from shardwriter.options import RefreshOptions
 from shardwriter.sources.source import MapFiles
+from shardwriter.storage import Store
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -15,6 +16,10 @@ R = TypeVar("R")
 
 class ShardByShard(Protocol[T, R]):
     """A pipeline whose work comes as one task for each shard that is there already. A task may safely run twice."""
+
+    @property
+    def store(self) -> Store:
+        """Where it writes."""
 
     def run(self, tasks: list[T], advance: Callable[[], None] = ...) -> list[R]:
         """Gives a result for each task, and calls `advance` for each sample."""

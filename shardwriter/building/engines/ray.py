@@ -23,7 +23,7 @@ from shardwriter.encoders import Encoder, Models
 from shardwriter.errors import BuildError, import_extra, one_line
 from shardwriter.messages import counted
 from shardwriter.options import RefreshOptions
-from shardwriter.storage import File
+from shardwriter.storage import File, Store
 
 TASKS_PER_WORKER = 2
 SUSPICIOUS_DEATHS = 2  # When so many workers have died on one task, its inputs are searched for one that kills them.
@@ -127,7 +127,10 @@ class RayEngine:
         shards = _cut_into_shards(work, pipeline.layout.inputs_per_shard, numbers)
         committed: list[Committed] = []
         for shard, result in self._results(
-            shards, lambda actor, shard: actor.write.remote(pipeline, shard.task.work, shard.number), recover
+            shards,
+            lambda actor, shard: actor.write.remote(pipeline, shard.task.work, shard.number),
+            recover,
+            pipeline.store,
         ):
             committed.append(result)
             for _ in shard.task.work:
@@ -144,7 +147,7 @@ class RayEngine:
 
         results: list[R] = []
         for at, result in self._results(
-            iter(range(len(tasks))), lambda actor, at: actor.run_one.remote(shared, tasks[at]), recover
+            iter(range(len(tasks))), lambda actor, at: actor.run_one.remote(shared, tasks[at]), recover, pipeline.store
         ):
             results.append(result)
             for _ in range(pipeline.samples_in(tasks[at])):
@@ -156,12 +159,14 @@ class RayEngine:
         fresh: Iterator[T],
         call: Callable[[Any, T], Any],
         recover: Callable[[Worker, list[T], WorkerLost], None],
+        store: Store,
     ) -> Iterator[tuple[T, Any]]:
         """Each task with its result, as they finish. `call` gives a task to an actor.
 
         The tasks of a worker that dies are given out again after `recover`. It died on the first of them, since a
-        worker takes its tasks in order.
+        worker takes its tasks in order. What it left half written in `store` is deleted once no worker writes there.
         """
+        has_lost_workers = False
         again: deque[T] = deque()
         running: dict[Any, tuple[Worker, T]] = {}  # by Ray's reference to the result, oldest first
         while True:
@@ -171,7 +176,7 @@ class RayEngine:
                     break
                 running[call(worker.actor, task)] = worker, task
             if not running:
-                return
+                break
 
             (finished,), _ = self._ray.wait(list(running))
             worker, task = running[finished]
@@ -182,9 +187,12 @@ class RayEngine:
                 lost = [running.pop(one)[1] for one in its_calls]
                 recover(worker, lost, loss)
                 again.extend(lost)
+                has_lost_workers = True
                 continue
             del running[finished]
             yield task, result
+        if has_lost_workers:
+            store.clear_unfinished()
 
     def map_files(self, scan: Callable[[File], Iterable[T]], files: Sequence[File]) -> Iterator[list[T]]:
         """Only the records of the files in flight are ever in the driver's memory."""
