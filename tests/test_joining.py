@@ -15,7 +15,7 @@ import shardwriter
 from shardwriter.building.joining import read, spill
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.loaders import Dataset
+from shardwriter.loaders import Dataset, Loader
 
 BIG = 2**63 - 10  # Its neighbours are the same as floats.
 CODES = ["007", "7", "1.0", "1", "café", "a,b"]
@@ -165,6 +165,8 @@ def test_a_table_for_some_samples_changes_only_those(join, dataset, cli, tmp_pat
     assert values(dataset, "score", by="n") == {0: 0, 1: 1, 2: 0.5, 3: 3, 4: 4, 5: 5}
     assert len([name for name in tree(dataset).keys() - before.keys() if name.endswith(".values")]) == 1
     assert [sample["score"] for sample in Dataset(dataset, fields=["score"], where="0 < score < 1")] == [0.5]
+    (batch,) = Loader(dataset, batch_size=6, fields=["score"])  # Some of its parts still hold whole numbers.
+    assert sorted(batch["score"].tolist()) == [0, 0.5, 1, 3, 4, 5]
     assert shardwriter.verify(dataset)
 
 
@@ -232,3 +234,17 @@ def test_memory_does_not_grow_with_the_table(dataset, tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peaks[2] < 1.2 * peaks[1]
     assert np.isclose(values(dataset, "x", by="n")[5], 40_000 + 5 / 7)
+
+
+def test_a_dry_run_writes_nothing(join, dataset):
+    before = tree(dataset)
+    assert str(join(SAME_TABLES["csv"], dry_run=True)).startswith("It would add score: about ")
+    assert tree(dataset) == before
+
+
+def test_an_export_comes_back_with_a_new_column(dataset, tmp_path):
+    shardwriter.export(dataset, tmp_path / "all.parquet", to="parquet")
+    table = pq.read_table(tmp_path / "all.parquet")
+    pq.write_table(table.append_column("half", pa.array(np.array(table["n"]) / 2)), tmp_path / "answer.parquet")
+    shardwriter.add(dataset, table=tmp_path / "answer.parquet", on="key", fields="half")
+    assert values(dataset, "half", by="n") == {n: n / 2 for n in range(6)}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import Counting, build, jpeg, members, photo_folder, rejects, stored, tarred, tree, write
-from kills import attempt, killed_command
+from kills import attempt, kill, killed_command
 
 import shardwriter
 from shardwriter.errors import OptionError
@@ -229,3 +229,33 @@ def test_a_kill_at_any_step_leaves_a_whole_version_and_the_same_command_continue
         assert members(copy) == members(unbroken) and shardwriter.verify(copy)
         assert len(list(copy.glob("*.tar"))) == 3
     assert moment > 20
+
+
+def test_a_build_from_shards_that_are_not_read_again(tmp_path, out):
+    def shard(numbers):
+        return tarred({f"{n}.jpg": jpeg(n) for n in numbers})
+
+    shards = write(tmp_path / "shards", {"a.tar": shard([0, 1]), "b.tar": shard([2, 3])})
+    build(shards, out, size=16, shard_samples=2)
+    remove(out, "a.tar/1.jpg")
+    assert build(shards, out, size=16, shard_samples=2).dataset_version == 2
+    for last in (4, 5):
+        write(shards, {"b.tar": shard(range(2, last + 1))})
+        build(shards, out, update=True)
+        assert sources(out) == ["a.tar/0.jpg", *(f"b.tar/{n}.jpg" for n in range(2, last + 1))]
+
+
+def test_interrupted_changes_keep_no_trace_of_a_removed_sample(photos, out, tmp_path, caplog):
+    write(photos, {"003.txt": "a secret"})
+    build(photos, out, size=16, shard_samples=4, encoders=[Counting()])
+    kill(photos, out, "000002.json", update=True, size=24)
+    table = write(tmp_path, {"t.csv": "source,note\n003.jpg,a secret"}) / "t.csv"
+    killed = attempt("add", out, "000002.json", {}, [], {"table": table, "on": "source"}, target=killed_command)
+    assert killed == -signal.SIGKILL
+
+    remove(out, "003.jpg")
+    assert "Dropping 3 shards of another change" in caplog.text
+    shardwriter.clean(out)
+    assert [name for name, data in tree(out).items() if b"secret" in data] == []
+    build(photos, out, update=True, size=24, encoders=[Counting()])
+    assert sources(out) == all_but("003.jpg")

@@ -76,22 +76,25 @@ class TableFields:
                 f"rename them{remedy}"
             )
 
-    def checked(self, field: str, column: Sequence[Any], kind: str, ids: Sequence[str]) -> list[Any]:
+    def checked(self, field: str, column: list[Any], kind: str, ids: Sequence[str]) -> list[Any]:
         """The cells as JSON could hold them. `ids` are those of their rows, and `kind` is the table's."""
-        check = _captions if field == CAPTIONS else _storable
+        if field == CAPTIONS:
+            checked = self._each(_captions, column, ids, str(self.caption_column))
+            self._has_captions = self._has_captions or any(checked)
+            return checked
+        checked = column if kind == "csv" else self._each(_storable, column, ids, field)  # CSV has only sound text.
+        self._values.setdefault(field, _Values(field, kind, self._table)).add(checked)
+        return checked
+
+    def _each(self, check: Callable[[Any], Any], column: Sequence[Any], ids: Sequence[str], name: str) -> list[Any]:
         checked = []
         for cell, id in zip(column, ids):
             try:
                 checked.append(check(cell))
             except Rejected as rejected:
-                name = self.caption_column if field == CAPTIONS else field
                 raise OptionError(
                     f"the {name} of {id!r} in {self._table}: {rejected.detail}; --fields says which columns to take"
                 ) from None
-        if field == CAPTIONS:
-            self._has_captions = self._has_captions or any(checked)
-        else:
-            self._values.setdefault(field, _Values(field, kind, self._table)).add(checked)
         return checked
 
     def converters(self) -> dict[str, Converter]:

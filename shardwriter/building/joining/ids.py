@@ -49,6 +49,10 @@ class Matches(NamedTuple):
     ids: np.ndarray  # positions among the ids that were asked for, ascending
     samples: np.ndarray  # numbers in the dataset, counted through its shards
 
+    def unmatched(self, asked: int) -> np.ndarray:
+        """The positions of the ids that have no sample, among so many."""
+        return np.flatnonzero(np.bincount(self.ids, minlength=asked) == 0)
+
 
 def shard_starts(dataset: StoredDataset) -> np.ndarray:
     """The number of each shard's first sample, and then the number of samples."""

@@ -21,9 +21,12 @@ from shardwriter.format.followers import write_all
 from shardwriter.format.parts import write_values_part
 from shardwriter.messages import counted
 from shardwriter.options import TableOptions
+from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store, open_store
 
 _log = logging.getLogger(__name__)
+
+_WRITERS = 8  # A part is small, so writing it is mostly a wait for the disk or the network.
 
 
 @contextmanager
@@ -76,7 +79,7 @@ class MatchedTable:
         """For each field that changes, its new parts by the checksum of each shard's index."""
         written: dict[str, dict[int, Part]] = {field: {} for field in self.converters}
         write = partial(self._write_shard, store)
-        for shard, parts in self.dataset.map_reads(write, self.rows.by_shard()):
+        for shard, parts in map_on_threads(write, self.rows.by_shard(), _WRITERS):
             for field, part in parts.items():
                 written[field][self.dataset.table.index_checksum(shard)] = part
         return {field: parts for field, parts in written.items() if parts}
@@ -119,7 +122,7 @@ def _read_table(dataset: StoredDataset, id_field: str, reader: TableReader, fiel
         has_row[matches.samples] = True
 
         rows += len(ids)
-        without_sample = np.setdiff1d(np.arange(len(ids)), matches.ids)
+        without_sample = matches.unmatched(len(ids))
         if len(without_sample) and not unmatched:
             first_unmatched = batch.ids[without_sample[0]]
         unmatched += len(without_sample)

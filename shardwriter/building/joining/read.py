@@ -8,7 +8,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 from shardwriter.building.joining.json_rows import is_json, json_rows
@@ -102,7 +102,7 @@ class TableReader:
 
     def _in_batches(self, rows: Iterator[Row], kind: str, name: str) -> Iterator[Batch]:
         while some := list(islice(rows, BATCH_ROWS)):
-            names = list(dict.fromkeys(column for row in some for column in row))
+            names = list(dict.fromkeys(chain.from_iterable(some)))
             id_column = self._require_ids(names, name)
             names.remove(id_column)
             yield Batch(kind, [row.get(id_column) for row in some], names, partial(_cells_of_rows, some))

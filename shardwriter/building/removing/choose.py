@@ -74,7 +74,7 @@ def _match(
         matches = sample_ids.match(ids, name)
         is_chosen[matches.samples] = True
 
-        rest = np.setdiff1d(np.arange(len(ids)), matches.ids)
+        rest = matches.unmatched(len(ids))
         was_removed = is_among(_codes((field, ids[at]) for at in rest), earlier.ids)
         removed_before += int(was_removed.sum())
         unmatched += int((~was_removed).sum())
