@@ -235,14 +235,14 @@ def test_a_build_from_shards_that_are_not_read_again(tmp_path, out):
     def shard(numbers):
         return tarred({f"{n}.jpg": jpeg(n) for n in numbers})
 
-    shards = write(tmp_path / "shards", {"a.tar": shard([0, 1]), "b.tar": shard([2, 3])})
+    shards = write(tmp_path / "shards", {"0.tar": shard([0, 1]), "1.tar": shard([2, 3])})
     build(shards, out, size=16, shard_samples=2)
-    remove(out, "a.tar/1.jpg")
+    remove(out, "0.tar/1.jpg")
     assert build(shards, out, size=16, shard_samples=2).dataset_version == 2
     for last in (4, 5):
-        write(shards, {"b.tar": shard(range(2, last + 1))})
+        write(shards, {"1.tar": shard(range(2, last + 1))})
         build(shards, out, update=True)
-        assert sources(out) == ["a.tar/0.jpg", *(f"b.tar/{n}.jpg" for n in range(2, last + 1))]
+        assert sources(out) == ["0.tar/0.jpg", *(f"1.tar/{n}.jpg" for n in range(2, last + 1))]
 
 
 def test_interrupted_changes_keep_no_trace_of_a_removed_sample(photos, out, tmp_path, caplog):

@@ -9,6 +9,7 @@
     publish.py  The last checks, the shard table and the manifest.                               Manifest
 
 `adding/` gives a finished dataset more fields with the same pipeline and engines, and keeps those true in an update.
+`joining/` gives it the columns of a table, and `removing/` takes samples out of it for good.
 
 Each stage returns the value on the right, and no later stage changes it. A `Context` carries those of the first three.
 
