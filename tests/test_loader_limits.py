@@ -213,7 +213,7 @@ READS = {
 }
 
 
-@pytest.mark.parametrize(("read", "failing"), [("loader", ".tar"), ("filter", ".index"), ("dataset", ".tar")])
+@pytest.mark.parametrize(("read", "failing"), [("loader", ".tar"), ("filter", ".catalog"), ("dataset", ".tar")])
 def test_an_outage_is_waited_out_with_a_warning(data, http, monkeypatch, caplog, read, failing):
     monkeypatch.setattr(retry, "PAUSES_S", (0.001,))
 

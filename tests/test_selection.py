@@ -226,7 +226,7 @@ def test_indexing_resumes_and_notices_changes(cli, theirs):
     cli("index", theirs)
     kept = theirs / ".shardwriter/part-000.index"
     written = kept.stat().st_mtime_ns
-    for name in ("manifest.json", "part-002.index"):
+    for name in ("manifest.json", "versions/000001.json", "part-002.index"):
         (theirs / ".shardwriter" / name).unlink()
     assert "not finished" in cli("info", theirs).err
     assert "1/1 shard," in cli("index", theirs).err
