@@ -14,7 +14,7 @@ from kills import attempt, kill, killed_command
 import shardwriter
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.loaders import Dataset
+from shardwriter.loaders import Dataset, Loader
 
 ALL = {f"{n:03d}.jpg" for n in range(12)}
 
@@ -259,3 +259,17 @@ def test_interrupted_changes_keep_no_trace_of_a_removed_sample(photos, out, tmp_
     assert [name for name, data in tree(out).items() if b"secret" in data] == []
     build(photos, out, update=True, size=24, encoders=[Counting()])
     assert sources(out) == all_but("003.jpg")
+
+
+def test_in_a_bucket_under_a_running_loader(photos, s3):
+    dataset = f"{s3.url}/dataset"
+    build(photos, dataset, size=16, shard_samples=4)
+    running = Dataset(dataset, fields=["source"])
+    s3.fs.pipe(f"{s3.url}/list.txt", b"001.jpg\n002.jpg\n")
+    shardwriter.remove(dataset, f"{s3.url}/list.txt", on="source")
+    assert {sample["source"] for sample in running} == ALL
+    assert sources(dataset) == all_but("001.jpg", "002.jpg")
+    older = Loader(dataset, version=1, batch_size=4, fields=["source"])
+    assert sorted({source for batch in older for source in batch["source"]}) == sources(dataset)
+    shardwriter.clean(dataset)
+    assert not any(b"photo 2" in s3.fs.cat(name) for name in s3.fs.find(dataset))
