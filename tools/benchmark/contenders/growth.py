@@ -14,19 +14,26 @@ def _figure(file, name):
     return int(Path("/proc/self", file).read_text().partition(f"{name}:")[2].split()[0])
 
 
+def _cost_of(action):
+    """`peak_mb` is what the action adds."""
+    gc.collect()  # which importing torch makes due
+    Path("/proc/self/clear_refs").write_text("5")  # The peak of memory starts again from the present size.
+    read, resident, started = _figure("io", "rchar"), _figure("status", "VmRSS"), time.process_time()
+    assert action()
+    return {
+        "cpu_s": time.process_time() - started,
+        "bytes": _figure("io", "rchar") - read,
+        "peak_mb": (_figure("status", "VmHWM") - resident) / 1000,
+    }
+
+
 def start(dataset, **selection):
-    before, started = _figure("io", "rchar"), time.process_time()
-    assert len(Loader(dataset, 32, fields=["caption"], rank=0, world_size=8, **selection))
-    return {"bytes": _figure("io", "rchar") - before, "cpu_s": time.process_time() - started}
+    return _cost_of(lambda: len(Loader(dataset, 32, fields=["caption"], rank=0, world_size=8, **selection)))
 
 
 def lookup(dataset, key):
     samples = Dataset(dataset, fields=["caption"])
-    gc.collect()  # which importing torch makes due
-    Path("/proc/self/clear_refs").write_text("5")  # The peak of memory starts again from the present size.
-    before, started = _figure("status", "VmRSS"), time.process_time()
-    assert samples[key]["key"] == key
-    return {"cpu_s": time.process_time() - started, "peak_mb": (_figure("status", "VmHWM") - before) / 1000}
+    return _cost_of(lambda: samples[key]["key"] == key)
 
 
 def shuffled_reads(dataset, seconds=5.0):

@@ -63,11 +63,12 @@ def _readers(bench: Bench, dataset: Path, key: str, total: int) -> None:
     def run(call: str, **arguments) -> dict:
         return bench.run(Contender(call, f"growth:{call}", {"dataset": dataset, **arguments}))
 
+    print("  After their imports, with the memory that each adds:")
     for selection in ({"where": "score > 0.5"}, {"where": "width >= 8"}, {"split": "train", "val_share": 0.1}):
         result = run("start", **selection)
         name, value = next(iter(selection.items()))
         _show(f'A rank starts with {name}="{value}"', result, f"{result['bytes'] / total:.1f} read")
-    _show("First lookup by key, and the memory that it adds", run("lookup", key=key))
+    _show("First lookup by key", run("lookup", key=key))
     print(f"  Shuffled Dataset reads: {run('shuffled_reads')['rate']:,.0f} a second", flush=True)
 
 
