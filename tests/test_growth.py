@@ -135,3 +135,11 @@ def test_an_append_still_sees_a_lost_ledger(tmp_path):
     ledgers(tmp_path / "out")[0].unlink()
     with pytest.raises(BuildError, match="no sound ledger"):
         build(second, tmp_path / "out", append=True)
+
+
+def test_the_totals_of_before_a_removal_do_not_serve_an_append(tmp_path):
+    first, second = two_folders(tmp_path)
+    build(first, tmp_path / "out", shard_samples=2, max_rejects=1)
+    shardwriter.remove(tmp_path / "out", where='source == "plain.jpg"')
+    manifest = build(second, tmp_path / "out", append=True)
+    assert (manifest.samples, manifest.notes["images without a caption"]) == (9, 1)

@@ -11,6 +11,7 @@ import pytest
 from helpers import build, column, jpeg, rejects, spoiled, stored, tarred, write
 from pyarrow import parquet
 
+import shardwriter
 from shardwriter.errors import BuildError, OptionError
 
 _TICKS = count(1)
@@ -147,3 +148,19 @@ def test_a_parquet_file_without_class_names_follows_a_change_of_the_one_before_i
     put(tmp_path / "in/1.parquet", as_parquet(rows_of([1], (0,)), ["dog", "cat"]))
     build(None, tmp_path / "out", update=True)
     assert column(tmp_path / "out", "label") == {"0.parquet/0": 0, "1.parquet/0": 1, "2.parquet/0": 1}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_removed_sample_of_a_skipped_file_stays_out(tmp_path, kind):
+    dest = tmp_path / "out"
+    files = [tmp_path / f"in/{number:03d}.{kind}" for number in range(4)]
+    for number, file in enumerate(files[:2]):
+        put(file, KINDS[kind](rows_of([2 * number, 2 * number + 1])))
+    build(tmp_path / "in", dest, shard_samples=2)
+    shardwriter.remove(dest, where='caption == "photo 2"')
+    put(files[2], KINDS[kind](rows_of([4])))
+    build(None, dest, update=True)
+    put(files[3], KINDS[kind](rows_of([5])))
+    with spoiled(files[1], files[2]):
+        build(None, dest, update=True)
+    assert sorted(column(dest, "caption").values()) == [f"photo {number}" for number in (0, 1, 3, 4, 5)]
