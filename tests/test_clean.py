@@ -4,6 +4,8 @@ import shutil
 import signal
 from itertools import count
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 from helpers import Counting, build, jpeg, keys_of, tarred, tree, write
 from kills import attempt_command, kill
@@ -134,3 +136,69 @@ def test_in_a_bucket(photos, s3):
     assert shardwriter.clean(out).versions == [1]
     assert s3.fs.find(f"{out}/history") == []
     assert shardwriter.verify(out)
+
+
+class Telling(Counting):
+    """Its feature is the caption itself, so that a search can find it."""
+
+    def __init__(self, name="spelt"):
+        super().__init__(name, reads="captions")
+
+    def prepare(self, item, notes):
+        return np.array([list(caption.encode().ljust(20)) for caption in item], np.uint8)
+
+
+def files_with(folder, *traces):
+    """Parquet is compressed, so it is searched as its values."""
+    contents = tree(folder)
+    for name in contents:
+        if name.endswith(".values"):
+            contents[name] = repr(pyarrow.parquet.read_table(folder / name).to_pydict()).encode()
+    return [name for name, data in contents.items() if any(trace in data for trace in traces)]
+
+
+def test_nothing_of_a_removed_sample_is_left(photos, tmp_path, out):
+    build(write(photos, {"private.jpg": b"not an image yet"}), out, shard_samples=5)
+    build(write(photos, {"private.jpg": jpeg(77), "private.txt": "secret one"}), out, update=True)
+    shardwriter.add(out, encoders=[Telling()], quiet=True)
+    table = write(tmp_path, {"t.csv": "source,caption,note\nprivate.jpg,secret two,secret three\n001.jpg,fine,fine"})
+    joined = {"table": table / "t.csv", "on": "source", "replace_captions": True}
+    shardwriter.add(out, **joined, encoders=[Telling()], quiet=True)
+    killed = attempt_command("add", out, "versions/000005.json", encoders=[Telling("unfinished")], quiet=True)
+    assert killed == -signal.SIGKILL
+    shardwriter.remove(out, ["private.jpg"], on="source", quiet=True)
+
+    traces = b"private", b"secret", jpeg(77)[-200:]
+    kinds = {name.rpartition(".")[2] for name in files_with(out, *traces)}
+    assert kinds == {"replaced", "catalog", "arrays", "values", "rejects"}
+    result = shardwriter.clean(out, keep=99)
+    assert (result.with_removed, result.kept) == ([1, 2, 3, 4], [5])
+    assert "Removed samples are in versions 1 to 4" in str(result)
+    assert files_with(out, *traces) == []
+    assert shardwriter.verify(out)
+
+    # The unfinished parts of the other shards are still of use.
+    shardwriter.add(out, encoders=[encoder := Telling("unfinished")], quiet=True)
+    assert encoder.seen < 6
+
+
+def test_a_version_from_before_a_removed_sample_came_stays(photos, tmp_path, out):
+    build(photos, out, size=8)
+    build(write(tmp_path / "more", {"a.jpg": jpeg(50), "b.jpg": jpeg(51)}), out, append=True)
+    shardwriter.remove(out, ["a.jpg"], on="source", quiet=True)
+    assert shardwriter.clean(out, keep=3).kept == [1, 3]
+    assert len(keys_of(Loader(out, 4, version=1))) == 12
+
+
+def test_nothing_of_a_hidden_sample_is_left_beside_indexed_shards(tmp_path):
+    samples = {"a.jpg": jpeg(0), "a.txt": "fine", "b.jpg": jpeg(1), "b.txt": "secret"}
+    shards = write(tmp_path / "shards", {"0.tar": tarred(samples)})
+    shardwriter.index(shards)
+    shardwriter.add(shards, encoders=[Telling()], quiet=True)
+    shardwriter.remove(shards, where="caption == 'secret'", quiet=True)
+    for _ in range(2):
+        shardwriter.clean(shards, keep=99)
+        assert files_with(shards, b"secret") == ["0.tar"]
+        assert shardwriter.index(shards).samples == 1
+        assert files_with(shards, b"secret") == ["0.tar"]
+    assert shardwriter.verify(shards)

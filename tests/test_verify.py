@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +71,16 @@ def test_history_is_checked_too(cli, photos, out):
     (out / only_older[0]).unlink()
     assert "in version 1, which `shardwriter clean` deletes, shard-00000" in cli("verify", out).out
     assert cli("clean", out).status == cli("verify", out).status == 0
+
+
+def test_every_file_of_a_column_is_checked(cli, out):
+    shutil.copytree(Path(__file__).with_name("data") / "format-2", out)
+    files = [name for name in tree(out) if name.startswith(("columns/", "removed-"))]
+    assert {name.partition(".")[2] for name in files} == {"index", "arrays", "arrays.index", "values"}
+    for name in files:
+        data = (out / name).read_bytes()
+        (out / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+        assert name in cli("verify", out).out
+        (out / name).unlink()
+        assert name in cli("verify", out).out
+        (out / name).write_bytes(data)

@@ -117,7 +117,10 @@ def index_folder(
         removals = Removals.read(indexes, old.removed if old else None)
         if removals:  # A ledger describes all of its shard, and the version only what is not hidden.
             hidden = map_on_threads(partial(_with_hidden, indexes, removals), ledgers.values(), _SMALL_FILE_THREADS)
-            ledgers = dict(zip(ledgers, hidden))
+            whole, ledgers = ledgers, dict(zip(ledgers, hidden))
+            for file in unread:
+                if entry_of(whole[file]) != entry_of(ledgers[file]):  # The scan's catalog has the hidden captions.
+                    indexes.delete(names.catalog_name(entry_of(whole[file]).index_name))
 
         manifest, to_write = describe(shards, [ledgers[file] for file in files], reading, split, classes, skipped)
         manifest, _ = with_removals(manifest, removals)

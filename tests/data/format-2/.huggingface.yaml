@@ -1,0 +1,1 @@
+{"configs": [{"config_name": "default", "data_files": ["shard-000001.tar", "shard-000003.tar"]}]}
