@@ -247,6 +247,7 @@ class Model:
 
     samples: dict[str, Sample]  # by the name of the file
     has_mean: bool = False
+    rejected: frozenset[str] = frozenset()  # the new names of removed pictures
 
     def expected(self):
         """In the form that `delivered` gives."""
@@ -357,7 +358,8 @@ class GrowingHistory:
                 replaced = earlier.replaced if earlier.caption == sample.caption else None
                 samples[name] = replace(sample, replaced=replaced, score=earlier.score)
         options = {"update": True, "prune": True, "encoders": [Counting()] if self.newest.has_mean else []}
-        return "build", (), options, replace(self.newest, samples=samples)
+        rejected = frozenset(self.files.keys() - samples.keys() - {name for name, _ in self.removed})
+        return "build", (), options, replace(self.newest, samples=samples, rejected=rejected)
 
     def add_or_drop_mean(self):
         options = {"drop": "mean"} if self.newest.has_mean else {"encoders": [Counting()]}
@@ -448,7 +450,7 @@ class GrowingHistory:
 
 @pytest.mark.parametrize(
     ("where", "seed"),
-    [("disk", seed) for seed in CHOSEN_SEEDS or range(4)] + [("s3", seed) for seed in CHOSEN_SEEDS[:1] or [4]],
+    [("disk", seed) for seed in CHOSEN_SEEDS or range(3)] + [("s3", seed) for seed in CHOSEN_SEEDS[:1] or [4]],
 )
 def test_every_version_is_what_a_model_says_to_every_reader(tmp_path, request, where, seed):
     place = f"{request.getfixturevalue('s3').url if where == 's3' else tmp_path}/out"

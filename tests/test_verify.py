@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import build, damage, jpeg, members, tree, write
+from helpers import Counting, build, damage, jpeg, members, tree, write
+
+import shardwriter
 
 
 @pytest.fixture
@@ -84,3 +86,15 @@ def test_every_file_of_a_column_is_checked(cli, out):
         (out / name).unlink()
         assert name in cli("verify", out).out
         (out / name).write_bytes(data)
+
+
+def test_a_damaged_column_is_made_again_as_the_docs_say(photos, out):
+    build(photos, out, size=8)
+    shardwriter.add(out, encoders=[Counting()], quiet=True)
+    (part,) = out.glob("columns/*.arrays")
+    part.write_bytes(part.read_bytes()[::-1])
+    assert not shardwriter.verify(out)
+    shardwriter.add(out, drop="mean", quiet=True)
+    shardwriter.clean(out)
+    shardwriter.add(out, encoders=[Counting()], quiet=True)
+    assert shardwriter.verify(out)
