@@ -352,7 +352,7 @@ def test_an_interrupted_append_goes_on_after_a_caption_was_mended(pets, tmp_path
 
     build("cats", out)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("shardwriter.building.publish.write_dataset_files", interrupt)
+        patch.setattr("shardwriter.building.publish.commit", interrupt)
         build("dogs", out, append=True)
     write(tmp_path / "dogs", {"1.txt": "mended"})
     assert build("dogs", out, append=True).changes == (2, 0, 0)
