@@ -131,10 +131,10 @@ class History:
 
     def first_build(self):
         options = {"size": self.size, "shard_samples": 3, "max_rejects": 1, **self.flags[self.folders[0]]}
-        while self.chance.random() < 0.4 and not (self.dest / names.MANIFEST).exists():
+        while self.chance.random() < 0.4 and not (self.dest / names.version_name(1)).exists():
             self.edit()
             attempt(self.folders[0], self.dest, self.chance.randrange(20), {}, options)
-        if not (self.dest / names.MANIFEST).exists():
+        if not (self.dest / names.version_name(1)).exists():
             build(self.folders[0], self.dest, encoders=[Counting()], **options)
 
     def held_sources(self):

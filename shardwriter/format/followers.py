@@ -43,7 +43,8 @@ def publish(old: StoredDataset | None, new: StoredDataset, files: Mapping[str, b
 
 def _shards_left_behind(old: StoredDataset | None, new: StoredDataset) -> tuple[list[str], list[str]]:
     """The tars that only `old` has, and those that an interrupted run wrote and that neither version has."""
-    if new.manifest.foreign or (old and old.manifest.table == new.manifest.table):
+    same_shards = old and (old.manifest.table, old.manifest.next_shard) == (new.manifest.table, new.manifest.next_shard)
+    if new.manifest.foreign or same_shards:
         return [], []
     live = set(new.table.names())
     replaced = [tar for tar in old.table.names() if tar not in live] if old else []
