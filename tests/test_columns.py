@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build, jpeg, photo_folder, stored, tarred, tree, write
+from helpers import build, photo_folder, stored, tree
 
 import shardwriter
 from shardwriter.errors import DamagedError
@@ -161,20 +161,6 @@ def test_exports_and_the_preview_see_the_columns(dataset, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert "a {new} one" in page
     assert "photo 4" not in page
-
-
-@pytest.mark.parametrize("source_type", ["webdataset", "tar"])
-def test_a_build_from_indexed_shards_says_that_it_leaves_their_columns_out(tmp_path, caplog, source_type):
-    theirs = write(tmp_path / "theirs", {"0.tar": tarred({"007.jpg": jpeg(0), "007.txt": "old"})})
-    shardwriter.index(theirs)
-    added = with_values(StoredDataset.open(theirs), "score", "number", float)
-    committed(with_values(added, CAPTIONS, "strings", lambda _: ["new"]))
-    build(theirs, tmp_path / "plain", source_type=source_type)
-    assert "leaves out what `add` gave them: score, captions" in caplog.text
-
-    shardwriter.export(theirs, tmp_path / "files", to="images")
-    build(tmp_path / "files", tmp_path / "folded")
-    assert list(shardwriter.ls(tmp_path / "folded", fields="caption,score")) == [{"caption": "new", "score": 7}]
 
 
 def test_added_features_serve_as_those_of_a_build_do(photos, tmp_path, tiny_vae, tiny_clip):

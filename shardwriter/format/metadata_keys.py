@@ -5,7 +5,7 @@ until one has it. So a name that nothing has costs a pass over the catalogs befo
 """
 
 import logging
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -24,8 +24,17 @@ _MOST_NAMED = 60  # in an error
 
 def known_types(dataset: StoredDataset) -> dict[str, str]:
     """The type of each key that the manifest knows, in the words of `Column.fields`."""
-    added = {field: column.fields[field] for field, column in dataset.added_fields.items() if field != CAPTIONS}
-    return dataset.manifest.metadata | added
+    return dataset.manifest.metadata | added_types(dataset)
+
+
+def added_types(dataset: StoredDataset) -> dict[str, str]:
+    return {field: column.fields[field] for field, column in dataset.added_fields.items() if field != CAPTIONS}
+
+
+def indexable_types(types: Mapping[str, str]) -> dict[str, str]:
+    """Those that an index can hold, in its words."""
+    renamed = {key: "number" if kind == "integer" else kind for key, kind in types.items()}
+    return {key: kind for key, kind in renamed.items() if kind in JSON_TYPES.values()}
 
 
 def type_of_key(dataset: StoredDataset, key: str) -> str:

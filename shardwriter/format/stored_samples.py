@@ -4,6 +4,7 @@ A `StoredSample` answers in the same way whether we built the dataset or only in
 lies in its shard or in a column.
 """
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -81,6 +82,14 @@ class Row(NamedTuple):
         """What the columns of values hold for this sample, by field."""
         values = {field: values[self.position] for field, values in self.shard.added_values.items()}
         return {field: value for field, value in values.items() if value is not None}
+
+    def added_stamp(self) -> str:
+        """It changes with what the columns hold for this sample, and is empty if they hold nothing."""
+        added = self.added_values()
+        for member, part in self.shard.part_indexes.items():
+            if self.is_in_part(member):
+                added[member] = int(part.checksums(member)[self.position])
+        return json.dumps(added, sort_keys=True) if added else ""
 
     def alone(self) -> "Row":
         """The same without the shard's other rows, which is cheap to keep or to send to another process."""

@@ -1,5 +1,6 @@
 """The samples that `remove` has hidden in other people's shards. Their tars still hold them, so a build must know."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,24 +16,28 @@ from shardwriter.sources.kinds.shard_samples import ShardSample
 
 @dataclass(frozen=True)
 class HiddenSamples:
-    name: str  # of the file of removals, which changes with its content
-    removals: Removals
-    prefix: str  # what the index has before the name of each shard
+    name: str  # It changes with all that the indexes say about the shards: their removals, and their columns too.
+    removals: Sequence[tuple[IndexBeside, Removals]]
 
     @classmethod
-    def of(cls, index: IndexBeside | None) -> "HiddenSamples | None":
-        if index is None or not index.manifest.removed:
+    def of(cls, indexes: Sequence[IndexBeside]) -> "HiddenSamples | None":
+        if not indexes:
             return None
-        name = index.manifest.removed
-        return cls(name, Removals.read(index.store, name), index.prefix)
+        removals = [(one, Removals.read(one.store, one.manifest.removed)) for one in indexes if one.manifest.removed]
+        return cls(" ".join(index.mark for index in indexes), removals)
 
     def hides(self, shard: str, sample: ShardSample) -> bool:
-        """The same rule as `Removals.removed_rows`, for a sample that has no row yet. It reads the image."""
-        key = indexed_key(self.prefix + shard, sample.key).encode()
-        if contains(self.removals.keys, key):
-            return True
-        if sample.image is None or contains(self.removals.spared, key):
-            return False
-        with suppress(Rejected):  # It becomes a reject when it is loaded.
-            return contains(self.removals.images, np.uint64(checksum(sample.image.read())))
+        named = [(index.name_of(shard), removals) for index, removals in self.removals]
+        return any(_is_removed(removals, name, sample) for name, removals in named if name)
+
+
+def _is_removed(removals: Removals, shard: str, sample: ShardSample) -> bool:
+    """The same rule as `Removals.removed_rows`, for a sample that has no row yet. It reads the image."""
+    key = indexed_key(shard, sample.key).encode()
+    if contains(removals.keys, key):
+        return True
+    if sample.image is None or contains(removals.spared, key):
         return False
+    with suppress(Rejected):  # It becomes a reject when it is loaded.
+        return contains(removals.images, np.uint64(checksum(sample.image.read())))
+    return False

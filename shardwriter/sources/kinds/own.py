@@ -16,9 +16,9 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.described import describe_ours, with_added
 from shardwriter.format.fields import field_of
 from shardwriter.format.index import Index, member_columns
-from shardwriter.format.metadata_keys import known_types
+from shardwriter.format.metadata_keys import indexable_types, known_types
 from shardwriter.format.names import MANIFEST, MARKER
-from shardwriter.format.sample import IMAGE_MEMBERS, JSON_TYPES, NO_LABEL
+from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.format.stored_samples import Row, StoredShard, read_members
 from shardwriter.format.where import Filter
@@ -40,7 +40,7 @@ class OwnSource(Source):
         self.dataset = dataset.for_scanning()
         self.remote = dataset.shards.remote
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))
-        self.metadata_types = _metadata_types(dataset)
+        self.metadata_types = indexable_types(known_types(dataset))
         self.members = list(dict.fromkeys([*manifest.members, *dataset.added_members]))
         self.total = None if options.where else manifest.samples
         self._where = Filter.parse(options.where, dataset) if options.where else None
@@ -76,7 +76,7 @@ class OwnSource(Source):
             row = Row(shard, at).alone()
             yield Record(
                 path=_first_path(store, row.shard.index) if self.needs_paths else keys[at],
-                stamp=str(checksum((repr(checksums[at]) + _added_stamp(row)).encode())),
+                stamp=str(checksum((repr(checksums[at]) + row.added_stamp()).encode())),
                 load=partial(_load, store, self.dataset.indexes, row, members),
                 size=mean_size,
                 label=self._class_of(int(rows["label"][at])),
@@ -121,21 +121,6 @@ def digest_of_stored(checksums: Sequence[int]) -> bytes:
 def _first_path(store: Store, index: Index) -> str:
     """The path that the index's only sample had in the source that it was first built from."""
     return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
-
-
-def _metadata_types(dataset: StoredDataset) -> dict[str, str]:
-    """With those of the added values that an index can hold."""
-    types = {key: "number" if kind == "integer" else kind for key, kind in known_types(dataset).items()}
-    return {key: kind for key, kind in types.items() if kind in JSON_TYPES.values()}
-
-
-def _added_stamp(row: Row) -> str:
-    """It changes with what the columns hold for this sample, and is empty if they hold nothing."""
-    added = row.added_values()
-    for member, part in row.shard.part_indexes.items():
-        if row.is_in_part(member):
-            added[member] = int(part.checksums(member)[row.position])
-    return json.dumps(added, sort_keys=True) if added else ""
 
 
 def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str]) -> Content:

@@ -10,6 +10,7 @@ from operator import itemgetter
 
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
+from shardwriter.format.metadata_keys import added_types, indexable_types
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.messages import counted
 from shardwriter.options import SourceOptions
@@ -17,7 +18,14 @@ from shardwriter.parallel import map_on_threads
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds.hidden_samples import HiddenSamples
-from shardwriter.sources.kinds.index_beside import index_beside, warn_of_columns
+from shardwriter.sources.kinds.index_beside import (
+    IndexBeside,
+    ShardColumns,
+    columns_of_shard,
+    covering,
+    index_beside,
+    warn_of_arrays,
+)
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
@@ -46,9 +54,12 @@ class WebDatasetSource(FileByFileSource):
         self._every_shard = shards
         self.files = [by_name[one] for one in names]
         self._other_splits = sorted(by_name.keys() - set(names))
-        index = index_beside(store)
-        warn_of_columns(name, index)
-        self._hidden = HiddenSamples.of(index)
+        indexes = index_beside(store, self.files)
+        self._indexes = covering(indexes, self.files)
+        warn_of_arrays(name, self._indexes)
+        for index in self._indexes:
+            self.metadata_types |= indexable_types(added_types(index.dataset))
+        self._hidden = HiddenSamples.of(indexes)
         if self._hidden:
             self.reading_mark = self._hidden.name
 
@@ -80,7 +91,9 @@ class WebDatasetSource(FileByFileSource):
     def read_files(self, files: Sequence[File], map_files: MapFiles | None = None) -> Iterator[Iterator[Record]]:
         # A remote shard is best read in one pass. But on a cluster its images are left for the workers to read.
         defers_reads = not self._store.remote or map_files is not None
-        scan = partial(_scan, self._store, self._options, defers_reads=defers_reads, hidden=self._hidden)
+        scan = partial(
+            _scan, self._store, self._options, defers_reads=defers_reads, hidden=self._hidden, indexes=self._indexes
+        )
         map_shards = map_files or map
         return map(self._records_in, files, map_shards(scan, files))
 
@@ -121,7 +134,12 @@ def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
 
 
 def _scan(
-    store: Store, options: SourceOptions, shard: File, defers_reads: bool, hidden: HiddenSamples | None = None
+    store: Store,
+    options: SourceOptions,
+    shard: File,
+    defers_reads: bool,
+    hidden: HiddenSamples | None = None,
+    indexes: Sequence[IndexBeside] = (),
 ) -> Generator[Record | Counter[str]]:
     """The shard's records, and then its notes. With `defers_reads`, a large member is read when its record loads."""
     shown = store.describe(shard.name)
@@ -137,6 +155,7 @@ def _scan(
             return partial(read_span, store, shard.name, member.offset, member.size)
         return read_now(tar, member, shard.size)
 
+    columns = columns_of_shard(indexes, shard.name, reading)  # Damage to these is not damage to the shard.
     count = 0
     notes: Counter[str] = Counter()
     try:
@@ -153,19 +172,24 @@ def _scan(
                     for suffix in _CAMERA_RECORDS.intersection(sample.others):
                         del sample.others[suffix]
                         notes[f"{suffix} members dropped, which may say where a photo was taken"] += 1
-                yield _record(shard, sample)
+                yield _record(shard, sample, columns)
     except DamagedError as error:
         cause = str(error).removeprefix(shown)
         yield Record.rejected(shard.name, Rejected("damaged shard", f"after {count:,} samples, it{cause}"))
     yield notes
 
 
-def _record(shard: File, sample: ShardSample | BadSample) -> Record:
+def _record(shard: File, sample: ShardSample | BadSample, columns: Sequence[ShardColumns]) -> Record:
     if isinstance(sample, ShardSample) and sample.image:
+        stamp = shard.stamp
+        for some in columns:
+            sample, added_stamp = some.fold(sample)
+            stamp += added_stamp
+        assert sample.image
         described = sample.described._replace(record={})  # A waiting record need not hold the whole JSON.
         load = partial(_load, sample.image, sample.others, described)
         size = sample.image.size + sum(member.size for member in sample.others.values())
-        return Record(f"{shard.name}/{sample.path}", shard.stamp, load, size, sample.described.label)
+        return Record(f"{shard.name}/{sample.path}", stamp, load, size, sample.described.label)
     bad = sample if isinstance(sample, BadSample) else sample.no_image()
     return Record.rejected(f"{shard.name}/{bad.path}", bad.rejected)
 

@@ -1,0 +1,75 @@
+"""A build from other people's shards follows what `add` and `remove` have done to their index."""
+
+import json
+
+import pytest
+from added import add
+from helpers import build, jpeg, tarred, write
+
+import shardwriter
+from shardwriter.errors import DatasetError, OptionError
+
+
+def shard(numbers, caption="old", first_image=None):
+    members = {}
+    for number in numbers:
+        members[f"{number}.jpg"] = jpeg(first_image if first_image and not members else number)
+        members[f"{number}.txt"] = f"{caption} {number}"
+        members[f"{number}.json"] = json.dumps({"number": number})
+    return tarred(members)
+
+
+def join(dataset, folder, rows):
+    (folder / "table.json").write_text(json.dumps(rows))
+    add(dataset, table=folder / "table.json", on="number", replace_captions=True)
+
+
+def held(dataset):
+    samples = shardwriter.ls(dataset, fields="number,caption,metadata")
+    return {one["number"]: (one["caption"], one["metadata"].get("score")) for one in samples}
+
+
+@pytest.fixture
+def theirs(tmp_path):
+    folder = write(tmp_path / "all/theirs", {"a/0.tar": shard([0, 1]), "a/1.tar": shard([2, 3])})
+    shardwriter.index(folder)
+    join(folder, tmp_path, [{"number": 1, "caption": "new", "score": 0.5}, {"number": 2, "score": 2.5}])
+    return folder
+
+
+@pytest.mark.parametrize("source", ["all", "all/theirs", "all/theirs/a", "all/*/a/*.tar"])
+def test_a_copy_has_the_added_values_and_no_removed_sample(theirs, tmp_path, source):
+    shardwriter.remove(theirs, where="number == 3")
+    build(tmp_path / source, tmp_path / "copy", size=32)
+    assert held(tmp_path / "copy") == {0: ("old 0", None), 1: ("new", 0.5), 2: ("old 2", 2.5)}
+
+
+def test_an_update_of_the_copy_follows_the_columns(theirs, tmp_path):
+    build(theirs, tmp_path / "copy", size=32)
+    join(theirs, tmp_path, [{"number": 3, "caption": "newer", "score": 3.5}])
+    build(theirs, tmp_path / "copy", update=True)
+    assert held(tmp_path / "copy") == {0: ("old 0", None), 1: ("new", 0.5), 2: ("old 2", 2.5), 3: ("newer", 3.5)}
+
+    add(theirs, drop="score")
+    build(theirs, tmp_path / "copy", update=True)
+    assert held(tmp_path / "copy") == {0: ("old 0", None), 1: ("new", None), 2: ("old 2", None), 3: ("newer", None)}
+
+
+def test_another_caption_column_holds_over_added_captions(theirs, tmp_path):
+    build(theirs, tmp_path / "copy", size=32, caption_column="none")
+    assert held(tmp_path / "copy")[1] == (None, 0.5)
+
+
+@pytest.mark.parametrize("change", [{"caption": "edited"}, {"first_image": 9}])
+def test_columns_are_not_laid_over_a_shard_that_has_changed(theirs, tmp_path, change):
+    write(theirs, {"a/1.tar": shard([2, 3], **change)})
+    with pytest.raises(DatasetError, match="has changed since it was indexed.*--update"):
+        build(theirs, tmp_path / "copy", size=32)
+    shardwriter.index(theirs, update=True)
+    build(theirs, tmp_path / "copy", size=32)
+    assert held(tmp_path / "copy") == held(theirs)
+
+
+def test_shards_with_added_values_are_not_read_as_plain_tars(theirs, tmp_path):
+    with pytest.raises(OptionError, match="would be lost.*--source-type webdataset"):
+        build(theirs, tmp_path / "copy", size=32, source_type="tar")
