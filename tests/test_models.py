@@ -11,13 +11,15 @@ import open_clip
 import pytest
 import torch
 import transformers
-from helpers import build, column, picture, stored, write
+from helpers import build, column, picture, stored, tree, write
 from PIL import Image
 from safetensors.torch import save_file
 
+from shardwriter.building.settings.local_paths import local_path
 from shardwriter.encoders.clip import towers as clip_towers
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.runtime import Runtime
+from shardwriter.encoders.vae.files import _FAMILIES
 from shardwriter.errors import OptionError
 
 BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
@@ -146,6 +148,22 @@ def original_names(name):
     ):
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def test_the_folder_of_a_local_family_is_found_again_and_stays_out_of_the_manifest(two, tmp_path, out):
+    vae = diffusers.AutoencoderKL(**SMALL).eval()
+    vae.save_pretrained(family := tmp_path / "private" / "family")
+    save_file(vae.state_dict(), file := tmp_path / "vae.safetensors")
+    assert build(two, out, size=32, vae=file, vae_family=family).settings["vae_family"] == "family"
+    assert build(two, out, update=True, size=16).settings["vae_family"] == "family"
+    assert not [name for name, data in tree(out).items() if str(family).encode() in data]
+
+
+def test_the_name_of_a_family_is_no_path_although_a_folder_has_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for family in _FAMILIES:
+        (tmp_path / family).mkdir()
+        assert local_path("vae_family", family) is None
 
 
 @pytest.mark.parametrize("prefix", ["", "first_stage_model."])

@@ -20,7 +20,9 @@ from shardwriter.options import LABEL_WORDS, BuildOptions, flag_of
 from shardwriter.storage import Store, read_location, redact
 
 _LIST_OPTIONS = ("include", "exclude", "positions")
-_PATH_OPTIONS = (*MODEL_OPTIONS, *_LIST_OPTIONS, "captions", "labels", "class_names", "conditioning", "mask")
+_INPUT_OPTIONS = ("captions", "labels", "class_names", "conditioning", "mask")
+_PATH_OPTIONS = (*MODEL_OPTIONS, "vae_family", *_LIST_OPTIONS, *_INPUT_OPTIONS)
+_VAE_FAMILIES = ("sd", "sdxl", "sd3", "flux")  # words, also where a folder has such a name
 
 
 def public_settings(options: BuildOptions) -> dict[str, Any]:
@@ -165,7 +167,7 @@ def is_list_file(value: str) -> bool:
 
 def local_path(name: str, value: str) -> str | None:
     """The path in a value of the option `name`, or None if it is a URL, a word, a column or a hub id."""
-    if "://" in value or value in (*LABEL_WORDS, "alpha"):
+    if "://" in value or value in (*LABEL_WORDS, "alpha") or (name == "vae_family" and value in _VAE_FAMILIES):
         return None
     if name in _LIST_OPTIONS:
         return value if is_list_file(value) else None

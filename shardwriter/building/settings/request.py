@@ -111,7 +111,9 @@ def read_request(dest: Location, given: Mapping[str, Any], without_source: bool 
         old_revision=destination.revision(),
     )
     if not request.may_change_settings:
-        carry_over.refuse_other_settings(store, old_settings, settings, flags, options.append)
+        family = old_settings["vae_family"]  # An earlier release stored its whole path.
+        shown = {**old_settings, "vae_family": family and local_paths.shown("vae_family", family)}
+        carry_over.refuse_other_settings(store, shown, settings, flags, options.append)
     return request
 
 
