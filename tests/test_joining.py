@@ -195,6 +195,38 @@ def test_captions_are_added_or_replaced_and_their_features_follow(photos, out, t
     assert shardwriter.info(out).dataset_version == 3
 
 
+@pytest.mark.parametrize(
+    ("built", "updated"), [({}, {"size": 24}), ({}, {"image_format": "png"}), ({"image_format": "none"}, {})]
+)
+def test_values_follow_renamed_and_swapped_files_whatever_is_stored_of_them(tmp_path, out, built, updated):
+    source = write(tmp_path / "photos", {f"{n}.jpg": jpeg(n) for n in range(4)})
+    build(source, out, size=16, shard_samples=2, encoders=[Counting()], **built)
+    write(tmp_path, {"table": "source,n,caption\n" + "".join(f"{n}.jpg,{n},photo {n}\n" for n in range(4))})
+    shardwriter.add(out, table=tmp_path / "table", on="source", replace_captions=True)
+
+    (source / "0.jpg").rename(source / "renamed.jpg")
+    write(source, {"1.jpg": jpeg(2), "2.jpg": jpeg(1)})
+    build(source, out, update=True, encoders=[Counting()], **updated)
+    expected = {"renamed.jpg": 0, "2.jpg": 1, "1.jpg": 2, "3.jpg": 3}
+    assert values(out, "n") == expected
+    assert values(out, "captions") == {path: [f"photo {n}"] for path, n in expected.items()}
+
+
+def test_copies_of_a_file_keep_their_own_values_when_their_folder_is_renamed(tmp_path, out):
+    source = write(tmp_path / "photos", {f"old/{n}.jpg": jpeg(n % 2) for n in range(6)})
+    build(source, out, size=16, shard_samples=2, labels="none")
+    write(tmp_path, {"table": "source,n\n" + "".join(f"old/{n}.jpg,{n}\n" for n in range(6))})
+    shardwriter.add(out, table=tmp_path / "table", on="source")
+    (source / "old").rename(source / "new")
+    build(source, out, update=True)
+    assert values(out, "n") == {f"new/{n}.jpg": n for n in range(6)}
+
+
+def test_a_column_of_tiny_probabilities_holds_numbers(join, dataset):
+    join("source,p\nsub/0.jpg,1.5e-120\nsub/1.jpg,0.5\n")
+    assert values(dataset, "p") == {"sub/0.jpg": 1.5e-120, "sub/1.jpg": 0.5}
+
+
 def test_an_id_that_fits_several_samples_is_refused(tmp_path):
     shards = write(tmp_path / "shards", {f"{n}.tar": tarred({"a.jpg": jpeg(n), f"b{n}.jpg": jpeg(5)}) for n in (0, 1)})
     shardwriter.index(shards)

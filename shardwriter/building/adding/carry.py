@@ -1,12 +1,14 @@
 """Takes the values that tables gave along into rewritten shards. No model can make those again.
 
 A sample of a new shard is looked for in the shards that are gone: by its key and its image, then by its image alone,
-which finds a renamed file, and last by its key alone, which finds an image that was edited.
+which finds a renamed file, and last by its key alone, which finds an image that was edited. An image is known by its
+source file, which is the same at any size and in any format, and by what is stored of it, which ignores an edited EXIF.
 
 A replaced caption follows its sample only as long as the shard has the captions that it replaced. Once those are
 edited, that is the later change, and it wins.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -18,6 +20,9 @@ from shardwriter.building.adding.encoders import maker_of
 from shardwriter.building.adding.plan import readers_for
 from shardwriter.building.adding.sink import first_matches
 from shardwriter.building.adding.source import NO_IMAGE, image_checksums
+from shardwriter.building.stored.ledger import Ledger
+from shardwriter.errors import NotFoundError
+from shardwriter.format import names
 from shardwriter.format.checksum import checksum
 from shardwriter.format.columns import CAPTIONS, Column, Part, captions_checksum, with_column
 from shardwriter.format.dataset import StoredDataset
@@ -40,7 +45,8 @@ class _Samples(NamedTuple):
     """Those of some shards, end to end."""
 
     keys: np.ndarray  # as checksums
-    images: np.ndarray
+    files: np.ndarray  # the checksums of the source images
+    images: np.ndarray  # those of the stored ones
     shards: np.ndarray
     positions: np.ndarray
 
@@ -79,6 +85,7 @@ def _origins(old: StoredDataset, new: StoredDataset, columns: Sequence[Column]) 
 
     before, after = _samples_of(old, gone), _samples_of(new, fresh)
     found = _matches(before, after)
+    _share_out_copies(old, before, new, after, found)
     shards = np.where(found == _NOWHERE, _NOWHERE, before.shards[found])
     starts = np.flatnonzero(np.diff(after.shards)) + 1
     by_shard = map(_Origins, np.split(shards, starts), np.split(before.positions[found], starts))
@@ -90,9 +97,22 @@ def _samples_of(dataset: StoredDataset, shards: list[int]) -> _Samples:
         index = dataset.index(shard)
         keys = np.array([checksum(key) for key in index.rows["key"].tolist()], np.uint64)
         numbers = np.full(len(keys), shard, np.int32)
-        return _Samples(keys, image_checksums(index), numbers, np.arange(len(keys), dtype=np.int32))
+        images, files = image_checksums(index), _file_checksums(dataset, shard)
+        return _Samples(keys, images if files is None else files, images, numbers, np.arange(len(keys), dtype=np.int32))
 
     return _Samples(*map(np.concatenate, zip(*map_on_threads(read, shards, readers_for(dataset)))))
+
+
+def _file_checksums(dataset: StoredDataset, shard: int) -> np.ndarray | None:
+    """From the shard's ledger. None for other people's shards, and if the ledger is lost."""
+    number = names.shard_number(dataset.table.name(shard))
+    if dataset.manifest.foreign or number is None:
+        return None
+    try:
+        ledger = Ledger.read(dataset.indexes, number)
+    except NotFoundError:
+        return None
+    return np.array([checksum(digest) for digest in ledger.rows["digest"].tolist()], np.uint64) if ledger else None
 
 
 def _matches(before: _Samples, after: _Samples) -> np.ndarray:
@@ -100,7 +120,9 @@ def _matches(before: _Samples, after: _Samples) -> np.ndarray:
     found = np.full(len(after.keys), _NOWHERE)
     is_taken = np.zeros(len(before.keys), bool)
     for earlier, later, can_match in (
-        (before.keys ^ before.images, after.keys ^ after.images, True),
+        (before.keys ^ before.files, after.keys ^ after.files, after.files != NO_IMAGE),
+        (before.keys ^ before.images, after.keys ^ after.images, after.images != NO_IMAGE),
+        (before.files, after.files, after.files != NO_IMAGE),
         (before.images, after.images, after.images != NO_IMAGE),
         (before.keys, after.keys, True),
     ):
@@ -109,6 +131,31 @@ def _matches(before: _Samples, after: _Samples) -> np.ndarray:
         found[unmatched[is_found]] = free[at]
         is_taken[free[at]] = True
     return found
+
+
+def _share_out_copies(
+    old: StoredDataset, before: _Samples, new: StoredDataset, after: _Samples, found: np.ndarray
+) -> None:
+    """Renamed copies of one file have all found the same sample. This gives each its own, by the order of paths."""
+    origins, counts = np.unique(found[found != _NOWHERE], return_counts=True)
+    shared = origins[counts > 1]
+    is_offered = np.isin(before.files, before.files[shared])
+    is_offered[origins[counts == 1]] = False
+
+    waiting: dict[int, deque[int]] = {}  # by file
+    for sample in _by_source(old, before, np.flatnonzero(is_offered)):
+        waiting.setdefault(before.files[sample], deque()).append(sample)
+    for sample in _by_source(new, after, np.flatnonzero(np.isin(found, shared))):
+        if copies := waiting[before.files[found[sample]]]:
+            found[sample] = copies.popleft()
+
+
+def _by_source(dataset: StoredDataset, samples: _Samples, some: np.ndarray) -> list[int]:
+    sources: dict[int, str] = {}
+    for shard in np.unique(samples.shards[some]).tolist():
+        in_shard = dataset.values(shard, ["source"])["source"]
+        sources |= {one: in_shard[samples.positions[one]] for one in some[samples.shards[some] == shard].tolist()}
+    return sorted(sources, key=sources.__getitem__)
 
 
 def _old_part(old: StoredDataset, column: Column, shard: int) -> ValuesPart | None:

@@ -20,7 +20,7 @@ def _notation(point: str, thousands: str = "", digits: int = 18) -> Notation:
     whole = rf"0|[1-9]\d{{0,{digits - 1}}}"
     if thousands:
         whole += rf"|[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}}){{1,5}}"
-    pattern = rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE][-+]?\d{{1,2}})?"
+    pattern = rf"[-+]?(?:(?:{whole})(?:[{point}]\d*)?|[{point}]\d+)(?:[eE](?:\+?\d{{1,2}}|-\d{{1,3}}))?"
     to_python = {ord(point): "."} | {ord(separator): "" for separator in thousands}
     return re.compile(pattern, re.ASCII), to_python
 
