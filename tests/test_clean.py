@@ -202,3 +202,14 @@ def test_nothing_of_a_hidden_sample_is_left_beside_indexed_shards(tmp_path):
         assert shardwriter.index(shards).samples == 1
         assert files_with(shards, b"secret") == ["0.tar"]
     assert shardwriter.verify(shards)
+
+
+def test_an_index_in_a_folder_below_ours_is_left_alone(tmp_path):
+    indexes = {"train": tmp_path / "index", "val": tmp_path / "index" / "val"}
+    for name, index in indexes.items():
+        write(tmp_path / name, {"0.tar": tarred({"a.jpg": jpeg(0), "b.jpg": jpeg(1)})})
+        shardwriter.index(tmp_path / name, index=index)
+        shardwriter.remove(tmp_path / name, ["a"], index=index, quiet=True)
+    before = tree(indexes["val"])
+    assert shardwriter.clean(tmp_path / "train", index=indexes["train"]).files
+    assert tree(indexes["val"]) == before

@@ -29,6 +29,7 @@ _OF_INDEXED_SHARDS = re.compile(rf".+\.{_CHECKSUM}\.(index|catalog)")
 
 def garbage_among(newest: StoredDataset, unnamed: Collection[str], removals: Removals) -> tuple[set[str], set[str]]:
     """Of the files that no version names: those to delete, and those of unfinished work that stay."""
+    unnamed = _outside_other_datasets(unnamed)
     of_shards = _OF_INDEXED_SHARDS if newest.manifest.foreign else _OF_OUR_SHARDS
     garbage = {
         name
@@ -40,6 +41,13 @@ def garbage_among(newest: StoredDataset, unnamed: Collection[str], removals: Rem
         holds_removed = len(removals) > 0 and _holds_removed(newest, index, index in unnamed, removals)
         (garbage if holds_removed else spared).update(name for name in files if name in unnamed)
     return garbage - spared, spared
+
+
+def _outside_other_datasets(files: Collection[str]) -> set[str]:
+    """A folder below ours may hold another dataset or index, whose files have names like ours."""
+    signs = names.MANIFEST, names.MARKER
+    folders = tuple(name.removesuffix(sign) for name in files for sign in signs if name.endswith(f"/{sign}"))
+    return {name for name in files if not name.startswith(folders)}
 
 
 def _unfinished_work(newest: StoredDataset, unnamed: Collection[str]) -> Iterator[tuple[str, list[str]]]:
