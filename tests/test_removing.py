@@ -273,3 +273,19 @@ def test_in_a_bucket_under_a_running_loader(photos, s3):
     assert sorted({source for batch in older for source in batch["source"]}) == sources(dataset)
     shardwriter.clean(dataset)
     assert not any(b"photo 2" in s3.fs.cat(name) for name in s3.fs.find(dataset))
+
+
+def test_a_list_that_is_run_again_takes_no_namesake(dataset, tmp_path):
+    remove(dataset, "001.jpg")
+    build(write(tmp_path / "more", {"001.jpg": jpeg(99)}), dataset, append=True)
+    with pytest.raises(OptionError, match="'001.jpg' in the list .* removed before.*--on key"):
+        remove(dataset, "001.jpg", "002.jpg")
+    assert sources(dataset) == all_but()
+
+    shards = write(tmp_path / "shards", {"0.tar": tarred({"a.jpg": jpeg(0), "b.jpg": jpeg(1)})})
+    shardwriter.index(shards)
+    remove(shards, "a", on="key")
+    shardwriter.index(write(shards, {"1.tar": tarred({"a.jpg": jpeg(2)})}), update=True)
+    with pytest.raises(OptionError, match="removed before"):
+        remove(shards, "a", on="key")
+    assert remove(shards, "0/a", "1/a", on="key").keys == ["1/a"]

@@ -73,6 +73,8 @@ def _match(
         ids = sample_ids.spell(batch, name)
         matches = sample_ids.match(ids, name)
         is_chosen[matches.samples] = True
+        if field == "source" or (field == "key" and dataset.manifest.foreign):
+            _refuse_namesakes(field, [ids[at] for at in matches.ids], name, earlier)
 
         rest = matches.unmatched(len(ids))
         was_removed = is_among(_codes((field, ids[at]) for at in rest), earlier.ids)
@@ -88,6 +90,18 @@ def _match(
             "--on, or pass --allow-unmatched"
         )
     return Choice(is_chosen, removed_before, unmatched)
+
+
+def _refuse_namesakes(field: str, matched: Sequence[str], name: str, earlier: Removals) -> None:
+    """A list that is run again must not take a sample that only shares its path or its own key with a removed one."""
+    was_removed = is_among(_codes((field, id) for id in matched), earlier.ids)
+    if was_removed.any():
+        first = matched[int(was_removed.argmax())]
+        raise OptionError(
+            f"{first!r} in {name} is the {field} of a sample that was removed before, and also of one that is still "
+            "there, so nothing was removed. Take it off the list; to remove that one too, use --on key, with the key "
+            "that `shardwriter ls` shows"
+        )
 
 
 def id_codes(dataset: StoredDataset, shard: int, rows: np.ndarray) -> np.ndarray:
