@@ -289,3 +289,15 @@ def test_a_list_that_is_run_again_takes_no_namesake(dataset, tmp_path):
     with pytest.raises(OptionError, match="removed before"):
         remove(shards, "a", on="key")
     assert remove(shards, "0/a", "1/a", on="key").keys == ["1/a"]
+
+
+@pytest.mark.parametrize("sizes", [(32, 16), (16, 16)])
+def test_no_older_version_delivers_one_that_was_since_renamed_and_resized(photos, out, sizes):
+    build(photos, out, size=32, shard_samples=4)
+    build(photos, out, update=True, size=sizes[0])
+    (photos / "001.jpg").rename(photos / "renamed.jpg")
+    build(photos, out, update=True, size=sizes[0])
+    build(photos, out, update=True, size=sizes[1])
+    remove(out, "renamed.jpg")
+    assert {sample["source"] for sample in Dataset(out, fields=["source"], version=1)} == set(all_but("001.jpg"))
+    assert shardwriter.clean(out, keep=9).kept == [4]

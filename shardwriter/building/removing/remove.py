@@ -10,6 +10,7 @@ import numpy as np
 from shardwriter.building.adding.refresh import files_still_needed, refresh
 from shardwriter.building.joining.ids import shard_starts
 from shardwriter.building.removing.choose import Chooser, id_codes
+from shardwriter.building.removing.former_images import former_images
 from shardwriter.building.removing.rewrite import Rewriter
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
@@ -72,7 +73,8 @@ class Removal:
             return [
                 f"Hid {samples}; {now}",
                 "The shards are another tool's and were not changed: they still hold the images, and other readers see "
-                "them. `shardwriter build` from these shards makes a copy without them",
+                "them. `shardwriter build` from these shards makes a copy without them, but only if their index lies "
+                "beside them and not in a folder given with --index",
             ]
         return [f"Removed {samples}; {now}", "Older versions hold their bytes until you run `shardwriter clean`"]
 
@@ -114,6 +116,8 @@ def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Remova
 def _commit(
     old: StoredDataset, doomed: Mapping[int, np.ndarray], earlier: Removals, found: Removals, quiet: bool
 ) -> Manifest:
+    if not old.manifest.foreign:
+        found = replace(found, images=np.union1d(found.images, former_images(old, found)))
     same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
     rewriter = None if old.manifest.foreign else Rewriter(old, doomed)
     if rewriter:
