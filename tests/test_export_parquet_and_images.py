@@ -184,3 +184,13 @@ def test_add_takes_back_what_duckdb_pandas_and_faiss_make_of_an_export(full, tmp
     np.testing.assert_allclose(listed["distance"], answer["distance"], rtol=1e-6)
     assert listed["letters"].tolist() == [len(caption) for caption in frame["caption"]]
     assert len(list(shardwriter.ls(dataset, where="letters == 7"))) == 10
+
+
+def test_pandas_keeps_every_digit_of_long_ids_that_some_samples_lack(tmp_path):
+    import pandas
+
+    samples = [{"image": jpeg(0), "post": 2**62 + 1, "n": 0}, {"image": jpeg(1), "n": 1}]
+    build(samples, tmp_path / "out", size=32)
+    shardwriter.export(tmp_path / "out", tmp_path / "a.parquet", to="parquet")
+    frame = pandas.read_parquet(tmp_path / "a.parquet")
+    assert [int(post) for post in frame["post"].dropna()] == [2**62 + 1]

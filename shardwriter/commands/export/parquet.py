@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwriter.commands.export.parquet_members import MemberType
-from shardwriter.commands.export.parquet_types import arrow_array, kinds_of, type_of
+from shardwriter.commands.export.parquet_types import arrow_array, kinds_of, pandas_metadata, type_of
 from shardwriter.commands.selected import Selected, SelectedRows
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Kind, Origin, stored_fields
@@ -88,7 +88,11 @@ class _Export:
         self._selected = selected
         self._dataset = selected.dataset
         self._indexed = Indexed(self._dataset.manifest) if self._dataset.manifest.foreign else None
-        self._value_types = self._settle_values(value_names)
+        kinds = self._kinds_of_values(value_names)
+        self._value_types = {
+            name: type_of(kinds[name]) if name in kinds else _BUILT_IN_TYPES[name] for name in value_names
+        }
+        self._long_integers = [name for name in kinds if "long integer" in kinds[name] and self._value_types[name]]
         self._member_types = self._settle_members(members) if members else []
         self.headers: list[str] = []  # known once it is written
 
@@ -97,17 +101,19 @@ class _Export:
         with closing(groups):
             first = next(groups)
             self.headers = first.column_names
+            header_of = dict(zip(self._value_types, self.headers))
+            schema = first.schema.with_metadata(pandas_metadata([header_of[name] for name in self._long_integers]))
             # A dictionary would be tried on the numbers of every feature, which takes longer than all the rest.
-            with pq.ParquetWriter(file, first.schema, compression="zstd", use_dictionary=False) as writer:
+            with pq.ParquetWriter(file, schema, compression="zstd", use_dictionary=False) as writer:
                 for group in chain([first], groups):
                     writer.write_table(group)
 
-    def _settle_values(self, names: Sequence[str]) -> dict[str, Any]:
+    def _kinds_of_values(self, names: Sequence[str]) -> dict[str, set[str]]:
         kinds: dict[str, set[str]] = {name: set() for name in names if name not in _BUILT_IN_TYPES}
         for found in self._selected.map(lambda rows: [kinds_of(rows.of(name)) for name in kinds], many=len(kinds) > 1):
             for known, more in zip(kinds.values(), found):
                 known.update(more)
-        return {name: type_of(kinds[name]) if name in kinds else _BUILT_IN_TYPES[name] for name in names}
+        return kinds
 
     def _settle_members(self, members: dict[str, str]) -> list[MemberType]:
         firsts = dict.fromkeys(members.values(), b"")

@@ -50,6 +50,15 @@ def type_of(kinds: set[str]) -> Any:
     return None
 
 
+def pandas_metadata(long_integers: Sequence[str]) -> dict[str, str]:
+    """Has pandas read these columns as Int64. With a missing value it would make floats of them, which lose digits."""
+    columns = [
+        {"name": name, "field_name": name, "pandas_type": "int64", "numpy_type": "Int64", "metadata": None}
+        for name in long_integers
+    ]
+    return {"pandas": json.dumps({"index_columns": [], "columns": columns})} if columns else {}
+
+
 def arrow_array(values: Sequence[Any], arrow_type: Any) -> Any:
     """`arrow_type` is what `type_of` gave."""
     if arrow_type is None:
