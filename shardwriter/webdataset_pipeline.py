@@ -6,10 +6,13 @@ ours. The library's takes a path for a URL, and reaches a bucket through a shell
 check for an empty pipeline is ours too, since the library's refuses a DataLoader with more workers than shards.
 """
 
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any, TypedDict, Unpack
 
@@ -18,6 +21,7 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError, OptionError
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.names import indexed_key
 from shardwriter.storage import LocalStore, Location
 
 Handler = Callable[[Exception], bool]
@@ -25,6 +29,8 @@ ShardSplitter = Callable[[Iterator[dict[str, str]]], Iterable[dict[str, str]]]
 
 _READ_BYTES = 8 << 20  # at a time, which on a remote store is one request
 _CACHED_PREFIX = "shardwriter-"
+
+_log = logging.getLogger(__name__)
 
 
 class WebDatasetKeywords(TypedDict, total=False):
@@ -54,7 +60,8 @@ def webdataset(
     """Read a dataset with the webdataset library, as in `webdataset("out/").shuffle(1000).decode("pil")`.
 
     Samples come as the tars hold them, with a key for each member, such as "jpg", "txt" and "latent.npy". What `Loader`
-    adds is left out: buckets, repeats, checksums, resuming, and the same number of steps on every rank.
+    adds is left out: buckets, repeats, checksums, resuming, and the same number of steps on every rank. So are
+    the fields and captions that `add` has stored beside the tars. Samples that `remove` has hidden do not come.
 
     Args:
         dataset: The dataset's folder, as a path or an fsspec URL. It may also hold shards that `index` has indexed.
@@ -68,22 +75,32 @@ def webdataset(
     Returns:
         A `webdataset.WebDataset` over the shards that the dataset has now.
     """
-    shards = _ShardOpener(
-        StoredDataset.open(dataset, storage_options, index),
-        keywords.get("handler", wds.reraise_exception),
-        _cache_from(keywords),
-    )
+    stored = StoredDataset.open(dataset, storage_options, index)
+    has_hidden = stored.manifest.foreign and stored.manifest.removed
+    if has_hidden and keywords.get("rename_files"):
+        raise OptionError(
+            f"`remove` has hidden samples in {stored.shards}, which are known by their names: "
+            "use the pipeline's .rename() in place of rename_files="
+        )
+    if added := [field for column in stored.columns.values() for field in column.fields]:
+        _log.warning(
+            f"webdataset reads only the tars of {stored.shards}, so it leaves out what `add` gave them: "
+            f"{', '.join(added)}. A Loader delivers those"
+        )
+    shards = _ShardOpener(stored, keywords.get("handler", wds.reraise_exception), _cache_from(keywords))
     defaults: WebDatasetKeywords = {"shardshuffle": False, "nodesplitter": wds.split_by_node}
     pipeline = wds.WebDataset(shards.urls, **defaults | keywords)
     _replace_opener(pipeline.pipeline, shards, keywords)
+    if has_hidden:
+        pipeline.pipeline.append(shards.only_indexed)
     if "empty_check" not in keywords:
         _replace_empty_check(pipeline.pipeline)
     return pipeline
 
 
 def _replace_empty_check(stages: list[Any]) -> None:
-    if getattr(stages[-1], "__name__", "") == "check_empty":  # Older releases have no such stage.
-        stages.pop()
+    # Older releases have no such stage.
+    stages[:] = [stage for stage in stages if getattr(stage, "__name__", "") != "check_empty"]
     stages.append(_refuse_empty_rank)
 
 
@@ -176,6 +193,19 @@ class _ShardOpener:
                 return
             with stream:
                 yield {"url": shard["url"], "stream": stream}
+
+    def only_indexed(self, samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """A later stage, for other people's tars. They still hold the removed samples, and their indexes do not."""
+        for url, of_shard in groupby(samples, itemgetter("__url__")):
+            shard = self._shard_at[url]
+            try:
+                keys = set(self._dataset.index(shard).keys())
+            except NotFoundError as error:
+                raise self._dataset.explain(error) from error
+            name = self._dataset.table.name(shard)
+            for sample in of_shard:
+                if indexed_key(name, sample["__key__"].removeprefix("./")) in keys:
+                    yield sample
 
     def _open(self, shard: int) -> IO[bytes]:
         store, table = self._dataset.shards, self._dataset.table

@@ -123,6 +123,24 @@ def test_indexed_shards_of_other_people(cli, tmp_path, index_apart):
     assert keys(shardwriter.webdataset(folder, index=index)) == ["}", "x"]
 
 
+@pytest.mark.parametrize("prefix", ["", "./"])
+def test_a_sample_that_was_removed_from_indexed_shards_does_not_come(tmp_path, prefix):
+    shards = {f"{shard}.tar": tarred({f"{prefix}{n}.jpg": jpeg(2 * shard + n) for n in range(2)}) for shard in range(2)}
+    folder = write(tmp_path / "theirs", shards)
+    shardwriter.index(folder)
+    shardwriter.remove(folder, ["1/0"])
+    assert [sample["jpg"] for sample in shardwriter.webdataset(folder)] == [jpeg(0), jpeg(1), jpeg(3)]
+    with pytest.raises(OptionError, match="in place of rename_files="):
+        shardwriter.webdataset(folder, rename_files=str.upper)
+
+
+def test_it_says_that_replaced_captions_are_left_out(dataset, tmp_path, caplog):
+    table = write(tmp_path, {"new.csv": "source,caption\n000.jpg,new\n"}) / "new.csv"
+    shardwriter.add(dataset, table=table, on="source", replace_captions=True, quiet=True)
+    shardwriter.webdataset(dataset)
+    assert "leaves out what `add` gave them: captions" in caplog.text
+
+
 def test_the_cache_keeps_datasets_apart_and_to_its_size(tmp_path):
     served, cache = tmp_path / "served", tmp_path / "cache"
     for start, name in enumerate("ab"):
