@@ -45,7 +45,7 @@ def refuse_without_geometry(datasets: Sequence[StoredDataset], loaded: Iterable[
     for dataset in datasets:
         stored = stored_fields(dataset.manifest)
         for name in loaded:
-            if _recorded(dataset, stored[name]):
+            if name in stored and _recorded(dataset, stored[name]):
                 raise OptionError(
                     f"a transform needs the {name} of {dataset.shards}, which was added with --size or --buckets: "
                     "name it in fields=, so that the images are fitted in the same way"

@@ -66,7 +66,7 @@ class Pipeline:
             _read_part_tables(patient, self.assembler.added.names)
 
         removals = [one.removals for one in opened]
-        row_maker = RowMaker(datasets, removals, selection, members, self.assembler.added.names)
+        row_maker = RowMaker(datasets, removals, selection, members, self.assembler.added)
         index_cache = IndexCache(mix, row_maker, disk_cache, random_access)
         substitutes = Substitutes(mix, index_cache) if self.has_removed else None
         self.reader = Reader(

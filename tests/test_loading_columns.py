@@ -11,9 +11,9 @@ from helpers import Counting, build, jpeg, keys_of, photo_folder, plain, tarred,
 from servers import Server
 
 import shardwriter
-from shardwriter.errors import DamagedError, OptionError
+from shardwriter.errors import DamagedError, DatasetError, OptionError
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip
+from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomFlip, Rename
 from shardwriter.loaders.io import index_cache
 
 SAMPLES = 20
@@ -91,6 +91,37 @@ def test_a_column_overrides_the_shards_metadata_row_by_row(out):
     shardwriter.add(out, table=table, on="serial", quiet=True)
     (batch,) = Loader(out, 4, fields=["serial", "score"])
     assert dict(zip(batch["serial"], batch["score"].tolist())) == {0: 0.5, 1: 0.5, 2: 9.5, 3: 0.5}
+
+
+def build_with_late_keys(out):
+    """Only the last two of 70 samples have `score` and `rank`, so the manifest knows neither."""
+    late = {68: {"score": 0.5, "rank": 3.0}, 69: {"score": 1.5, "rank": 3.5}}
+    items = ({"image": jpeg(n), "serial": n, **late.get(n, {})} for n in range(70))
+    build(items, out, size=16, shard_samples=30)
+    assert "score" not in StoredDataset.open(out).manifest.metadata
+
+
+def test_fields_takes_a_key_that_the_first_samples_lack(out):
+    build_with_late_keys(out)
+    (batch,) = Loader(out, 70, fields=["serial", "score"])
+    assert dict(zip(batch["serial"], batch["score"])) == dict.fromkeys(range(68)) | {68: 0.5, 69: 1.5}
+    (renamed,) = Loader(out, 70, fields=["score"], transforms=[Rename(score="weight")])
+    assert renamed["weight"] == batch["score"]
+    with pytest.raises(OptionError, match="has no field 'scores'"):
+        Loader(out, fields=["scores"])
+
+
+@pytest.mark.parametrize("more", [[], ["metadata"]])
+def test_a_column_does_not_hide_a_key_that_the_first_samples_lack(out, more):
+    build_with_late_keys(out)
+    table = write(out.parent, {"scores.csv": "serial,score,rank\n2,9.5,1\n"}) / "scores.csv"
+    shardwriter.add(out, table=table, on="serial", quiet=True)
+    (batch,) = Loader(out, 70, fields=["score", *more], where="score > 0")
+    assert sorted(batch["score"].tolist()) == [0.5, 1.5, 9.5]
+    (batch,) = Loader(out, 70, fields=["rank", *more], where="rank <= 3")
+    assert sorted(batch["rank"].tolist()) == [1, 3]
+    with pytest.raises(DatasetError, match="rank was added as whole numbers"):
+        list(Loader(out, 70, fields=["rank", *more]))
 
 
 def test_a_filter_tests_added_values_and_replaced_captions(added):

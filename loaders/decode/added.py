@@ -1,16 +1,17 @@
 """Delivers the fields of values columns: added numbers and texts, and replaced captions.
 
-The reader has these values already, with None where a column has no row for a sample. What the shard holds under the
-same name then counts. A field that every dataset has as a column of numbers comes as one tensor. Other metadata comes
+The reader has these values already. Where a column has no row for a sample, what the shard holds under the same name
+counts, as it does in a filter. A field that every dataset has as a column of numbers comes as one tensor. Other metadata comes
 as a list, since nothing says that all its samples have one type.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from shardwriter.errors import DatasetError
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Field, Origin
@@ -33,12 +34,14 @@ class AddedFields:
 
     Attributes:
         names: The fields that the reader must get from columns.
+        without_json: Those for which no json member is read, since the manifest knows no such key in the shards. Later
+            samples may have it all the same, so the reader fills in absent rows from the shard's catalog.
     """
 
-    def __init__(self, datasets: Sequence[StoredDataset], loaded: Iterable[Field]) -> None:
+    def __init__(self, datasets: Sequence[StoredDataset], loaded: Collection[Field]) -> None:
         added = dict.fromkeys(name for dataset in datasets for name in dataset.added_fields)
         wanted: set[str] = set()
-        self._only_in_columns: set[str] = set()
+        self.without_json: set[str] = set()
         self._tensor_types: dict[str, str] = {}
         for field in loaded:
             # The row of a text feature is chosen by the number of captions, so that needs the replaced ones too.
@@ -49,6 +52,8 @@ class AddedFields:
             elif field.origin is Origin.METADATA:
                 wanted.add(field.name)
                 self._note_storage(field.name, datasets)
+        if any(field.name == "metadata" and field.origin is Origin.JSON_MEMBER for field in loaded):
+            self.without_json.clear()  # It is read anyway.
         self.names = [name for name in added if name in wanted]
 
     def _note_storage(self, name: str, datasets: Sequence[StoredDataset]) -> None:
@@ -57,7 +62,7 @@ class AddedFields:
         types = {dataset.added_fields[name].fields[name] for dataset in datasets}
         in_shards = {dataset.manifest.metadata.get(name) for dataset in datasets} - {None}
         if not in_shards:
-            self._only_in_columns.add(name)
+            self.without_json.add(name)
         # A manifest says "number" for whole numbers and fractions alike.
         types.update(filter(None, in_shards))
         if types == {"integer", "number"}:
@@ -66,8 +71,8 @@ class AddedFields:
             self._tensor_types[name] = types.pop()
 
     def needs_json(self, name: str) -> bool:
-        """Whether the shards may hold this key of the metadata."""
-        return name not in self._only_in_columns
+        """Whether this key of the metadata is also looked for in each sample's json member."""
+        return name not in self.without_json
 
     def metadata_key(self, name: str, added: Added, parsed: Sequence[Mapping[str, Any]]) -> Column:
         """`parsed` has each sample's json member, if `needs_json`."""
@@ -77,8 +82,19 @@ class AddedFields:
             values = overridden([user_metadata(sample).get(name) for sample in parsed], added.get(name))
         if name not in self._tensor_types:
             return values
+        if self._tensor_types[name] == "integer":
+            values = [_as_whole(name, value) if isinstance(value, float) else value for value in values]
         dtype, taken, missing = _TENSORS[self._tensor_types[name]]
         return np.array([value if isinstance(value, taken) else missing for value in values], dtype)
+
+
+def _as_whole(name: str, value: float) -> int:
+    if not value.is_integer():
+        raise DatasetError(
+            f"{name} was added as whole numbers, and a sample that the table did not cover has {value} in its own "
+            f'metadata: name "metadata" in fields= instead, or drop {name} and add it again as fractions'
+        )
+    return int(value)
 
 
 def overridden(own: list[Any], added: Sequence[Any] | None) -> list[Any]:

@@ -16,6 +16,7 @@ from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import KNOWN_FIELDS, SIZE_FIELDS, Field, Kind, Origin, stored_fields
 from shardwriter.format.manifest import Manifest, meaning_of
+from shardwriter.format.metadata_keys import type_of_key
 from shardwriter.imaging.formats import EXTENSIONS
 
 ALWAYS_PRESENT = tuple(name for name, field in KNOWN_FIELDS.items() if field.origin is Origin.LOADER)
@@ -117,6 +118,7 @@ class Schema:
             transform: The transform that needs it.
             fix: What the error tells the user to do if there is no such field.
         """
+        self.find_later_keys([name])
         if name in self._present or name in ALWAYS_PRESENT:
             return
         if name not in self._stored:
@@ -244,10 +246,23 @@ class Schema:
     def check(self) -> None:
         """Runs after the last transform's `check`."""
         self._ruled_out.clear()  # Nothing asks for a field any more, and these tests could not be pickled.
+        self.find_later_keys(self.missing)
         for name in self.missing:
             self._refuse_missing(name)
         for name in (*self._loaded, *self.flipped_fields.values()):
             self._refuse_unlike_meanings(name)
+
+    def find_later_keys(self, names: Collection[str]) -> None:
+        # Among these, `fields=` may name keys of the metadata that the first samples lack, and so the manifest.
+        if self.has_function:  # Each start would search all shards for the fields that the function adds.
+            return
+        for name in [name for name in self.missing if name in names and name not in KNOWN_FIELDS]:
+            if all(_has_key(dataset, name) for dataset in self._datasets):
+                field = Field(name, Kind.JSON, Origin.METADATA, on_request=True)
+                self._loaded[name] = self._present[name] = field
+                self.missing = [other for other in self.missing if other != name]
+                for fields in self._fields_by_dataset:
+                    fields.setdefault(name, field)
 
     def _refuse_missing(self, name: str) -> None:
         known = KNOWN_FIELDS.get(name)
@@ -272,6 +287,14 @@ class Schema:
                     f"cannot mix the {name} of {first.shards} and of {other.shards}, which differ in {differing}: "
                     "build both the same way, or leave it out of fields="
                 )
+
+
+def _has_key(dataset: StoredDataset, key: str) -> bool:
+    try:
+        type_of_key(dataset, key)
+    except OptionError:
+        return False
+    return True
 
 
 def _common_fields(fields_by_dataset: Sequence[Mapping[str, Field]]) -> dict[str, Field]:

@@ -21,6 +21,8 @@ from shardwriter.format.index import Index, member_columns, row_type
 from shardwriter.format.parts import part_index_from_bytes, part_index_name
 from shardwriter.format.removals import Removals
 from shardwriter.format.sample import Facts
+from shardwriter.format.value_names import name_of
+from shardwriter.loaders.decode.added import AddedFields
 from shardwriter.loaders.io.outline import Outline
 from shardwriter.loaders.plan.arithmetic import running_totals
 from shardwriter.loaders.plan.selection import Selection
@@ -94,13 +96,14 @@ class RowMaker:
         removals: Sequence[Removals | None],
         selection: Selection,
         members: Sequence[Mapping[str, Field]],
-        added_names: Sequence[str],
+        added: AddedFields,
     ) -> None:
         """`members` has, for each dataset, the fields whose members are read."""
         self._removals = removals
         self._selection = selection
         self._members = members
-        self.added_names = added_names
+        self.added_names = added.names
+        self._without_json = added.without_json
 
         in_columns = [field for fields in members for field in fields.values() if field.column]
         self.columns = sorted({field.column for field in in_columns if field.column})
@@ -114,7 +117,7 @@ class RowMaker:
             stored = self._read_indexes(dataset, dataset_number, shard)
             index = stored[IN_SHARD].content
             selected = self._selected(dataset, shard, index)
-            added = self._added(dataset, shard, len(index.rows))
+            added = self._added(dataset, shard, index)
         except NotFoundError as error:
             raise dataset.explain(error) from error
         outlines = {place: file.outline() for place, file in stored.items()} if outlined else {}
@@ -169,11 +172,13 @@ class RowMaker:
             return None
         return _narrowed(self._selection.apply(dataset, shard, index).rows)
 
-    def _added(self, dataset: StoredDataset, shard: int, row_count: int) -> PackedValues | None:
-        found = dataset.added_values(shard, self.added_names) if self.added_names else {}
+    def _added(self, dataset: StoredDataset, shard: int, index: Index) -> PackedValues | None:
+        found = dataset.added_values(shard, [name for name in self.added_names if name not in self._without_json])
+        values = dataset.shard_values(shard, index)
+        found |= {name: values[name_of(name)] for name in self._without_json}
         if not found:
             return None
-        return PackedValues.of([found.get(name) or [None] * row_count for name in self.added_names])
+        return PackedValues.of([found.get(name) or [None] * len(index.rows) for name in self.added_names])
 
 
 def _narrowed(numbers: np.ndarray) -> np.ndarray:

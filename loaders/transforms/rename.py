@@ -18,6 +18,7 @@ class Rename(Transform):
         self._names = names
 
     def check(self, schema: Schema) -> None:
+        schema.find_later_keys(self._names)
         known = schema.visible
         for name in self._names:
             if name not in known and not schema.has_function:
