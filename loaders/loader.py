@@ -87,7 +87,7 @@ class Loader:
             the epoch alone, and not on workers, timing or where the data is stored.
         where: A filter that samples must pass, such as `"short_side >= 512 and aspect < 2"`. It is parsed and never
             run. At the start, a filter reads the values that it tests for every sample.
-        keys: The keys of the only samples to deliver. A key that the dataset lacks is an error.
+        keys: The keys of the only samples to deliver. An unknown key is an error, and a removed one is left out.
         split: The side of a train and validation split to deliver. A hash of the key decides, so a sample keeps its
             side as the dataset grows.
         val_share: The share of the samples that `split` holds out for validation. The default is 0.05.

@@ -124,6 +124,24 @@ def test_a_column_does_not_hide_a_key_that_the_first_samples_lack(out, more):
         list(Loader(out, 70, fields=["rank", *more]))
 
 
+def test_a_job_that_names_its_keys_resumes_after_one_of_them_was_removed(out):
+    build(({"image": jpeg(n)} for n in range(6)), out, size=16)
+    keys = [batch["key"][0] for batch in Loader(out)][:4]
+    loader = Loader(out, keys=keys)
+    for _ in loader:
+        state = loader.state_dict()
+        break
+    _, gone, *rest = (batch["key"][0] for batch in Loader(out, keys=keys))
+    shardwriter.remove(out, [gone])
+
+    resumed = Loader(out, keys=keys)
+    resumed.load_state_dict(state)
+    assert [batch["key"][0] for batch in resumed if not batch["padding"]] == rest
+    assert {batch["key"][0] for batch in resumed} == set(keys) - {gone}
+    with pytest.raises(OptionError, match="1 of keys= is not in the dataset, such as 'typo'"):
+        Loader(out, keys=[*keys, "typo"])
+
+
 def test_a_filter_tests_added_values_and_replaced_captions(added):
     def selected(where):
         return sorted(n for batch in Loader(added, 4, fields=["source"], where=where) for n in numbers_of(batch))

@@ -1,8 +1,8 @@
 """Delivers the fields of values columns: added numbers and texts, and replaced captions.
 
 The reader has these values already. Where a column has no row for a sample, what the shard holds under the same name
-counts, as it does in a filter. A field that every dataset has as a column of numbers comes as one tensor. Other metadata comes
-as a list, since nothing says that all its samples have one type.
+counts, as it does in a filter. A field that every dataset has as a column of numbers comes as one tensor. Other
+metadata comes as a list, since nothing says that all its samples have one type.
 """
 
 import math

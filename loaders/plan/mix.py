@@ -8,6 +8,7 @@ the largest stored shard, so that the shuffle spreads the repetitions over the e
 planned sample back to a stored one.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.removals import Removals, contains
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, part_holding, parts_holding, running_totals
@@ -28,6 +30,8 @@ from shardwriter.parallel import map_on_threads
 MOST_ADDED_COUNTS = 1 << 25  # that weights may add to the array of shards × buckets
 LOCAL_INDEX_THREADS = 2
 REMOTE_INDEX_THREADS = 16
+
+_log = logging.getLogger(__name__)
 
 
 class _Selected(NamedTuple):
@@ -191,14 +195,22 @@ def _select_from_all(datasets: Sequence[StoredDataset], selection: Selection) ->
         else:
             selected.append(_count_in_shard_table(dataset, selection))
     if selection.keys is not None:
-        unknown = set(selection.keys.tolist()) - keys_found
-        if unknown:
-            how_many = counted(len(unknown), "of keys= is", "of keys= are")
-            raise OptionError(f"{how_many} not in the dataset, such as {min(unknown).decode()!r}")
+        _check_absent_keys(datasets, set(selection.keys.tolist()) - keys_found)
     # One dataset whose images have sizes of their own makes that so for the whole mix.
     if any(ANY_SIZE_CODE in one.size_codes for one in selected):
         return [_in_one_bucket(one, ANY_SIZE) for one in selected]
     return selected
+
+
+def _check_absent_keys(datasets: Sequence[StoredDataset], absent: set[bytes]) -> None:
+    """The key of a removed sample is no error, or a removal would keep a job from starting again with its state."""
+    if not absent:
+        return
+    removed = Removals.union(Removals.read(dataset.indexes, dataset.manifest.removed) for dataset in datasets).keys
+    if unknown := {key for key in absent if not contains(removed, key)}:
+        how_many = counted(len(unknown), "of keys= is", "of keys= are")
+        raise OptionError(f"{how_many} not in the dataset, such as {min(unknown).decode()!r}")
+    _log.warning("%s been removed from the dataset", counted(len(absent), "of keys= has", "of keys= have"))
 
 
 def _in_one_bucket(selected: _Selected, size: Size) -> _Selected:
