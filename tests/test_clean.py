@@ -213,3 +213,16 @@ def test_an_index_in_a_folder_below_ours_is_left_alone(tmp_path):
     before = tree(indexes["val"])
     assert shardwriter.clean(tmp_path / "train", index=indexes["train"]).files
     assert tree(indexes["val"]) == before
+
+
+def test_a_damaged_or_missing_older_version_does_not_keep_a_removed_sample(thrice_built):
+    out = thrice_built
+    shardwriter.remove(out, ["003.jpg"], on="source", quiet=True)
+    (out / "versions/000001.json").unlink()
+    before = tree(write(out, {"versions/000002.json": '{"cut'}))
+    with pytest.raises(DatasetError, match=r"000002.json is damaged.*--keep 2"):
+        shardwriter.clean(out, keep=3)
+    assert tree(out) == before
+    assert shardwriter.clean(out, keep=2).versions == [1, 2, 3]
+    assert files_with(out, b"003.jpg") == []
+    assert shardwriter.verify(out)

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from shardwriter.commands.clean.drop import choose_versions
+from shardwriter.commands.clean.drop import choose_versions, read_history
 from shardwriter.commands.clean.ours import garbage_among
-from shardwriter.errors import DamagedError, DatasetError, NotFoundError
+from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format import followers, names, versions
 from shardwriter.format.checksum import sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.manifest import Cleaned, Manifest
+from shardwriter.format.manifest import Change, Cleaned, Manifest
 from shardwriter.format.removals import Removals
 from shardwriter.messages import counted, human_bytes, printable
 from shardwriter.storage import Store
@@ -82,21 +82,22 @@ def clean(shards: Store, indexes: Store | None, keep: int, dry_run: bool) -> Cle
         cleanup, _ = _plan(StoredDataset.at(shards, indexes), keep, dry_run)
         return cleanup
     with versions.changing(shards, indexes) as newest:
-        cleanup, dropped = _plan(newest, keep, dry_run)
-        _delete(newest.indexes, dropped, cleanup.files)
+        cleanup, markers = _plan(newest, keep, dry_run)
+        _delete(newest.indexes, markers, cleanup.files)
     return cleanup
 
 
-def _plan(newest: StoredDataset, keep: int, dry_run: bool) -> tuple[Cleanup, list[Manifest]]:
-    """What is to be deleted, and the manifests of the versions among it."""
+def _plan(newest: StoredDataset, keep: int, dry_run: bool) -> tuple[Cleanup, list[Cleaned]]:
+    """What is to be deleted, and the markers for the versions among it."""
     store = newest.indexes
     removals = Removals.read(store, newest.manifest.removed)
-    listed = versions.list_versions(store, newest.manifest)
-    choice = choose_versions(newest, [one for one in listed if isinstance(one, Manifest)], keep, removals)
-    dropped = choice.too_old + choice.with_removed
-
     sizes = {file.name: file.size for file in store.walk()}
-    _refuse_unread_versions(store, sizes, listed)
+    history = read_history(newest, sizes.keys())
+    choice = choose_versions(newest, history, keep, removals)
+    dropped = choice.too_old + choice.with_removed
+    markers = [Cleaned(manifest.dataset_version, manifest.change) for manifest in dropped]
+    markers += [Cleaned(number, Change("lost")) for number in history.lost]
+
     needed: set[str] = set()
     for manifest in choice.kept:
         needed |= versions.files_of(StoredDataset.of(newest.shards, store, manifest))
@@ -108,7 +109,7 @@ def _plan(newest: StoredDataset, keep: int, dry_run: bool) -> tuple[Cleanup, lis
 
     files = sorted(outdated | garbage)
     cleanup = Cleanup(
-        versions=[manifest.dataset_version for manifest in dropped],
+        versions=sorted(marker.dataset_version for marker in markers),
         with_removed=[manifest.dataset_version for manifest in choice.with_removed],
         kept=[manifest.dataset_version for manifest in choice.kept],
         files=files,
@@ -116,15 +117,7 @@ def _plan(newest: StoredDataset, keep: int, dry_run: bool) -> tuple[Cleanup, lis
         unfinished_bytes=sum(sizes[name] for name in unfinished),
         dry_run=dry_run,
     )
-    return cleanup, dropped
-
-
-def _refuse_unread_versions(store: Store, present: Iterable[str], listed: Iterable[Manifest | Cleaned]) -> None:
-    """The files of a version that could not be read would pass for garbage."""
-    read = {names.version_name(version.dataset_version) for version in listed}
-    for name in sorted(present):
-        if names.is_version(name) and name not in read:
-            raise DatasetError(f"cannot read {store.describe(name)}, so nothing was deleted; run the command again")
+    return cleanup, markers
 
 
 def _files_of_dropped(newest: StoredDataset, dropped: Iterable[Manifest]) -> set[str]:
@@ -143,11 +136,10 @@ def _noted(store: Store) -> set[str]:
         return set()
 
 
-def _delete(store: Store, dropped: Iterable[Manifest], files: list[str]) -> None:
+def _delete(store: Store, markers: Iterable[Cleaned], files: list[str]) -> None:
     if files:
         store.write(_NOTE, sealed(json.dumps(files).encode()))
-    markers = {names.version_name(one.dataset_version): Cleaned(one.dataset_version, one.change) for one in dropped}
-    followers.write_all(store, {name: marker.to_text().encode() for name, marker in markers.items()})
+    followers.write_all(store, {names.version_name(one.dataset_version): one.to_text().encode() for one in markers})
     # The index or ledger of an unfinished shard is what shows that its tar is ours, so tars go first.
     followers.for_each(store, store.delete, [name for name in files if name.endswith(".tar")])
     followers.for_each(store, store.delete, [name for name in files if not name.endswith(".tar")])

@@ -1,15 +1,18 @@
 """Chooses the versions to delete: those beyond the number to keep, and those that hold a removed sample."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwriter.errors import DamagedError, NotFoundError
+from shardwriter.errors import DamagedError, DatasetError, NotFoundError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.followers import read_rejects
-from shardwriter.format.manifest import Manifest
+from shardwriter.format.manifest import Manifest, read_version
+from shardwriter.format.names import is_version, version_name
 from shardwriter.format.rejects import parse_rejects
 from shardwriter.format.removals import Removals, is_among
 from shardwriter.parallel import map_on_threads
@@ -23,8 +26,46 @@ class Choice(NamedTuple):
     with_removed: list[Manifest]  # those that `keep` alone would have spared
 
 
-def choose_versions(newest: StoredDataset, versions: Sequence[Manifest], keep: int, removals: Removals) -> Choice:
-    """`versions` are all that have not been cleaned, oldest first. `removals` are those of the newest."""
+class History(NamedTuple):
+    versions: list[Manifest]  # all that have not been cleaned, oldest first
+    lost: list[int]  # the numbers of those whose file is damaged or missing
+
+
+def read_history(newest: StoredDataset, present: Collection[str]) -> History:
+    """`present` are the names of the files in the manifest's folder."""
+    store, lost = newest.indexes, []
+
+    def read(number: int) -> Manifest | None:
+        name = version_name(number)
+        with suppress(DamagedError):
+            if version := read_version(store, number):
+                return version if isinstance(version, Manifest) else None
+            if name in present:  # The version may be sound, and its files would pass for garbage.
+                raise _unread(store.describe(name))
+        lost.append(number)
+        return None
+
+    last = newest.manifest.dataset_version
+    older = list(filter(None, map_on_threads(read, range(1, last), _READERS)))
+    if later := [name for name in present if is_version(name) and int(Path(name).stem) > last]:
+        raise _unread(store.describe(min(later)))
+    return History([*older, newest.manifest], sorted(lost))
+
+
+def _unread(version: str) -> DatasetError:
+    return DatasetError(f"cannot read {version}, so nothing was deleted; run the command again")
+
+
+def choose_versions(newest: StoredDataset, history: History, keep: int, removals: Removals) -> Choice:
+    """`removals` are those of the newest. The lost versions go too, unless `keep` asks for one."""
+    versions = history.versions
+    if history.lost:
+        sound = sum(manifest.dataset_version > history.lost[-1] for manifest in versions)
+        if keep > sound:
+            raise DamagedError(
+                f"{newest.indexes.describe(version_name(history.lost[-1]))} is damaged or missing, so nothing was "
+                f"deleted: restore it, or give up that version and the older ones with --keep {sound}"
+            )
     choice = Choice(kept=[], too_old=list(versions[:-keep]), with_removed=[])
     # No version has a sample that its own removals name, so the newest one's shards need no look.
     verdicts = dict.fromkeys(newest.table.shards["index_checksum"].tolist(), False)
