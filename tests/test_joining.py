@@ -222,6 +222,24 @@ def test_copies_of_a_file_keep_their_own_values_when_their_folder_is_renamed(tmp
     assert values(out, "n") == {f"new/{n}.jpg": n for n in range(6)}
 
 
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_row_that_now_holds_another_sample_does_not_inherit_values(tmp_path, out, indexed):
+    def save(images, ids, **options):
+        if not indexed:
+            write(tmp_path, {"a.parquet": parquet(image=list(map(jpeg, images)), uid=ids)})
+            return build(tmp_path / "a.parquet", out, size=16, **options)
+        members = {}
+        for row, (image, uid) in enumerate(zip(images, ids)):
+            members |= {f"{row}.jpg": jpeg(image), f"{row}.json": json.dumps({"uid": uid})}
+        return shardwriter.index(write(out, {"0.tar": tarred(members)}), **options)
+
+    save([0, 1, 2], [0, 1, 2])
+    write(tmp_path, {"table": "uid,n\n0,0\n1,1\n2,2\n"})
+    shardwriter.add(out, table=tmp_path / "table", on="uid")
+    save([7, 8, 2], [7, 1, 9], update=True)  # another sample, an edited image, and a corrected id
+    assert values(out, "n", by="uid") == {1: 1, 9: 2}
+
+
 def test_a_column_of_tiny_probabilities_holds_numbers(join, dataset):
     join("source,p\nsub/0.jpg,1.5e-120\nsub/1.jpg,0.5\n")
     assert values(dataset, "p") == {"sub/0.jpg": 1.5e-120, "sub/1.jpg": 0.5}

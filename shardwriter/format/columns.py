@@ -27,6 +27,7 @@ from shardwriter.storage import Store
 COLUMNS_FOLDER = "columns/"
 CAPTIONS = "captions"  # the name of the column of replaced captions, and of its one field
 IN_SHARDS = "in_shards"  # in `made_from`: the identity of the encoder whose fields the shards hold under the same names
+JOINED_ON = "on"  # in `made_from`: the fields by which the rows of its tables found their samples
 
 _PART_TABLE_PREFIX = COLUMNS_FOLDER + "parts-"
 _PART_TABLE_SUFFIX = ".index"

@@ -4,6 +4,9 @@ A sample of a new shard is looked for in the shards that are gone: by its key an
 which finds a renamed file, and last by its key alone, which finds an image that was edited. An image is known by its
 source file, which is the same at any size and in any format, and by what is stored of it, which ignores an edited EXIF.
 
+A key may be no more than the number of a row. So a sample that has both another image and another of the ids that a
+table was joined on is a new one, and gets none of that table's values.
+
 A replaced caption follows its sample only as long as the shard has the captions that it replaced. Once those are
 edited, that is the later change, and it wins.
 """
@@ -20,11 +23,12 @@ from shardwriter.building.adding.encoders import maker_of
 from shardwriter.building.adding.plan import readers_for
 from shardwriter.building.adding.sink import first_matches
 from shardwriter.building.adding.source import NO_IMAGE, image_checksums
+from shardwriter.building.joining.ids import spelled
 from shardwriter.building.stored.ledger import Ledger
-from shardwriter.errors import NotFoundError
+from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format import names
 from shardwriter.format.checksum import checksum
-from shardwriter.format.columns import CAPTIONS, Column, Part, captions_checksum, with_column
+from shardwriter.format.columns import CAPTIONS, JOINED_ON, Column, Part, captions_checksum, with_column
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.followers import write_all
 from shardwriter.format.parts import ValuesPart, read_values_part, write_values_part
@@ -39,6 +43,7 @@ class _Origins(NamedTuple):
 
     shards: np.ndarray  # or _NOWHERE
     positions: np.ndarray
+    has_other_image: np.ndarray
 
 
 class _Samples(NamedTuple):
@@ -62,7 +67,7 @@ def with_values_carried(old: StoredDataset, new: StoredDataset) -> StoredDataset
         parts = dict(new.parts(column.name))
         if column in untouched:
             read_old = lru_cache(_PARTS_AT_HAND)(partial(_old_part, old, column))
-            carry = partial(_carried_part, new, column, read_old, origins)
+            carry = partial(_carried_part, old, new, column, read_old, origins)
             for shard, part in zip(origins, map_on_threads(carry, origins, readers_for(new))):
                 parts.pop(new.table.index_checksum(shard), None)
                 if part:
@@ -88,7 +93,9 @@ def _origins(old: StoredDataset, new: StoredDataset, columns: Sequence[Column]) 
     _share_out_copies(old, before, new, after, found)
     shards = np.where(found == _NOWHERE, _NOWHERE, before.shards[found])
     starts = np.flatnonzero(np.diff(after.shards)) + 1
-    by_shard = map(_Origins, np.split(shards, starts), np.split(before.positions[found], starts))
+    has_same_picture = (before.images[found] == after.images) & (after.images != NO_IMAGE)
+    has_other_image = (before.files[found] != after.files) & ~has_same_picture
+    by_shard = map(_Origins, *(np.split(one, starts) for one in (shards, before.positions[found], has_other_image)))
     return dict(zip(np.unique(after.shards).tolist(), by_shard))
 
 
@@ -163,7 +170,34 @@ def _old_part(old: StoredDataset, column: Column, shard: int) -> ValuesPart | No
     return read_values_part(old.indexes, column, part) if part else None
 
 
+def _ids(dataset: StoredDataset, column: Column, shard: int) -> list[tuple[str, ...]]:
+    """For each row, its values of the fields that the column's tables were joined on."""
+    values = dataset.without_columns().values(shard, column.made_from[JOINED_ON])
+    return list(zip(*([spelled(one, field) for one in ids] for field, ids in values.items())))
+
+
+def _without_other_samples(
+    old: StoredDataset, new: StoredDataset, column: Column, shard: int, origins: _Origins
+) -> np.ndarray:
+    """The origins' shards, with _NOWHERE for each row whose key has passed to another sample."""
+    old_shards = origins.shards.copy()
+    in_doubt = origins.has_other_image & (old_shards != _NOWHERE)
+    if not in_doubt.any() or JOINED_ON not in column.made_from:
+        return old_shards
+    ids = _ids(new, column, shard)
+    for old_shard in np.unique(old_shards[in_doubt]).tolist():
+        try:
+            old_ids = _ids(old, column, old_shard)
+        except (DamagedError, NotFoundError):  # Without a catalog, the ids went with the tar that was replaced.
+            old_ids = None
+        for row in np.flatnonzero(in_doubt & (old_shards == old_shard)).tolist():
+            if old_ids is None or ids[row] != old_ids[origins.positions[row]]:
+                old_shards[row] = _NOWHERE
+    return old_shards
+
+
 def _carried_part(
+    old: StoredDataset,
     new: StoredDataset,
     column: Column,
     read_old: Callable[[int], ValuesPart | None],
@@ -171,7 +205,7 @@ def _carried_part(
     shard: int,
 ) -> Part | None:
     """None if none of the shard's samples has a value."""
-    old_shards, positions = origins[shard]
+    old_shards, positions = _without_other_samples(old, new, column, shard, origins[shard]), origins[shard].positions
     values: dict[str, list[Any]] = {field: [None] * len(positions) for field in column.fields}
     inputs = None
     if column.name == CAPTIONS:

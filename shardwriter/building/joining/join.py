@@ -15,7 +15,7 @@ from shardwriter.building.joining.ids import On, SampleIds, shard_starts
 from shardwriter.building.joining.read import TableReader
 from shardwriter.building.joining.spill import ShardRows, Spill
 from shardwriter.errors import OptionError
-from shardwriter.format.columns import CAPTIONS, Column, Part, captions_checksum, with_column
+from shardwriter.format.columns import CAPTIONS, JOINED_ON, Column, Part, captions_checksum, with_column
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.followers import write_all
 from shardwriter.format.parts import write_values_part
@@ -42,13 +42,14 @@ def matched_table(dataset: StoredDataset, options: TableOptions) -> Generator["M
         for field, cell in fields.odd_cells().items():
             if field in converters and converters[field].type == "string":
                 _log.warning(f"{field} is stored as text, because {store} has {cell!r:.60} among its values")
-        yield MatchedTable(dataset, store.name, converters, spill, options.replace_captions)
+        yield MatchedTable(dataset, store.name, on.field, converters, spill, options.replace_captions)
 
 
 @dataclass(frozen=True)
 class MatchedTable:
     dataset: StoredDataset
     name: str  # without its folder, since the manifest keeps it
+    on: str  # the field that its ids are
     converters: Mapping[str, Converter]  # by field
     rows: Spill
     replaces_captions: bool
@@ -73,7 +74,9 @@ class MatchedTable:
         return {field: sum(part.size for part in parts.values()) for field, parts in written.items()}
 
     def _column(self, field: str) -> Column:
-        return Column(field, "values", {field: self.converters[field].type}, {"table": self.name})
+        earlier = self.dataset.columns[field].made_from.get(JOINED_ON, ()) if field in self.dataset.columns else ()
+        made_from = {"table": self.name, JOINED_ON: sorted({*earlier, self.on})}
+        return Column(field, "values", {field: self.converters[field].type}, made_from)
 
     def _write_parts(self, store: Store) -> dict[str, dict[int, Part]]:
         """For each field that changes, its new parts by the checksum of each shard's index."""
