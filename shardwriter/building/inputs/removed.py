@@ -74,6 +74,7 @@ def _sparing_what_is_held(dataset: StoredDataset, removals: Removals) -> Removal
     if len(by_key):
         _log.warning(
             f"{dataset.shards} still has {counted(len(by_key), 'sample')} that a source has removed, such as "
-            f"{by_key[0].decode()}: `shardwriter remove` takes them out of it too"
+            f"{by_key[0].decode()}: `shardwriter remove` takes them out of it too. Look at them first, since another "
+            "picture from a folder of the same name has the same key"
         )
     return replace(removals, keys=np.setdiff1d(removals.keys, keys), spared=np.union1d(removals.spared, keys))
