@@ -44,6 +44,14 @@ def test_a_copy_has_the_added_values_and_no_removed_sample(theirs, tmp_path, sou
     assert held(tmp_path / "copy") == {0: ("old 0", None), 1: ("new", 0.5), 2: ("old 2", 2.5)}
 
 
+@pytest.mark.parametrize("source", ["all", "all/theirs", "all/theirs/a", "all/*/a/*.tar"])
+def test_an_update_sees_a_removal_wherever_the_index_lies(theirs, tmp_path, source):
+    build(tmp_path / source, tmp_path / "copy", size=32)
+    shardwriter.remove(theirs, where="number == 3")
+    build(None, tmp_path / "copy", update=True, prune=True)
+    assert held(tmp_path / "copy").keys() == {0, 1, 2}
+
+
 def test_an_update_of_the_copy_follows_the_columns(theirs, tmp_path):
     build(theirs, tmp_path / "copy", size=32)
     join(theirs, tmp_path, [{"number": 3, "caption": "newer", "score": 3.5}])

@@ -57,6 +57,13 @@ def test_a_rerun_sees_an_edit_of_whatever_describes_an_archive(tmp_path, name, c
         build(tmp_path / "a.tar", tmp_path / "out", **options)
 
 
+def test_a_folder_of_captions_may_be_called_like_a_value_of_labels(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, {"a.tar": tarred(IMAGES), "auto/0.txt": "first"}))
+    build("a.tar", "out", captions="auto")
+    write(tmp_path, {"auto/0.txt": "the second"})
+    assert build(None, "out", update=True).changes == (0, 1, 0)
+
+
 def test_an_unchanged_archive_hides_no_other_difference(tmp_path):
     write(tmp_path, {"a.tar": tarred(IMAGES), "b.tar": tarred(IMAGES), "a.csv": table("old")})
     dest = tmp_path / "out"

@@ -36,7 +36,8 @@ def stamp_of_source(name: str, archives: Archives | None, options: BuildOptions)
         stamps = [_stamp_of(open_store(location, options.source_access)) for location in _named_locations(options)]
         if not options.captions:
             stamps += [_stamp_of(folder.below(table)) for table in names_of_tables_beside(folder)]
-        if files[0].name.endswith(".tar") and (hidden := HiddenSamples.of(index_beside(folder))):
+        tars = [file for file in files if file.name.endswith(".tar")]
+        if tars and (hidden := HiddenSamples.of(index_beside(folder, tars))):
             stamps.append(hidden.name)
     except ShardwriterError:
         return None  # Reading the source reports this, if it matters.
@@ -55,10 +56,11 @@ def stamp_of_command(sources: Sequence[str | None]) -> str | None:
 def _named_locations(options: BuildOptions) -> list[str]:
     """The values of options that may lead to a file or a folder."""
     lists = [*(options.include or ()), *(options.exclude or ()), options.positions]
-    values = [*(options.captions or ()), options.labels, options.class_names]
+    labels = None if options.labels in LABEL_WORDS else options.labels
+    values = [*(options.captions or ()), labels, options.class_names]
     values += [getattr(options, option) for option in COMPANIONS]
     values += [value for value in lists if value and local_paths.is_list_file(value)]
-    return [value for value in values if value and value not in (*LABEL_WORDS, "alpha")]
+    return [value for value in values if value]
 
 
 def _stamp_of(location: Store) -> str | None:
