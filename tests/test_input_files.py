@@ -164,3 +164,25 @@ def test_a_removed_sample_of_a_skipped_file_stays_out(tmp_path, kind):
     with spoiled(files[1], files[2]):
         build(None, dest, update=True)
     assert sorted(column(dest, "caption").values()) == [f"photo {number}" for number in (0, 1, 3, 4, 5)]
+
+
+def test_two_names_in_a_shard_that_give_one_key_make_one_sample_and_a_reject(tmp_path):
+    folder, dest = tmp_path / "in", tmp_path / "out"
+    rows = rows_of(range(3))
+    rows[0]["caption"], rows[2]["caption"] = "caf\u00e9", "cafe\u0301"
+    put(folder / "000.tar", as_shard(rows))
+    put(folder / "001.tar", as_shard(rows_of(range(3, 6))))
+    assert build(folder, dest).samples == 5
+    put(folder / "002.tar", as_shard(rows_of(range(6, 9))))
+    updated = build(None, dest, update=True)
+    assert (updated.samples, updated.rejects, updated.changes) == (8, {"duplicate id": 1}, (3, 0, 0))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_two_files_whose_names_give_the_same_keys_are_refused(tmp_path, kind):
+    for name in ("caf\u00e9", "cafe\u0301"):
+        put(tmp_path / f"in/{name}.{kind}", KINDS[kind](rows_of(range(3))))
+    if len(os.listdir(tmp_path / "in")) == 1:
+        pytest.skip("this file system takes the two names for one")
+    with pytest.raises(BuildError, match="accents"):
+        build(tmp_path / "in", tmp_path / "out")

@@ -4,9 +4,11 @@ A file's records depend on nothing but that file, the options and `reading_mark`
 that has the same stamp as before. `building/inputs/input_files.py` decides which those are.
 """
 
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from shardwriter.errors import BuildError
 from shardwriter.sources.source import MapFiles, Record, Source
 from shardwriter.storage import File
 
@@ -15,6 +17,7 @@ class FileByFileSource(Source):
     """The path of each record starts with the name of its file."""
 
     paths_may_repeat = False
+    paths_may_repeat_in_a_file = True  # as two names do that differ only in whether their accents are composed
     may_bring_keys = False
     lies_in_archives = True
 
@@ -37,6 +40,18 @@ class FileByFileSource(Source):
 
         With `map_files`, a cluster may list several of them side by side.
         """
+
+    def check_file_names(self) -> None:
+        """A key is made from a path with its accents composed, so two files must differ in more than that."""
+        names: set[str] = set()
+        for file in self.files:
+            name = unicodedata.normalize("NFC", file.name)
+            if name in names:
+                raise BuildError(
+                    f"{self.name} has two files called {name!r}, which differ only in how their accents are encoded, "
+                    "so their samples would share keys: rename or delete one"
+                )
+            names.add(name)
 
     def add_notes(self, file: str, notes: Mapping[str, int]) -> None:
         """Those of a file that is read a second time are not counted again."""

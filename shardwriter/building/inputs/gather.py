@@ -106,6 +106,8 @@ def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any], 
     records = [checked_records(one.source) for one in sources.given]
     for given, some in zip(sources.given, records):
         _refuse_if_empty(given, some)
+        if isinstance(given.source, FileByFileSource):
+            given.source.check_file_names()
     has_streams = not all(isinstance(some, Sequence) for some in records)
     classes = _classes(request, sources, stored_classes, has_streams)
     if not _keeps_classes(request, classes):

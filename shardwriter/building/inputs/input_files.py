@@ -144,7 +144,12 @@ class FileReader:
         tally = self._tallies[file.name] = Tally()
         jobs = job_stamps = 0
         numeric_label: Sequence[int] = ()
+        keys: set[str] = set()
         for _, job in self._selector.take(self._source, records, tally, room, first_position):
+            if job.key in keys:
+                job = job.as_duplicate()
+            elif self._source.paths_may_repeat_in_a_file:
+                keys.add(job.key)
             jobs += 1
             job_stamps += job.stamp
             if not numeric_label and isinstance(job.record.label, int) and job.label >= 0:

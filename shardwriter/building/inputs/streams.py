@@ -1,7 +1,7 @@
 """The one pass over a listing's streams.
 
-A key has its source's name in it, so the keys of two sources cannot clash, and shards and Parquet files never give a
-path twice. Nothing is therefore held for each input, unless paths may repeat or some source brings its own keys.
+A key has its source's name in it, so the keys of two sources cannot clash, and neither can those of two shards or
+Parquet files. Nothing is therefore held for each input, unless paths may repeat or some source brings its own keys.
 """
 
 from collections import Counter

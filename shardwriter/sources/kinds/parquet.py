@@ -30,6 +30,7 @@ class _OpenFile(NamedTuple):
 
 class ParquetSource(FileByFileSource):
     follows = frozenset(["image_column"])
+    paths_may_repeat_in_a_file = False  # They are the rows' numbers.
 
     def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)
