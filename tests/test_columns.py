@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import build, photo_folder, stored, tree
+from helpers import build, jpeg, photo_folder, stored, tarred, tree, write
 
 import shardwriter
 from shardwriter.errors import DamagedError
@@ -185,3 +185,12 @@ def test_added_features_serve_as_those_of_a_build_do(photos, tmp_path, tiny_vae,
     assert tree(tmp_path / "kohya/added")["000000_003.npz"] == tree(tmp_path / "kohya/copy")["000000_003.npz"]
     shardwriter.preview(tmp_path / "added", tmp_path / "page.html", latents=tiny_vae)
     assert (tmp_path / "page.html").read_text().count('"decoded":') == 4
+
+
+@pytest.mark.parametrize(("size", "caches"), [(64, 1), (32, 0)])
+def test_kohya_gets_added_latents_that_have_the_size_of_the_images(tmp_path, tiny_vae, size, caches):
+    theirs = write(tmp_path / "theirs", {"0.tar": tarred({"a.jpg": jpeg(0, (64, 64)), "a.txt": "a"})})
+    shardwriter.index(theirs)
+    shardwriter.add(theirs, vae=tiny_vae, size=size, quiet=True)
+    shardwriter.export(theirs, tmp_path / "kohya", to="kohya")
+    assert len(list((tmp_path / "kohya").glob("*.npz"))) == caches

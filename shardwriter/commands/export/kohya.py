@@ -41,11 +41,13 @@ class Kohya:
     def __init__(self, selected: Selected, dest: Store) -> None:
         manifest = selected.dataset.manifest
         self._vae_identity = manifest.encoders.get("latent", {})
-        if "geometry" in self._vae_identity:  # Those latents are of resized images, and the files are not resized.
+        sizes = selected.dataset.table.buckets.tolist()
+        fitting = self._vae_identity.get("geometry")
+        if fitting and [fitting.get("size")] != sizes:  # Those latents are of resized images, unlike the files.
             self._vae_identity = {}
         self._foreign = manifest.foreign
         self._has_repeats = manifest.repeats
-        self._bucket_settings = _bucket_settings(selected.dataset.table.buckets.tolist())
+        self._bucket_settings = _bucket_settings(sizes)
         # kohya would take a relative path from the folder where it is run.
         self._root = dest.name if dest.remote else os.path.abspath(dest.root)
 
