@@ -15,6 +15,7 @@ from helpers import build, column, picture, stored, tree, write
 from PIL import Image
 from safetensors.torch import save_file
 
+import shardwriter
 from shardwriter.building.settings.local_paths import local_path
 from shardwriter.encoders.clip import towers as clip_towers
 from shardwriter.encoders.model import Model
@@ -157,6 +158,11 @@ def test_the_folder_of_a_local_family_is_found_again_and_stays_out_of_the_manife
     assert build(two, out, size=32, vae=file, vae_family=family).settings["vae_family"] == "family"
     assert build(two, out, update=True, size=16).settings["vae_family"] == "family"
     assert not [name for name, data in tree(out).items() if str(family).encode() in data]
+
+    build(two, added := tmp_path / "added", size=16)
+    shardwriter.add(added, vae=file, vae_family=family, quiet=True)
+    for dataset in (out, added):
+        shardwriter.preview(dataset, tmp_path / f"{dataset.name}.html", latents=file)
 
 
 def test_the_name_of_a_family_is_no_path_although_a_folder_has_it(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from shardwriter.building.adding.encoders import AddedEncoder, is_the_same_model, option_of
+from shardwriter.building.adding.encoders import AddedEncoder, added_encoders, is_the_same_model, option_of
 from shardwriter.building.settings import local_paths
 from shardwriter.building.settings.request import geometry_of
 from shardwriter.encoders import ENCODERS_OF, Encoder, Models
@@ -151,6 +151,30 @@ def _files_of(dataset: StoredDataset, added: AddedEncoder) -> dict[str, str]:
                 f"`{_add_command(dataset)} {flag_of(option)} PATH`"
             ) from None
     return files
+
+
+def vae_family_of(dataset: StoredDataset) -> str | None:
+    """The --vae-family of its latents. A local one comes with its path, or else is looked for in the working folder."""
+    store, ledger = dataset.indexes, dataset.manifest.inputs_ledger
+    added = added_encoders(dataset).get("latent")
+    if added and added.options:
+        family = added.options["vae_family"]
+        ways = _read_sealed(store, _WAYS).get(added.identity["weights"], {}).get("vae_family", {}).get("ways")
+    else:
+        family = dataset.manifest.settings.get("vae_family")
+        ways = _read_sealed(store, ledger).get("paths", {}).get("vae_family", [None])[0] if ledger else None
+    if not family:
+        return None
+    at_hand = [family] if os.path.exists(family) else []
+    try:
+        return str(
+            local_paths.found_again({"vae_family": family}, {"vae_family": [ways]}, store, at_hand)["vae_family"]
+        )
+    except OptionError:
+        raise OptionError(
+            f"the latents of {dataset.shards} came from --vae-family {family}, a local path that cannot be found from "
+            "here: run this command in the folder that holds it"
+        ) from None
 
 
 def _ways_of_build(dataset: StoredDataset, added: AddedEncoder) -> dict[str, dict[str, Any]]:

@@ -191,7 +191,7 @@ def _decoded_latents(dataset: StoredDataset, vae: str, rows: Sequence[Row]) -> l
         raise OptionError(f"--latents: {dataset.shards} was built without --vae")
     from shardwriter.commands.preview.latents import LatentDecoder
 
-    decoder = LatentDecoder(dataset.manifest, vae)
+    decoder = LatentDecoder(dataset, vae)
     reader = SampleReader(dataset, ["image", "latent"], described=True)
     pairs = []
     for sample in map(reader.read, rows):

@@ -5,24 +5,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardwriter.building.adding.models import vae_family_of
 from shardwriter.encoders.runtime import weights_hash
 from shardwriter.encoders.vae import autoencoders
 from shardwriter.encoders.vae.files import read_vae
 from shardwriter.errors import OptionError
-from shardwriter.format.manifest import Manifest
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.stored_samples import unnormalised
 
 _DECODER_WEIGHTS = ("decoder.", "post_quant_conv.")  # A build does not load these, so its hash leaves them out.
 
 
 class LatentDecoder:
-    def __init__(self, manifest: Manifest, model: str) -> None:
+    def __init__(self, dataset: StoredDataset, model: str) -> None:
         """`model` is the VAE that the dataset was built with. If it is "", the manifest must name one on the hub."""
-        self._identity: dict[str, Any] = manifest.encoders["latent"]
+        self._identity: dict[str, Any] = dataset.manifest.encoders["latent"]
         stored_name = self._identity["model"]
         if not model and "/" not in stored_name:
             raise OptionError(f"the dataset's VAE, {stored_name}, was a local one: pass its path after --latents")
-        self._vae = read_vae(model or stored_name, manifest.settings.get("vae_family"), decoder=True)
+        self._vae = read_vae(model or stored_name, vae_family_of(dataset), decoder=True)
         weights = self._vae.state_dict().items()
         encoder_weights = [(name, tensor) for name, tensor in weights if not name.startswith(_DECODER_WEIGHTS)]
         if weights_hash(encoder_weights) != self._identity["weights"]:
