@@ -282,7 +282,7 @@ def test_memory_does_not_grow_with_the_table(dataset, tmp_path, monkeypatch):
         shardwriter.add(dataset, table=tmp_path / "t.csv", on="n")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.2 * peaks[1]
+    assert (peaks[2] - peaks[1]) / 30_000 < 20  # bytes a row, and one Python string alone takes over 50
     assert np.isclose(values(dataset, "x", by="n")[5], 40_000 + 5 / 7)
 
 
