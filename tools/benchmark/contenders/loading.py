@@ -20,9 +20,10 @@ def _timed(make_loader, size_of, cold):
 
 
 def ours(dataset, kind, cold=False, batch_size=BATCH, **keywords):
-    import s3fs  # noqa: F401  (no contender's imports are timed)
-
     from shardwriter.loaders import Loader
+
+    if dataset.startswith("s3://"):
+        import s3fs  # noqa: F401  (no contender's imports are timed)
 
     return _timed(lambda: Loader(dataset, batch_size, fields=FIELDS[kind], **keywords), lambda b: len(b["key"]), cold)
 
