@@ -12,7 +12,7 @@ from helpers import Counting, build, jpeg, members, photo_folder, rejects, store
 from kills import attempt, kill, killed_command
 
 import shardwriter
-from shardwriter.errors import OptionError
+from shardwriter.errors import BuildError, NotFoundError, OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.loaders import Dataset, Loader
 
@@ -301,3 +301,60 @@ def test_no_older_version_delivers_one_that_was_since_renamed_and_resized(photos
     remove(out, "renamed.jpg")
     assert {sample["source"] for sample in Dataset(out, fields=["source"], version=1)} == set(all_but("001.jpg"))
     assert shardwriter.clean(out, keep=9).kept == [4]
+
+
+def delivered(dataset, version):
+    batches = Loader(dataset, version=version, batch_size=1, fields=["source"])
+    return sorted({source for batch in batches for source in batch["source"]})
+
+
+def test_no_older_version_delivers_one_that_a_single_update_renamed_and_resized(photos, out):
+    build(photos, out, size=16, shard_samples=4)
+    (photos / "001.jpg").rename(photos / "renamed.jpg")
+    build(photos, out, update=True, prune=True, size=24)
+    write(photos, {"001.jpg": jpeg(99)})
+    remove(out, "renamed.jpg")
+    assert delivered(out, 1) == all_but("001.jpg")
+    assert shardwriter.clean(out, keep=5).kept == [3]
+    assert len(list(out.glob("ledger/shard-*"))) == len(list(out.glob("*.tar")))
+    build(photos, out, update=True)
+    assert sources(out) == all_but()
+
+
+@pytest.mark.parametrize("options", [{}, {"image_format": "none", "encoders": [Counting()]}])
+def test_a_sample_that_was_pruned_goes_from_the_older_versions_and_stays_out(photos, out, options):
+    build(photos, out, size=16, shard_samples=4, **options)
+    (photos / "001.jpg").rename(photos.parent / "away.jpg")
+    build(photos, out, update=True, prune=True, **options)
+    assert remove(out, "001.jpg", dry_run=True).pruned == 1
+    assert "1 sample was only in older versions" in str(remove(out, "001.jpg"))
+    assert delivered(out, 1) == all_but("001.jpg")
+    assert remove(out, "001.jpg").removed_before == 1
+
+    (photos.parent / "away.jpg").rename(photos / "back.jpg")
+    build(photos, out, update=True, **options)
+    assert sources(out) == all_but("001.jpg")
+    assert shardwriter.clean(out, keep=5).with_removed == [1] and shardwriter.verify(out)
+
+
+@pytest.mark.parametrize("ids", [3, np.array(3), np.zeros((2, 2), int)])
+def test_ids_that_are_no_flat_list(dataset, ids):
+    with pytest.raises(OptionError, match="list"):
+        shardwriter.remove(dataset, ids)
+
+
+def test_the_advice_for_a_lost_ledger_works(dataset, tmp_path):
+    remove(dataset, "001.jpg")
+    max(dataset.glob("ledger/shard-*")).unlink()
+    with pytest.raises(BuildError, match="no sound ledger.*`shardwriter build .* NEW_FOLDER`"):
+        remove(dataset, "002.jpg")
+    build(dataset, tmp_path / "copy")
+    remove(tmp_path / "copy", "001.jpg", "002.jpg")
+    assert sources(tmp_path / "copy") == all_but("001.jpg", "002.jpg")
+
+
+def test_a_loader_gives_its_advice_for_a_lost_index_once(dataset):
+    (dataset / "shard-000001.index").unlink()
+    with pytest.raises(NotFoundError) as raised:
+        delivered(dataset, 1)
+    assert str(raised.value).count("rebuilds it") == 1

@@ -61,6 +61,8 @@ def remove(
         if on is not None or allow_unmatched:
             raise OptionError("--on and --allow-unmatched go with a file of ids, and not with --where")
         choose = by_filter(values.checked("--where", where, values.text))
+    elif not isinstance(samples, os.PathLike | Iterable) or getattr(samples, "ndim", 1) == 0:
+        raise OptionError(f"the samples must be a file or a list of ids, such as [{samples!r:.200}]")
     else:
         access = values.checked("--storage-options", storage_options or {}, values.mapping)
         choose = by_ids(

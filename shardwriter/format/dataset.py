@@ -21,6 +21,7 @@ from shardwriter.storage import Location, Store, open_store
 T = TypeVar("T")
 
 _REMOTE_THREADS = 8
+_REBUILD = "; `shardwriter index` rebuilds it"
 
 
 @dataclass(frozen=True)
@@ -177,8 +178,8 @@ class StoredDataset:
         """A file that has gone may have been cleaned away."""
         if cleaned := _if_cleaned(self.indexes, self.manifest):
             return cleaned
-        if ".index: " in str(error):
-            return NotFoundError(f"{error}; `shardwriter index` rebuilds it")
+        if ".index: " in str(error) and not str(error).endswith(_REBUILD):  # It may have been explained before.
+            return NotFoundError(f"{error}{_REBUILD}")
         return error
 
 

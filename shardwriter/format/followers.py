@@ -31,10 +31,10 @@ def publish(old: StoredDataset | None, new: StoredDataset, files: Mapping[str, b
         followers[names.REJECTS] = rejects
     write_all(store, followers)
 
-    # A ledger shows that a tar is ours, so it goes after its tar.
+    # A ledger shows that a tar is ours, so it goes after its tar. That of a replaced tar stays with its versions.
     indexes = [names.index_name(tar) for tar in unused]
     for_each(store, store.delete, [*replaced, *unused, *indexes, *map(names.catalog_name, indexes)])
-    ledgers = [names.ledger_of(tar) for tar in (*replaced, *unused)]
+    ledgers = [names.ledger_of(tar) for tar in unused]
     if old and old.manifest.inputs_ledger not in (None, new.manifest.inputs_ledger):
         ledgers.append(str(old.manifest.inputs_ledger))
     for_each(store, store.delete, ledgers)

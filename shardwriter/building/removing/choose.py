@@ -1,6 +1,7 @@
 """Which of a dataset's samples a list of ids or a filter names."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ import numpy as np
 
 from shardwriter.building.joining.ids import On, SampleIds, own_key, spelled
 from shardwriter.building.joining.read import BATCH_ROWS, TableReader
-from shardwriter.errors import OptionError
+from shardwriter.building.removing.history import replaced_shards
+from shardwriter.errors import DamagedError, NotFoundError, OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.removals import Removals, is_among
 from shardwriter.format.sample import string_code
@@ -21,10 +23,17 @@ from shardwriter.storage import Store
 _NAMED_IN_ERROR = 3
 
 
+class OlderRows(NamedTuple):
+    version: StoredDataset
+    shard: int
+    is_chosen: np.ndarray  # for each of the shard's rows
+
+
 class Choice(NamedTuple):
     is_chosen: np.ndarray  # for each sample, counted through the shards
     removed_before: int = 0  # entries of the list whose samples an earlier `remove` took
     unmatched: int = 0
+    pruned: Sequence[OlderRows] = ()  # the chosen samples that only older versions have
 
 
 Chooser = Callable[[StoredDataset, Removals], Choice]
@@ -51,9 +60,15 @@ def by_ids(listed: Store | Iterable[Any], on: str, encoding: str, allow_unmatche
 
 def _in_batches(ids: Iterable[Any]) -> Iterator[list[Any]]:
     """They may be numpy's or torch's scalars."""
-    plain = (one.item() if hasattr(one, "item") else one for one in ids)
+    plain = map(_plain_id, ids)
     while batch := list(islice(plain, BATCH_ROWS)):
         yield batch
+
+
+def _plain_id(one: Any) -> Any:
+    if getattr(one, "ndim", 0):
+        raise OptionError(f"the ids must be a flat list, but one of them is an array of the shape {tuple(one.shape)}")
+    return one.item() if hasattr(one, "item") else one
 
 
 def _match(
@@ -67,6 +82,7 @@ def _match(
     """`name` is what a message calls the list."""
     sample_ids = SampleIds.read(dataset, field)
     is_chosen = np.zeros(dataset.manifest.samples, bool)
+    pruned = _Pruned(dataset, field, earlier)
     removed_before = unmatched = 0
     examples: list[str] = []
     for batch in batches:
@@ -77,6 +93,9 @@ def _match(
             _refuse_namesakes(field, [ids[at] for at in matches.ids], name, earlier)
 
         rest = matches.unmatched(len(ids))
+        # A key or a source names one sample, so an older sample that only shares it with a present one is not meant.
+        asked = rest.tolist() if field in ("key", "source") else range(len(ids))
+        rest = np.setdiff1d(rest, np.array([at for at in asked if pruned.choose(ids[at])], int))
         was_removed = is_among(_codes((field, ids[at]) for at in rest), earlier.ids)
         removed_before += int(was_removed.sum())
         unmatched += int((~was_removed).sum())
@@ -89,7 +108,42 @@ def _match(
             f"nothing was removed. The dataset's {field} looks like {sample_ids.example!r:.200}: mend the list or "
             "--on, or pass --allow-unmatched"
         )
-    return Choice(is_chosen, removed_before, unmatched)
+    return Choice(is_chosen, removed_before, unmatched, pruned.chosen())
+
+
+class _Pruned:
+    """The samples that only older versions have, and that no `remove` has taken yet."""
+
+    def __init__(self, newest: StoredDataset, field: str, earlier: Removals) -> None:
+        self._shards: list[OlderRows] = []
+        self._by_id: dict[str, list[tuple[OlderRows, int]]] = {}
+        replaced = list(replaced_shards(newest))
+        if not replaced:
+            return
+        present = np.sort(np.concatenate([index.rows["key"] for index in newest.map_shards(newest.index)]))
+        for version, shard in replaced:
+            with suppress(NotFoundError, DamagedError):  # A damaged history must not hold up a removal.
+                index = version.index(shard)
+                is_pruned = ~is_among(index.rows["key"], present) & ~earlier.removed_rows(index)
+                if is_pruned.any():
+                    self._add(version, shard, field, is_pruned)
+
+    def _add(self, version: StoredDataset, shard: int, field: str, is_pruned: np.ndarray) -> None:
+        values = version.shard_values(shard)[field]
+        older = OlderRows(version, shard, np.zeros(len(is_pruned), bool))
+        self._shards.append(older)
+        for row in np.flatnonzero(is_pruned).tolist():
+            if id := spelled(values[row], field):
+                self._by_id.setdefault(id, []).append((older, row))
+
+    def choose(self, id: str) -> bool:
+        """Whether any of them has this id."""
+        for older, row in self._by_id.get(id, ()):
+            older.is_chosen[row] = True
+        return id in self._by_id
+
+    def chosen(self) -> list[OlderRows]:
+        return [older for older in self._shards if older.is_chosen.any()]
 
 
 def _refuse_namesakes(field: str, matched: Sequence[str], name: str, earlier: Removals) -> None:

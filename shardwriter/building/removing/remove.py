@@ -10,7 +10,7 @@ import numpy as np
 from shardwriter.building.adding.refresh import files_still_needed, refresh
 from shardwriter.building.joining.ids import shard_starts
 from shardwriter.building.removing.choose import Chooser, id_codes
-from shardwriter.building.removing.former_images import former_images
+from shardwriter.building.removing.history import former_images, source_digests
 from shardwriter.building.removing.rewrite import Rewriter
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
@@ -40,6 +40,7 @@ class Removal:
         unmatched: How many entries of the list name no sample.
         manifest: The dataset as it is now.
         dry_run: Whether nothing was changed, because that was asked for.
+        pruned: How many of the removed samples only older versions had.
     """
 
     keys: list[str]
@@ -47,9 +48,12 @@ class Removal:
     unmatched: int
     manifest: Manifest
     dry_run: bool = False
+    pruned: int = 0
 
     def __str__(self) -> str:
         lines = self._what_happened()
+        if self.pruned:
+            lines.append(f"{counted(self.pruned, 'sample was', 'samples were')} only in older versions")
         if self.removed_before:
             lines.append(f"{counted(self.removed_before, 'entry was', 'entries were')} removed before")
         if self.unmatched:
@@ -96,35 +100,38 @@ def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool
     by_shard = np.split(choice.is_chosen, shard_starts(old)[1:-1])
     doomed = {shard: rows for shard, rows in enumerate(by_shard) if rows.any()}
     found = Removals.union(old.map_reads(lambda shard: _record(old, shard, doomed[shard]), doomed))
-    manifest = _commit(old, doomed, earlier, found, quiet) if doomed and not dry_run else old.manifest
+    found = Removals.union([found, *(_record(*rows) for rows in choice.pruned)])
+    is_change = (doomed or choice.pruned) and not dry_run
+    manifest = _commit(old, doomed, earlier, found, quiet) if is_change else old.manifest
     keys = [key.decode() for key in found.keys.tolist()]
-    return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run)
+    pruned = len(keys) - int(choice.is_chosen.sum())
+    return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run, pruned)
 
 
 def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Removals:
-    """All that the shard and its index tell of the samples that go."""
+    """All that the shard, its index and its ledger tell of the samples that go."""
     index = dataset.index(shard)
     record = Removals(keys=index.rows["key"][is_doomed], ids=id_codes(dataset, shard, np.flatnonzero(is_doomed)))
+    if (digests := source_digests(dataset, shard)) is not None:
+        record = replace(record, digests=digests[is_doomed])
     member = image_member(index)
     if member is None:
         return record
     images = index.checksums(member)[is_doomed]
     # A build from a copy of this dataset knows an image by these digests, and not by that of its source.
-    return replace(record, images=images, digests=np.array([digest_of_stored([image]) for image in images]))
+    of_stored = [digest_of_stored([image]) for image in images]
+    return replace(record, images=images, digests=np.concatenate([record.digests, of_stored]))
 
 
 def _commit(
     old: StoredDataset, doomed: Mapping[int, np.ndarray], earlier: Removals, found: Removals, quiet: bool
 ) -> Manifest:
-    if not old.manifest.foreign:
-        found = replace(found, images=np.union1d(found.images, former_images(old, found)))
-    same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
     rewriter = None if old.manifest.foreign else Rewriter(old, doomed)
     if rewriter:
-        digests = rewriter.doomed_digests()
-        found = replace(found, digests=np.concatenate([found.digests, digests]))
-        same_image.append(rewriter.keys_with(digests))
-    spared = np.setdiff1d(np.concatenate(same_image), found.keys)
+        found = replace(found, spared=np.setdiff1d(rewriter.keys_with(found.digests), found.keys))
+        found = replace(found, images=np.union1d(found.images, former_images(old, found)))
+    same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
+    spared = np.setdiff1d(np.concatenate([found.spared, *same_image]), found.keys)
     removals = Removals.union([earlier, replace(found, spared=spared)])
 
     manifest, entries = rewriter.write(quiet) if rewriter else (old.manifest, _hide(old, doomed, removals))
@@ -136,7 +143,9 @@ def _commit(
         list(new.map_reads(partial(write_catalog, new), doomed))
     refreshed = refresh(old, new, RefreshOptions(quiet=quiet)).manifest
     files = files_still_needed(table_files | removals_files, manifest, refreshed)
-    manifest = versions.commit(old, refreshed, files, Change("remove", removed=len(found)))
+    manifest = versions.commit(
+        old, refreshed, files, Change("remove", removed=old.manifest.samples - refreshed.samples)
+    )
     if rewriter:
         rewriter.end(manifest)
     if len(spared):

@@ -14,6 +14,7 @@ import numpy as np
 
 from shardwriter.building.pipeline.prepare import REPEATS, copy_of
 from shardwriter.building.pipeline.write import OpenShard
+from shardwriter.building.removing.history import source_digests
 from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.samples import StoredSample
@@ -38,6 +39,7 @@ class Rewriter:
     def __init__(self, dataset: StoredDataset, doomed: Mapping[int, np.ndarray]) -> None:
         self._dataset = dataset.for_scanning()
         self._doomed = doomed
+        _require_ledgers(dataset)
         self._destination = Destination(dataset.indexes)
         self._ledgers = [self._destination.ledgers[_number_of(name)] for name in dataset.table.names()]
         self._written: list[Ledger] = []
@@ -45,10 +47,6 @@ class Rewriter:
             if not self._ledgers[shard].recipe:
                 lost = dataset.shards.describe(dataset.table.name(shard))
                 raise BuildError(f"{lost} is missing or cut short: `shardwriter build --update` makes it again")
-
-    def doomed_digests(self) -> np.ndarray:
-        """Those of the source images of the samples that go."""
-        return np.concatenate([self._ledgers[shard].rows["digest"][rows] for shard, rows in self._doomed.items()])
 
     def keys_with(self, digests: np.ndarray) -> np.ndarray:
         """Those of all samples that were made from one of these source images."""
@@ -122,6 +120,17 @@ class Rewriter:
             notes=dict(notes),
             repeats=notes[REPEATS] > 0,
         )
+
+
+def _require_ledgers(dataset: StoredDataset) -> None:
+    """The advice is not to build from the source, since that would bring back all that was removed before."""
+    for shard, is_lost in enumerate(dataset.map_shards(lambda shard: source_digests(dataset, shard) is None)):
+        if is_lost:
+            raise BuildError(
+                f"{dataset.shards} has no sound ledger for {dataset.table.name(shard)}, so nothing was removed. Copy "
+                f"it with `shardwriter build {dataset.shards} NEW_FOLDER`, run `remove` on the copy, and delete the "
+                "original"
+            )
 
 
 def _number_of(shard: str) -> int:

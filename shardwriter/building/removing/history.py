@@ -1,0 +1,90 @@
+"""What the older versions hold of a removed sample, in which it may have had another key and another image.
+
+A loader knows a removed sample by its key or its stored image. One that was renamed and resized has neither in the
+versions before, so it is followed back by the digest of its source image, which the ledgers have.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+
+import numpy as np
+
+from shardwriter.building.stored.ledger import ROW, Ledger
+from shardwriter.errors import DamagedError, NotFoundError
+from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.manifest import Manifest, read_version
+from shardwriter.format.names import shard_number
+from shardwriter.format.removals import Removals, image_member
+
+# A sample without a stored image has 0 for it, and one whose ledger is lost has an empty digest.
+_SAMPLE = np.dtype([("key", ROW["key"]), ("image", "<u8"), ("digest", ROW["digest"])])
+
+
+def former_images(newest: StoredDataset, removed: Removals) -> np.ndarray:
+    """The checksums of the images that these samples of our own shards had in older versions."""
+    keys, images, digests = removed.keys, removed.images, removed.digests
+    found = [np.empty(0, "<u8")]
+    for later, older in pairwise(_newest_first(newest)):
+        before, after = _in_own_shards(older, later), _in_own_shards(later, older)
+        has_our_picture = _has_picture_among(before, images, digests)
+        was_replaced = np.isin(before["key"], keys) & ~_has_picture_among(before, after["image"], after["digest"])
+        ours = before[(has_our_picture | was_replaced) & ~np.isin(before["key"], removed.spared)]
+        keys = np.union1d(keys, ours["key"])
+        images, digests = np.union1d(images, ours["image"]), np.union1d(digests, ours["digest"])
+        found.append(ours["image"][~np.isin(ours["key"], removed.keys)])
+    return np.setdiff1d(np.concatenate(found), np.zeros(1, "<u8"))
+
+
+def _has_picture_among(samples: np.ndarray, images: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    by_image = np.isin(samples["image"], images) & (samples["image"] != 0)
+    return np.asarray(by_image | (np.isin(samples["digest"], digests) & (samples["digest"] != b"")))
+
+
+def replaced_shards(newest: StoredDataset) -> Iterator[tuple[StoredDataset, int]]:
+    """Each shard that only older versions have, as the last of those and the shard's position in it."""
+    for later, older in pairwise(_newest_first(newest)):
+        yield from ((older, shard) for shard in _own_shards(older, later))
+
+
+def source_digests(version: StoredDataset, shard: int) -> np.ndarray | None:
+    """For each row, that of its source image. None if the ledger is lost, or the shard is another tool's."""
+    number = None if version.manifest.foreign else shard_number(version.table.name(shard))
+    with suppress(NotFoundError):
+        if number is not None and (ledger := Ledger.read(version.indexes, number)):
+            return np.asarray(ledger.rows["digest"])
+    return None
+
+
+def _newest_first(newest: StoredDataset) -> Iterator[StoredDataset]:
+    yield newest
+    for number in range(newest.manifest.dataset_version - 1, 0, -1):
+        with suppress(NotFoundError, DamagedError):  # A damaged history must not hold up a removal.
+            manifest = read_version(newest.indexes, number)
+            if isinstance(manifest, Manifest):
+                yield StoredDataset.of(newest.shards, newest.indexes, manifest)
+
+
+def _own_shards(version: StoredDataset, other: StoredDataset) -> list[int]:
+    """The positions of those of its shards that `other` lacks."""
+    is_shared = np.isin(version.table.shards["index_checksum"], other.table.shards["index_checksum"])
+    return list(np.flatnonzero(~is_shared).tolist())
+
+
+def _in_own_shards(version: StoredDataset, other: StoredDataset) -> np.ndarray:
+    samples = version.map_reads(lambda shard: _samples_of(version, shard), _own_shards(version, other))
+    return np.concatenate([np.empty(0, _SAMPLE), *samples])
+
+
+def _samples_of(version: StoredDataset, shard: int) -> np.ndarray:
+    try:
+        index = version.index(shard)
+    except (NotFoundError, DamagedError):  # No loader can read the shard, and `clean` deletes its versions.
+        return np.empty(0, _SAMPLE)
+    samples = np.zeros(len(index.rows), _SAMPLE)
+    samples["key"] = index.rows["key"]
+    if member := image_member(index):
+        samples["image"] = index.checksums(member)
+    if (digests := source_digests(version, shard)) is not None:
+        samples["digest"] = digests
+    return samples
