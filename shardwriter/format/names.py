@@ -35,6 +35,11 @@ def indexed_key(shard: str, own_key: str) -> str:
     return f"{shard.removesuffix('.tar')}/{own_key}".encode(errors="backslashreplace").decode()
 
 
+def is_sample_number(key: str) -> bool:
+    """Whether another tool's key ends in a name like 000123 or sample123, which the next sample may get in its turn."""
+    return re.fullmatch(r"\D*\d+", key.rpartition("/")[2]) is not None
+
+
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
 

@@ -3,6 +3,9 @@
 A sample is removed if it has the key of a removed sample, or its image. The second rule catches a file that was
 renamed. It would also catch an exact duplicate that the user kept, so the keys of those are listed as *spared*.
 
+A key may be only a position, which another picture can take. A build then gives that picture a new key. In other
+people's shards the keys are not ours to choose, so there the key is *released*, and the image alone tells.
+
 The file holds keys and checksums only, and so nothing of an image or a caption. Each `remove` writes a new file with
 all the earlier entries in it, and the manifest names the one that holds for its version.
 """
@@ -16,7 +19,7 @@ import numpy as np
 from shardwriter.format.checksum import checksum, read_checked
 from shardwriter.format.index import Index, read_index_bytes
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.names import revised_index_name
+from shardwriter.format.names import is_sample_number, revised_index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.format.table import ShardEntry, count_sizes
@@ -43,9 +46,11 @@ class Removals:
     digests: np.ndarray = field(default_factory=_no_texts)  # of the source images, as a ledger has them
     spared: np.ndarray = field(default_factory=_no_texts)  # the keys of kept samples that have one of these images
     ids: np.ndarray = field(default_factory=_no_checksums)  # of their sources and metadata, to know them in a list
+    traced: np.ndarray = field(default_factory=_no_texts)  # those keys whose digest is an original's, and not a copy's
+    released: np.ndarray = field(default_factory=_no_texts)  # former keys, which other pictures have taken
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return len(self.keys) + len(self.released)
 
     @classmethod
     def union(cls, several: Iterable[Self]) -> Self:
@@ -65,6 +70,19 @@ class Removals:
         if member is None:
             return np.zeros(len(index.rows), bool)
         return is_among(index.checksums(member), self.images)
+
+    def keys_taken_over(self, index: Index) -> np.ndarray:
+        """The removed sample numbers that another picture has in this whole index of another tool's shard."""
+        if image_member(index) is None:
+            return _no_texts()
+        keys = index.rows["key"]
+        others = keys[is_among(keys, self.keys) & ~self.rows_with_image(index)]
+        return np.array([key for key in others.tolist() if is_sample_number(key.decode())], keys.dtype)
+
+    def releasing(self, keys: np.ndarray) -> Self:
+        if not len(keys):
+            return self
+        return replace(self, keys=np.setdiff1d(self.keys, keys), released=np.union1d(self.released, keys))
 
     def to_file(self) -> tuple[str, bytes]:
         """The name and the content. The name has the content's checksum in it."""
@@ -91,7 +109,7 @@ def with_removals(manifest: Manifest, removals: Removals) -> tuple[Manifest, dic
 
 def without_removed(indexes: Store, entry: ShardEntry, removals: Removals) -> ShardEntry:
     """Hides the removed samples of another tool's shard, by writing an index that lacks their rows."""
-    index = Index.from_bytes(entry.name, read_index_bytes(indexes, entry.index_name, entry.index_checksum))
+    index = index_of(indexes, entry)
     rows = index.rows[~removals.removed_rows(index)]
     if len(rows) == len(index.rows):
         return entry
@@ -100,6 +118,10 @@ def without_removed(indexes: Store, entry: ShardEntry, removals: Removals) -> Sh
     indexes.write(name, packed)
     counts = count_sizes(rows, bucketed=False) if len(rows) else []
     return entry._replace(index_checksum=checksum(packed), counts=counts, index_file=name)
+
+
+def index_of(indexes: Store, entry: ShardEntry) -> Index:
+    return Index.from_bytes(entry.name, read_index_bytes(indexes, entry.index_name, entry.index_checksum))
 
 
 def checksum_in_name(name: str) -> int:

@@ -7,7 +7,7 @@ on many threads. So listing must be cheap, and the reading belongs in `Record.lo
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, overload
 
@@ -91,6 +91,8 @@ class Record:
         label: The number of its class, or the class's id, such as a folder's name.
         repeats: How many times an epoch delivers the sample.
         key: Set only for a sample that has a key already.
+        is_position: Whether the path is only a position, such as a row's number. If its sample is removed, another
+            picture may then take its place.
     """
 
     path: str
@@ -100,6 +102,10 @@ class Record:
     label: int | str | None = None
     repeats: int = 1
     key: str | None = None
+    is_position: bool = False
+
+    def at_position(self) -> "Record":
+        return replace(self, is_position=True)
 
     @classmethod
     def holding(

@@ -19,6 +19,7 @@ class Job(NamedTuple):
     stamp: int  # changes when the record does, or its label, or the way in which its source is read
     loaded: Content | Rejected | None = None  # None until it has been read
     reusable: StoredSample | None = None  # a sample of the same image, whose fields may serve again
+    succeeds_removed: bool = False  # whether it has a new key because a removed sample had its position
 
     def content(self) -> Content:
         """Reads the input, unless that was done ahead. Raises Rejected for a bad one."""
@@ -42,7 +43,7 @@ class Job(NamedTuple):
         return loaded.image_digest() if isinstance(loaded, Content) else b""
 
     def with_new_key(self) -> "Job":
-        """For a sample of one of our datasets whose own key is taken by another image."""
+        """For a sample whose own key is taken by another image, or was by a removed one. The stamp stays."""
         return self._replace(key=sample_key(self.source, self.key))
 
     def as_duplicate(self) -> "Job":

@@ -50,7 +50,7 @@ class KeyClashes:
     def __init__(self, sources: Sequence[GivenSource]) -> None:
         self._sources = {given.name: given.source for given in sources}
         self._traits = cache(lambda source: np.sort(_traits_in(source, None), order="key"))
-        self._origins = cache(lambda source: np.sort(_origins_in(source), order="key"))
+        self._origins = cache(lambda source: np.sort(origins_in(source), order="key"))
 
     def is_stored_as(self, job: Job, stored: StoredSample) -> bool:
         """For a job of an append, and the sample of another source that has its key."""
@@ -86,7 +86,7 @@ def _row_of(rows: np.ndarray, job: Job) -> np.ndarray:
     return np.asarray(candidate[candidate["key"] == key])
 
 
-def _origins_in(source: OwnSource) -> np.ndarray:
+def origins_in(source: OwnSource) -> np.ndarray:
     """The rows of its ledgers, which a copy of a dataset may lack."""
     store, table = source.dataset.shards, source.dataset.table
     numbers = [shard_number(table.name(shard)) for shard in range(len(table.shards))]

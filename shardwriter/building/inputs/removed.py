@@ -3,6 +3,8 @@
 A removed key is known from the listing, and gives no job. A removed image under another name shows only once it has
 been read, so it becomes a reject. A dataset that is built from ours takes over their removals, so that no later merge
 or append brings such a sample back.
+
+A key that is only a position may have passed to another picture. So such an input is read, and gets a new key.
 """
 
 import logging
@@ -34,8 +36,21 @@ def removals_for(store: Store, old: Manifest | None, sources: Iterable[Source]) 
     return Removals.union([Removals.read(store, old.removed if old else None), *inherited])
 
 
-def has_removed_key(removals: Removals, job: Job) -> bool:
-    return _has_key_among(removals.keys, job)
+def with_free_key(removals: Removals, job: Job) -> Job:
+    """For an input at the position of a removed sample, the key that any other picture has there."""
+    while job.record.is_position and contains(removals.traced, job.key.encode()):
+        job = job.with_new_key()._replace(succeeds_removed=True)
+    return job
+
+
+def is_removed(removals: Removals, job: Job) -> bool:
+    """What the listing can tell. It reads only an input at a removed position, which may have been blanked."""
+    if _has_key_among(removals.keys, job):
+        return True
+    if not job.succeeds_removed:
+        return False
+    digest = job.image_digest()
+    return not digest or (contains(removals.digests, digest) and not _has_key_among(removals.spared, job))
 
 
 def refuse_removed_image(removals: Removals, job: Job, digest: bytes, stored_image: bytes | None) -> None:
@@ -77,4 +92,5 @@ def _sparing_what_is_held(dataset: StoredDataset, removals: Removals) -> Removal
             f"{by_key[0].decode()}: `shardwriter remove` takes them out of it too. Look at them first, since another "
             "picture from a folder of the same name has the same key"
         )
-    return replace(removals, keys=np.setdiff1d(removals.keys, keys), spared=np.union1d(removals.spared, keys))
+    gone, traced = np.setdiff1d(removals.keys, keys), np.setdiff1d(removals.traced, keys)
+    return replace(removals, keys=gone, traced=traced, spared=np.union1d(removals.spared, keys))

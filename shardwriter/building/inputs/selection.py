@@ -9,7 +9,8 @@ from shardwriter.building.inputs.classes import Classes
 from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
-from shardwriter.building.inputs.removed import REMOVED, has_removed_key
+from shardwriter.building.inputs.namesakes import Namesakes
+from shardwriter.building.inputs.removed import REMOVED, is_removed, with_free_key
 from shardwriter.building.stored.file_counts import SourceFiles
 from shardwriter.building.stored.revision import reading_of
 from shardwriter.errors import BuildError, Rejected
@@ -78,6 +79,7 @@ class Selector:
         self._readings = {one.name: reading_of(one.options, revision) for one in sources}
         self._must_match = must_match
         self._removals = removals
+        self._namesakes = Namesakes([one.source for one in sources], removals)
         self.classes = classes
         self._filters = filters
         self._taken_by_group: Counter[str] = Counter()
@@ -113,7 +115,7 @@ class Selector:
         as_caption = options.class_captions or (source.captions_are_classes and class_name != record.label)
         caption = class_name if as_caption else ""
         stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp} {self._readings[source.name]}")
-        return Job(key, source.name, record, label, caption, stamp)
+        return with_free_key(self._removals, Job(key, source.name, record, label, caption, stamp))
 
     def select(self, source: Source, records: Iterable[Record]) -> Iterator[tuple[int, Job]]:
         """The job of each record that is taken, with the record's position in the source."""
@@ -145,7 +147,9 @@ class Selector:
             tally.fingerprint += job.stamp
             tally.taken += 1
             # A removed sample counts as taken, so that the source looks unchanged and --limit lets no other in for it.
-            if has_removals and has_removed_key(self._removals, job):
+            if has_removals and is_removed(self._removals, job):
+                job = self._namesakes.other_picture(job)
+            if job is None:
                 tally.leave_out(REMOVED)
             else:
                 yield position, job

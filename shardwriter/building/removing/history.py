@@ -48,11 +48,17 @@ def replaced_shards(newest: StoredDataset) -> Iterator[tuple[StoredDataset, int]
 
 
 def source_digests(version: StoredDataset, shard: int) -> np.ndarray | None:
-    """For each row, that of its source image. None if the ledger is lost, or the shard is another tool's."""
+    """For each row, that of its source image."""
+    rows = ledger_rows(version, shard)
+    return None if rows is None else rows["digest"]
+
+
+def ledger_rows(version: StoredDataset, shard: int) -> np.ndarray | None:
+    """None if the ledger is lost, or the shard is another tool's."""
     number = None if version.manifest.foreign else shard_number(version.table.name(shard))
     with suppress(NotFoundError):
         if number is not None and (ledger := Ledger.read(version.indexes, number)):
-            return np.asarray(ledger.rows["digest"])
+            return ledger.rows
     return None
 
 

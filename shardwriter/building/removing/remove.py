@@ -10,7 +10,7 @@ import numpy as np
 from shardwriter.building.adding.refresh import files_still_needed, refresh
 from shardwriter.building.joining.ids import shard_starts
 from shardwriter.building.removing.choose import Chooser, id_codes
-from shardwriter.building.removing.history import former_images, source_digests
+from shardwriter.building.removing.history import former_images, ledger_rows
 from shardwriter.building.removing.rewrite import Rewriter
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
@@ -22,7 +22,7 @@ from shardwriter.format.removals import Removals, image_member, with_removals, w
 from shardwriter.format.table import ShardEntry, ShardTable
 from shardwriter.messages import counted, printable
 from shardwriter.options import RefreshOptions
-from shardwriter.sources.kinds.own import digest_of_stored
+from shardwriter.sources.kinds.own import digest_of_stored, has_original
 from shardwriter.storage import Store
 
 _log = logging.getLogger(__name__)
@@ -112,8 +112,9 @@ def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Remova
     """All that the shard, its index and its ledger tell of the samples that go."""
     index = dataset.index(shard)
     record = Removals(keys=index.rows["key"][is_doomed], ids=id_codes(dataset, shard, np.flatnonzero(is_doomed)))
-    if (digests := source_digests(dataset, shard)) is not None:
-        record = replace(record, digests=digests[is_doomed])
+    if (origins := ledger_rows(dataset, shard)) is not None:
+        traced = origins["key"][is_doomed & has_original(dataset.manifest, origins["source"])]
+        record = replace(record, digests=origins["digest"][is_doomed], traced=traced)
     member = image_member(index)
     if member is None:
         return record

@@ -12,6 +12,8 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from shardwriter.commands.index.describe import change_between, describe, pattern_of
 from shardwriter.commands.index.ledger import (
     Ledger,
@@ -28,7 +30,7 @@ from shardwriter.format import names, versions
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Reading
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.removals import Removals, with_removals, without_removed
+from shardwriter.format.removals import Removals, index_of, with_removals, without_removed
 from shardwriter.format.table import ShardTable
 from shardwriter.options import BuildOptions, RefreshOptions, flag_of
 from shardwriter.parallel import map_on_threads, usable_cores
@@ -116,6 +118,8 @@ def index_folder(
 
         removals = Removals.read(indexes, old.removed if old else None)
         if removals:  # A ledger describes all of its shard, and the version only what is not hidden.
+            taken_over = map_on_threads(partial(_taken_over, indexes, removals), ledgers.values(), _SMALL_FILE_THREADS)
+            removals = removals.releasing(np.concatenate(list(taken_over)))
             hidden = map_on_threads(partial(_with_hidden, indexes, removals), ledgers.values(), _SMALL_FILE_THREADS)
             whole, ledgers = ledgers, dict(zip(ledgers, hidden))
             for file in unread:
@@ -123,7 +127,9 @@ def index_folder(
                     indexes.delete(names.catalog_name(entry_of(whole[file]).index_name))
 
         manifest, to_write = describe(shards, [ledgers[file] for file in files], reading, split, classes, skipped)
-        manifest, _ = with_removals(manifest, removals)
+        manifest, removals_files = with_removals(manifest, removals)
+        if old and manifest.removed != old.removed:
+            to_write |= removals_files
         if stored and stored.columns:
             from shardwriter.building.adding.refresh import files_still_needed, refresh
 
@@ -135,6 +141,10 @@ def index_folder(
         manifest = versions.commit(stored or indexes, manifest, to_write, change)
         repair_catalogs(StoredDataset.of(shards, indexes, manifest))
         return manifest
+
+
+def _taken_over(indexes: Store, removals: Removals, ledger: Ledger) -> np.ndarray:
+    return removals.keys_taken_over(index_of(indexes, entry_of(ledger)))
 
 
 def _with_hidden(indexes: Store, removals: Removals, ledger: Ledger) -> Ledger:

@@ -91,7 +91,7 @@ class CifarSource(Source):
             if class_ids:
                 label = class_ids[label]
             content = Content(pixels[batch][row].transpose(1, 2, 0))
-            return Record.holding(f"{names[batch]}/{row:05d}", stamp, content, _IMAGE_BYTES, label)
+            return Record.holding(f"{names[batch]}/{row:05d}", stamp, content, _IMAGE_BYTES, label).at_position()
 
         return LazyRecords(starts[-1], record)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwriter.errors import Rejected
 from shardwriter.format.checksum import checksum
-from shardwriter.format.names import indexed_key
+from shardwriter.format.names import indexed_key, is_sample_number
 from shardwriter.format.removals import Removals, contains
 from shardwriter.sources.kinds.index_beside import IndexBeside
 from shardwriter.sources.kinds.shard_samples import ShardSample
@@ -32,9 +32,9 @@ class HiddenSamples:
 
 
 def _is_removed(removals: Removals, shard: str, sample: ShardSample) -> bool:
-    """The same rule as `Removals.removed_rows`, for a sample that has no row yet. It reads the image."""
+    """The same rule as `index --update` follows, for a sample that has no row yet. It reads the image."""
     key = indexed_key(shard, sample.key).encode()
-    if contains(removals.keys, key):
+    if contains(removals.keys, key) and not (sample.image and is_sample_number(sample.key)):
         return True
     if sample.image is None or contains(removals.spared, key):
         return False

@@ -36,8 +36,10 @@ class IterableSource(Source):
 
     def records(self) -> Iterator[Record]:
         for position, item in enumerate(self._items):
-            path = item.get("id", position) if isinstance(item, Mapping) else position
-            yield record_of(str(path), item, self._options)
+            if isinstance(item, Mapping) and "id" in item:
+                yield record_of(str(item["id"]), item, self._options)
+            else:
+                yield record_of(str(position), item, self._options).at_position()
 
 
 def record_of(path: str, item: Any, options: SourceOptions, original_size: tuple[int, int] | None = None) -> Record:

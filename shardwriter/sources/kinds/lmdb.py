@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwriter.errors import BuildError, OptionError, import_extra
+from shardwriter.format.names import is_sample_number
 from shardwriter.options import SourceOptions
 from shardwriter.sources.kinds import FileKind, archive_stem
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
@@ -48,7 +49,8 @@ class LmdbSource(Source):
 
         def record(at: int) -> Record:
             key = bytes(keys[offsets[at] : offsets[at + 1]])
-            return Record(_path_of(key), stamp, partial(_load, self._path, stamp, key), mean_size)
+            path, load = _path_of(key), partial(_load, self._path, stamp, key)
+            return Record(path, stamp, load, mean_size, is_position=is_sample_number(path))
 
         return LazyRecords(count, record)
 

@@ -47,7 +47,8 @@ class MnistSource(Source):
 
         def record(at: int) -> Record:
             content = Content(images[at, :, :, None])
-            return Record.holding(f"{self.split}/{at:06d}", self._file.stamp, content, images[at].size, labels[at])
+            path = f"{self.split}/{at:06d}"
+            return Record.holding(path, self._file.stamp, content, images[at].size, labels[at]).at_position()
 
         return LazyRecords(len(images), record)
 

@@ -16,9 +16,10 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.described import describe_ours, with_added
 from shardwriter.format.fields import field_of
 from shardwriter.format.index import Index, member_columns
+from shardwriter.format.manifest import Manifest
 from shardwriter.format.metadata_keys import indexable_types, known_types
 from shardwriter.format.names import MANIFEST, MARKER
-from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL
+from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, string_code
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.format.stored_samples import Row, StoredShard, read_members
 from shardwriter.format.where import Filter
@@ -113,9 +114,21 @@ def is_ours(store: Store) -> bool:
         return False
 
 
+def has_original(manifest: Manifest, source_codes: np.ndarray) -> np.ndarray:
+    """For rows of a dataset's ledgers, whether the digest is the original image's, and not another dataset's copy's."""
+    others = [string_code(name) for name, kind in manifest.sources.items() if kind != OwnSource.kind]
+    return np.isin(source_codes, np.array(others, np.uint64))
+
+
 def digest_of_stored(checksums: Sequence[int]) -> bytes:
     """What a build from one of our datasets takes for the digest of a sample's image."""
     return digest_of(np.array(checksums, "<u8").tobytes())
+
+
+def digest_of_row(index: Index, row: int) -> bytes:
+    """The stored checksum stands for the image, which need not be read. Without an image, all members stand for it."""
+    telling = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
+    return digest_of_stored([index.checksums(member)[row] for member in telling])
 
 
 def _first_path(store: Store, index: Index) -> str:
@@ -134,8 +147,5 @@ def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str]) -> Con
             raise Rejected(f"no {field}", f"`add` could not encode its {field}; --drop {field} keeps the sample")
     described = with_added(describe_ours(json.loads(members.pop("json"))), row.added_values())
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
-    # The stored checksum stands for the image, which need not be read. Without an image, all members stand for it.
-    telling = [member for member in index.members if member in IMAGE_MEMBERS] or index.members
-    digest = digest_of_stored([index.checksums(member)[0] for member in telling])
-    finished = Finished(sample.facts, digest, described.source)
+    finished = Finished(sample.facts, digest_of_row(index, 0), described.source)
     return Content(image, described.captions, members, described.metadata, finished=finished)

@@ -79,7 +79,8 @@ class RowReader:
         if isinstance(json_cell, str):
             row["json"] = json_without_places(json_cell.encode()).decode()
         item["metadata"] = kept_metadata(row)
-        return record_of(path, item, self._options, original_size(json_cell if isinstance(json_cell, dict) else row))
+        size = original_size(json_cell if isinstance(json_cell, dict) else row)
+        return record_of(path, item, self._options, size).at_position()
 
     def _class_of(self, label: int | str | None) -> int | str | None:
         if isinstance(label, int) and label < len(self.class_ids):

@@ -11,6 +11,7 @@ from operator import itemgetter
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
 from shardwriter.format.metadata_keys import added_types, indexable_types
+from shardwriter.format.names import is_sample_number
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.messages import counted
 from shardwriter.options import SourceOptions
@@ -189,7 +190,8 @@ def _record(shard: File, sample: ShardSample | BadSample, columns: Sequence[Shar
         described = sample.described._replace(record={})  # A waiting record need not hold the whole JSON.
         load = partial(_load, sample.image, sample.others, described)
         size = sample.image.size + sum(member.size for member in sample.others.values())
-        return Record(f"{shard.name}/{sample.path}", stamp, load, size, sample.described.label)
+        path, label = f"{shard.name}/{sample.path}", sample.described.label
+        return Record(path, stamp, load, size, label, is_position=is_sample_number(sample.key))
     bad = sample if isinstance(sample, BadSample) else sample.no_image()
     return Record.rejected(f"{shard.name}/{bad.path}", bad.rejected)
 
