@@ -358,3 +358,15 @@ def test_a_loader_gives_its_advice_for_a_lost_index_once(dataset):
     with pytest.raises(NotFoundError) as raised:
         delivered(dataset, 1)
     assert str(raised.value).count("rebuilds it") == 1
+
+
+def test_a_pruned_row_whose_position_another_has_taken(out):
+    rows = [{"image": jpeg(n), "url": f"site/{n}"} for n in range(5)]
+    build(rows[:4], out, size=16)
+    build([rows[0], *rows[2:4]], out, update=True, prune=True)
+    assert shardwriter.remove(out, ["site/1"], on="url").pruned == 1
+    assert shardwriter.remove(out, ["site/1"], on="url").removed_before == 1
+    build(rows, out, update=True, prune=True)
+    for version, expected in ((1, "023"), (2, "023"), (4, "0234")):
+        urls = {sample["url"] for sample in Dataset(out, fields=["url"], version=version)}
+        assert urls == {f"site/{n}" for n in expected}

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwriter.building.joining.ids import On, SampleIds, own_key, spelled
 from shardwriter.building.joining.read import BATCH_ROWS, TableReader
-from shardwriter.building.removing.history import replaced_shards
+from shardwriter.building.removing.history import pruned_rows
 from shardwriter.errors import DamagedError, NotFoundError, OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.removals import Removals, is_among
@@ -117,16 +117,9 @@ class _Pruned:
     def __init__(self, newest: StoredDataset, field: str, earlier: Removals) -> None:
         self._shards: list[OlderRows] = []
         self._by_id: dict[str, list[tuple[OlderRows, int]]] = {}
-        replaced = list(replaced_shards(newest))
-        if not replaced:
-            return
-        present = np.sort(np.concatenate([index.rows["key"] for index in newest.map_shards(newest.index)]))
-        for version, shard in replaced:
+        for version, shard, is_pruned in pruned_rows(newest, earlier):
             with suppress(NotFoundError, DamagedError):  # A damaged history must not hold up a removal.
-                index = version.index(shard)
-                is_pruned = ~is_among(index.rows["key"], present) & ~earlier.removed_rows(index)
-                if is_pruned.any():
-                    self._add(version, shard, field, is_pruned)
+                self._add(version, shard, field, is_pruned)
 
     def _add(self, version: StoredDataset, shard: int, field: str, is_pruned: np.ndarray) -> None:
         values = version.shard_values(shard)[field]

@@ -15,7 +15,7 @@ from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest, read_version
 from shardwriter.format.names import shard_number
-from shardwriter.format.removals import Removals, image_member
+from shardwriter.format.removals import Removals, image_member, is_among
 
 # A sample without a stored image has 0 for it, and one whose ledger is lost has an empty digest.
 _SAMPLE = np.dtype([("key", ROW["key"]), ("image", "<u8"), ("digest", ROW["digest"])])
@@ -28,7 +28,8 @@ def former_images(newest: StoredDataset, removed: Removals) -> np.ndarray:
     for later, older in pairwise(_newest_first(newest)):
         before, after = _in_own_shards(older, later), _in_own_shards(later, older)
         has_our_picture = _has_picture_among(before, images, digests)
-        was_replaced = np.isin(before["key"], keys) & ~_has_picture_among(before, after["image"], after["digest"])
+        lives_on = _has_picture_among(before, np.sort(after["image"]), np.sort(after["digest"]))
+        was_replaced = np.isin(before["key"], keys) & ~lives_on
         ours = before[(has_our_picture | was_replaced) & ~np.isin(before["key"], removed.spared)]
         keys = np.union1d(keys, ours["key"])
         images, digests = np.union1d(images, ours["image"]), np.union1d(digests, ours["digest"])
@@ -37,14 +38,35 @@ def former_images(newest: StoredDataset, removed: Removals) -> np.ndarray:
 
 
 def _has_picture_among(samples: np.ndarray, images: np.ndarray, digests: np.ndarray) -> np.ndarray:
-    by_image = np.isin(samples["image"], images) & (samples["image"] != 0)
-    return np.asarray(by_image | (np.isin(samples["digest"], digests) & (samples["digest"] != b"")))
+    """`images` and `digests` are sorted."""
+    by_image = is_among(samples["image"], images) & (samples["image"] != 0)
+    return np.asarray(by_image | (is_among(samples["digest"], digests) & (samples["digest"] != b"")))
 
 
-def replaced_shards(newest: StoredDataset) -> Iterator[tuple[StoredDataset, int]]:
-    """Each shard that only older versions have, as the last of those and the shard's position in it."""
-    for later, older in pairwise(_newest_first(newest)):
-        yield from ((older, shard) for shard in _own_shards(older, later))
+def pruned_rows(newest: StoredDataset, earlier: Removals) -> Iterator[tuple[StoredDataset, int, np.ndarray]]:
+    """The samples whose key or picture only older versions have, apart from those that were removed `earlier`.
+
+    Each item is a version, the position of one of its shards, and a boolean for each row of that.
+    """
+    pairs = pairwise(_newest_first(newest))
+    replaced = [(older, shard) for later, older in pairs for shard in _own_shards(older, later)]
+    if not replaced:
+        return
+    keys = np.sort(present_keys(newest))
+    present = np.concatenate(list(newest.map_shards(lambda shard: _samples_of(newest, shard))))
+    images, digests = np.sort(present["image"]), np.sort(present["digest"])
+    for version, shard in replaced:
+        samples = _samples_of(version, shard)
+        if len(samples):
+            index = version.index(shard)
+            is_present = is_among(index.rows["key"], keys) & _has_picture_among(samples, images, digests)
+            is_pruned = ~is_present & ~earlier.removed_rows(index)
+            if is_pruned.any():
+                yield version, shard, is_pruned
+
+
+def present_keys(dataset: StoredDataset) -> np.ndarray:
+    return np.concatenate([index.rows["key"] for index in dataset.map_shards(dataset.index)])
 
 
 def source_digests(version: StoredDataset, shard: int) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """The outline of `remove`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,8 +9,8 @@ import numpy as np
 
 from shardwriter.building.adding.refresh import files_still_needed, refresh
 from shardwriter.building.joining.ids import shard_starts
-from shardwriter.building.removing.choose import Chooser, id_codes
-from shardwriter.building.removing.history import former_images, ledger_rows
+from shardwriter.building.removing.choose import Chooser, OlderRows, id_codes
+from shardwriter.building.removing.history import former_images, ledger_rows, present_keys
 from shardwriter.building.removing.rewrite import Rewriter
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
@@ -100,12 +100,19 @@ def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool
     by_shard = np.split(choice.is_chosen, shard_starts(old)[1:-1])
     doomed = {shard: rows for shard, rows in enumerate(by_shard) if rows.any()}
     found = Removals.union(old.map_reads(lambda shard: _record(old, shard, doomed[shard]), doomed))
-    found = Removals.union([found, *(_record(*rows) for rows in choice.pruned)])
-    is_change = (doomed or choice.pruned) and not dry_run
-    manifest = _commit(old, doomed, earlier, found, quiet) if is_change else old.manifest
-    keys = [key.decode() for key in found.keys.tolist()]
+    if choice.pruned:
+        found = _with_pruned(old, found, choice.pruned)
+    manifest = _commit(old, doomed, earlier, found, quiet) if found and not dry_run else old.manifest
+    keys = [key.decode() for key in np.union1d(found.keys, found.released).tolist()]
     pruned = len(keys) - int(choice.is_chosen.sum())
     return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run, pruned)
+
+
+def _with_pruned(newest: StoredDataset, found: Removals, pruned: Sequence[OlderRows]) -> Removals:
+    """A pruned sample's key may have passed to a sample that stays. Then only its picture is recorded."""
+    every = Removals.union([found, *(_record(*rows) for rows in pruned)])
+    taken = np.intersect1d(every.keys, np.setdiff1d(present_keys(newest), found.keys))
+    return replace(every.releasing(taken), traced=np.setdiff1d(every.traced, taken))
 
 
 def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Removals:
