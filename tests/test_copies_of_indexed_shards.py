@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 from added import add
 from helpers import build, jpeg, tarred, write
 
 import shardwriter
 from shardwriter.errors import DatasetError, OptionError
+from shardwriter.loaders import Dataset
 
 
 def shard(numbers, caption="old", first_image=None):
@@ -81,3 +83,44 @@ def test_columns_are_not_laid_over_a_shard_that_has_changed(theirs, tmp_path, ch
 def test_shards_with_added_values_are_not_read_as_plain_tars(theirs, tmp_path):
     with pytest.raises(OptionError, match="would be lost.*--source-type webdataset"):
         build(theirs, tmp_path / "copy", size=32, source_type="tar")
+
+
+def test_an_update_follows_an_index_inside_the_source(theirs, tmp_path):
+    build(tmp_path / "all", tmp_path / "copy", size=32)
+    shardwriter.remove(theirs, where="number == 3")
+    build(tmp_path / "all", tmp_path / "copy", update=True, prune=True)
+    assert sorted(held(tmp_path / "copy")) == [0, 1, 2]
+
+
+class Lengths:
+    name, reads, chunk_size, fields, identity = "lengths", "captions", 4, ("length",), {"version": 1}
+
+    def prepare(self, captions, notes):
+        return captions
+
+    def encode(self, prepared):
+        return [{"length": np.array([[len(one)] for one in captions], np.float32)} for captions in prepared]
+
+
+def loaded(dataset, field):
+    return {int(one["number"]): one[field].tolist() for one in Dataset(dataset, fields=["number", field])}
+
+
+def test_added_arrays_are_copied_while_they_hold(theirs, tmp_path, tiny_vae, caplog):
+    add(theirs, vae=tiny_vae, size=32, encoders=[Lengths()])
+    same = build(theirs, tmp_path / "same", size=32)
+    assert sorted(same.encoders) == ["latent", "lengths"]
+    assert loaded(tmp_path / "same", "latent") == loaded(theirs, "latent")
+    assert loaded(tmp_path / "same", "length") == {0: [5], 1: [3], 2: [5], 3: [5]}
+
+    assert list(build(theirs, tmp_path / "larger", size=64).encoders) == ["lengths"]
+    assert "Leaving out the latent" in caplog.text
+    assert list(build(theirs, tmp_path / "mute", size=32, caption_column="none").encoders) == ["latent"]
+    assert list(build(theirs, tmp_path / "slim", size=32, drop="lengths").encoders) == ["latent"]
+
+
+def test_an_update_takes_arrays_that_were_added_later(theirs, tmp_path):
+    build(theirs, tmp_path / "copy", size=32)
+    add(theirs, encoders=[Lengths()])
+    build(theirs, tmp_path / "copy", update=True)
+    assert loaded(tmp_path / "copy", "length") == {0: [5], 1: [3], 2: [5], 3: [5]}

@@ -46,6 +46,7 @@ class Content:
         metadata: Anything that JSON can hold. `where=` can filter by its numbers, strings and booleans.
         original_size: The width and height that the image had at first, if another tool has resized it.
         finished: Set only for a sample of one of our own datasets.
+        added: Set only for a sample of indexed shards that have columns: those of `members` that come from there.
     """
 
     image: bytes | Image.Image | np.ndarray
@@ -54,6 +55,7 @@ class Content:
     metadata: Mapping[str, Any] = field(default_factory=dict)
     original_size: tuple[int, int] | None = None
     finished: Finished | None = None
+    added: Sequence[str] | None = None
 
     def image_digest(self) -> bytes:
         """Equal for equal images under any name, which is how an update knows what it need not encode."""

@@ -14,9 +14,9 @@ from shardwriter.building.adding.encoders import (
     option_of,
     options_for,
 )
-from shardwriter.building.adding.models import sizes_for
 from shardwriter.building.adding.pipeline import Trial
 from shardwriter.building.engines.local import Engine
+from shardwriter.building.inputs.inherited_fields import sizes_for
 from shardwriter.building.pipeline.probe import check_member_names
 from shardwriter.building.settings import local_paths
 from shardwriter.encoders import ENCODERS_OF, Encoder, Models

@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from shardwriter.building.adding.encoders import AddedEncoder, added_encoders, is_the_same_model, option_of
+from shardwriter.building.inputs.inherited_fields import sizes_for
 from shardwriter.building.settings import local_paths
-from shardwriter.building.settings.request import geometry_of
 from shardwriter.encoders import ENCODERS_OF, Encoder, Models
 from shardwriter.encoders.locate import split_architecture
 from shardwriter.encoders.protocol import with_spatial_fields
@@ -21,8 +21,7 @@ from shardwriter.errors import BuildError, NotFoundError, OptionError
 from shardwriter.format import names
 from shardwriter.format.checksum import sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.imaging.geometry import Geometry
-from shardwriter.options import EncoderOptions, GeometryOptions, RefreshOptions, flag_of
+from shardwriter.options import EncoderOptions, RefreshOptions, flag_of
 from shardwriter.storage import Store
 
 _WAYS = names.LEDGER_FOLDER + "models.ledger"
@@ -80,19 +79,6 @@ def models_for(
         left_out = set(ENCODERS_OF[first.model_option]) - wanted
         models.append(Models(EncoderOptions(**loading, **running), sizes_for(dataset, first.geometry), left_out))
     return models
-
-
-def sizes_for(dataset: StoredDataset, geometry: Mapping[str, Any] | None) -> Geometry | None:
-    """The sizes of the images that an encoder gets, or None if they may have any."""
-    if geometry:
-        return geometry_of(GeometryOptions(**{name: _as_option(value) for name, value in geometry.items()}))
-    if "any" in dataset.manifest.buckets:
-        return None
-    return Geometry(given=tuple(map(tuple, dataset.table.buckets.tolist())))
-
-
-def _as_option(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
 
 
 def own_encoder(dataset: StoredDataset, added: AddedEncoder, options: RefreshOptions) -> Encoder:

@@ -17,9 +17,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shardwriter.building.adding.encoders import AddedEncoder
-from shardwriter.building.adding.models import sizes_for
 from shardwriter.building.adding.sink import OpenParts, Parts
 from shardwriter.building.adding.source import RowDraft, RowJob, RowPreparer, ShardInputs
+from shardwriter.building.inputs.inherited_fields import sizes_for
 from shardwriter.building.pipeline.encode import encoded
 from shardwriter.building.pipeline.stages import no_progress
 from shardwriter.building.pipeline.tasks import Tasks, prepared

@@ -1,4 +1,4 @@
-"""What a build keeps of the stored fields, when a source is one of our own datasets.
+"""What a build keeps of the stored fields, when a source is one of our own datasets or indexed shards.
 
 A latent or a feature is copied with its sample as long as it still holds: the pixels stay as they are, and the build
 has no other model for it. The new dataset then *inherits* that field's encoder, without loading it.
@@ -12,15 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwriter.building.settings.request import geometry_of
 from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError, Rejected
+from shardwriter.format.columns import array_member
+from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging.geometry import Geometry, Placement
-from shardwriter.options import SampleOptions
+from shardwriter.options import GeometryOptions, SampleOptions
 from shardwriter.sources import Source
 from shardwriter.sources.kinds.own import OwnSource
+from shardwriter.sources.kinds.webdataset import WebDatasetSource
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +50,7 @@ class EncoderStandIn:
 
 class Fields(NamedTuple):
     encoders: list[Encoder]  # the loaded ones, and then the inherited ones
-    members_to_read: dict[str, list[str]]  # by name, for each source that is one of our datasets
+    members_to_read: dict[str, list[str]]  # by name, for each source that is one of our datasets or has columns
 
 
 def with_stored_sizes(geometry: Geometry, sources: Sequence[Source]) -> Geometry:
@@ -54,7 +58,7 @@ def with_stored_sizes(geometry: Geometry, sources: Sequence[Source]) -> Geometry
     bucketed = [one for one in sources if isinstance(one, OwnSource) and "any" not in one.dataset.manifest.buckets]
     if geometry.size or geometry.buckets or len(bucketed) < len(sources):
         return geometry
-    return replace(geometry, given=tuple({size for source in bucketed for size in _sizes_of(source)}))
+    return replace(geometry, given=tuple({size for source in bucketed for size in _sizes_of(source.dataset)}))
 
 
 def settle_fields(
@@ -65,28 +69,32 @@ def settle_fields(
     offers: dict[str, list[EncoderStandIn]] = {}  # by the encoder's name, one from each source that has it
     members_to_read = {}
     for source in sources:
-        if not isinstance(source, OwnSource):
+        found = _stored_in(source, geometry)
+        if found is None:
             continue
-        manifest = source.dataset.manifest
-        unknown = dropped - {*manifest.fields, *source.members, *models, "metadata"}
+        dataset, stored = found
+        manifest = dataset.manifest
+        unknown = dropped - {*manifest.fields, *manifest.members, *dataset.added_members, *manifest.metadata}
+        unknown -= {*manifest.encoders, *models, "metadata"}
         if unknown and len(sources) == 1 and not update:
             raise OptionError(f"--drop {min(unknown)}: {source.name} has no such field")
 
-        same_pixels = _keeps_pixels(source, geometry)
-        copied: set[str] = set()
+        copied: list[str] = []
         unwanted = set(dropped)
-        for name, identity in manifest.encoders.items():
-            fields = _fields_to_copy(source, name, models, dropped, same_pixels)
+        for name, (identity, same_input) in stored.items():
+            fields = _fields_to_copy(source.name, name, identity, models, dropped, same_input)
             if fields and name not in models:
-                empty_caption = source.dataset.table.empty_caption
                 offers.setdefault(name, []).append(
-                    EncoderStandIn(name, fields, identity["reads"], identity, empty_caption)
+                    EncoderStandIn(name, fields, identity["reads"], identity, dataset.table.empty_caption)
                 )
-            copied.update(fields)
+            copied += fields
             unwanted.update(set(identity["fields"]) - set(fields))
+        if not isinstance(source, OwnSource):
+            members_to_read[source.name] = list(map(array_member, copied))
+            continue
 
         must_encode = any(one.reads == "pixels" and one.fields[0] not in copied for one in loaded)
-        needs_pixels = must_encode or not same_pixels
+        needs_pixels = must_encode or not _keeps_pixels(dataset, geometry)
         if set(IMAGE_MEMBERS).isdisjoint(manifest.members):
             _refuse_missing_images(source, needs_pixels, options.image_format, is_alone=len(sources) == 1)
         elif options.image_format == "none" and not needs_pixels:
@@ -97,18 +105,55 @@ def settle_fields(
     return Fields([*loaded, *inherited], members_to_read)
 
 
+class _Stored(NamedTuple):
+    """An encoder whose outputs a source holds."""
+
+    identity: dict[str, Any]
+    same_input: bool  # whether this build would give it the same pixels or captions
+
+
+def _stored_in(source: Source, geometry: Geometry) -> tuple[StoredDataset, dict[str, _Stored]] | None:
+    """The dataset behind a source, if there is one, and its encoders by name."""
+    if isinstance(source, OwnSource):
+        same_pixels = _keeps_pixels(source.dataset, geometry)
+        return source.dataset, {
+            name: _Stored(identity, same_pixels or identity["reads"] == "captions")
+            for name, identity in source.dataset.manifest.encoders.items()
+        }
+    if not isinstance(source, WebDatasetSource):
+        return None
+    index = next((one for one in source.indexes if one.manifest.columns), None)
+    if index is None:
+        return None
+    has_every_shard = all(index.number_of(file.name) is not None for file in source.files)
+    stored = {}
+    for name, identity in index.manifest.encoders.items():
+        # The copy stores the images fitted, so the fitting is no longer a part of the identity.
+        own = {key: value for key, value in identity.items() if key != "geometry"}
+        if fitting := identity.get("geometry"):
+            same_pixels = geometry == sizes_for(index.dataset, fitting)
+        else:
+            same_pixels = _keeps_pixels(index.dataset, geometry)
+        is_read_alike = has_every_shard and source.encodes_alike(index, own["reads"])
+        stored[name] = _Stored(own, is_read_alike and (same_pixels or own["reads"] == "captions"))
+    return index.dataset, stored
+
+
 def _fields_to_copy(
-    source: OwnSource, name: str, models: Mapping[str, Encoder], dropped: set[str], same_pixels: bool
+    source: str,
+    name: str,
+    identity: Mapping[str, Any],
+    models: Mapping[str, Encoder],
+    dropped: set[str],
+    same_input: bool,
 ) -> list[str]:
     """Those of the source's encoder `name` that are wanted and still hold."""
-    identity = source.dataset.manifest.encoders[name]
     wanted = [field for field in identity["fields"] if field not in dropped and name not in dropped]
     model = models.get(name) or models.get(name.removesuffix("_flip"))  # Both latents must come from one VAE.
     same_model = model is None or can_stand_for(identity, model.identity)
-    same_input = same_pixels or identity["reads"] == "captions"
     if not same_model or not same_input:
         if wanted and name not in models:
-            _log.warning(f"Leaving out the {name} of {source.name}, since the pixels or the model change")
+            _log.warning(f"Leaving out the {name} of {source}, since the {identity['reads']} or the model change")
         return []
     if name not in models:
         return wanted
@@ -141,16 +186,29 @@ def can_stand_for(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
     return meaning_of(stored) == meaning_of(wanted) and not overflowed
 
 
-def _keeps_pixels(source: OwnSource, geometry: Geometry) -> bool:
+def sizes_for(dataset: StoredDataset, geometry: Mapping[str, Any] | None) -> Geometry | None:
+    """The sizes of the images that an encoder gets, or None if they may have any."""
+    if geometry:
+        return geometry_of(GeometryOptions(**{name: _as_option(value) for name, value in geometry.items()}))
+    if "any" in dataset.manifest.buckets:
+        return None
+    return Geometry(given=tuple(map(tuple, dataset.table.buckets.tolist())))
+
+
+def _as_option(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _keeps_pixels(dataset: StoredDataset, geometry: Geometry) -> bool:
     if not geometry.size and not geometry.buckets:
         return True
-    if "any" in source.dataset.manifest.buckets:
+    if "any" in dataset.manifest.buckets:
         return False
     try:
-        return all(geometry.place(size) == Placement.whole(size) for size in _sizes_of(source))
+        return all(geometry.place(size) == Placement.whole(size) for size in _sizes_of(dataset))
     except Rejected:
         return False
 
 
-def _sizes_of(source: OwnSource) -> list[tuple[int, int]]:
-    return [(width, height) for width, height in source.dataset.table.buckets.tolist()]
+def _sizes_of(dataset: StoredDataset) -> list[tuple[int, int]]:
+    return [(width, height) for width, height in dataset.table.buckets.tolist()]

@@ -16,8 +16,7 @@ from shardwriter.errors import ShardwriterError
 from shardwriter.format.checksum import RunningChecksum, fingerprint
 from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import LABEL_WORDS, BuildOptions
-from shardwriter.sources.kinds.hidden_samples import HiddenSamples
-from shardwriter.sources.kinds.index_beside import index_beside
+from shardwriter.sources.kinds.index_beside import indexes_beside, mark_of
 from shardwriter.sources.source import Archives
 from shardwriter.sources.tables.find import names_of_tables_beside
 from shardwriter.storage import Store, open_store
@@ -37,8 +36,8 @@ def stamp_of_source(name: str, archives: Archives | None, options: BuildOptions)
         if not options.captions:
             stamps += [_stamp_of(folder.below(table)) for table in names_of_tables_beside(folder)]
         tars = [file for file in files if file.name.endswith(".tar")]
-        if tars and (hidden := HiddenSamples.of(index_beside(folder, tars))):
-            stamps.append(hidden.name)
+        if tars and (mark := mark_of(indexes_beside(folder, tars))):
+            stamps.append(mark)
     except ShardwriterError:
         return None  # Reading the source reports this, if it matters.
     if None in stamps:

@@ -18,6 +18,7 @@ from shardwriter.building.stored.file_counts import SourceFiles
 from shardwriter.sources import Record, Source
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.kinds.own import OwnSource
+from shardwriter.sources.kinds.webdataset import WebDatasetSource
 from shardwriter.sources.source import MapFiles
 
 _TAKEN_ONCE_NOTE = "samples that another source has too, taken once"
@@ -26,7 +27,7 @@ _TAKEN_ONCE_NOTE = "samples that another source has too, taken once"
 class Streams(NamedTuple):
     """How they are read. That depends on the models and the engine, which the listing came before."""
 
-    members_to_read: Mapping[str, Sequence[str]]  # by name, for each source that is one of our datasets
+    members_to_read: Mapping[str, Sequence[str]]  # by name, for each source that is one of our datasets or has columns
     map_files: MapFiles | None
 
 
@@ -61,6 +62,8 @@ class StreamReader:
                 yield job
 
     def _jobs_of(self, source: Source, records: Iterator[Record], keeper: Keeper) -> Iterator[Job]:
+        if isinstance(source, WebDatasetSource):
+            source.arrays_to_copy = self._streams.members_to_read.get(source.name, ())
         if isinstance(source, FileByFileSource):
             unchanged = self._listing.unchanged_files.get(source.name, SourceFiles())
             reader = FileReader(source, unchanged, self._selector, self._streams.map_files)

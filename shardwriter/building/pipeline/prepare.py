@@ -109,7 +109,7 @@ class Preparer:
         content = job.content()
         finished = content.finished
         picture = Picture(content.image, (finished.facts.width, finished.facts.height) if finished else None)
-        captions = _captions(job, content, picture, options)
+        captions = _captions(job, content, picture, options, self._brings_text_features(content))
         placement = self.geometry.place(picture.size)
         facts = _facts(content, picture, placement, job, len(captions) or 1)
 
@@ -144,6 +144,10 @@ class Preparer:
                 self._prepared_for(encoder, pixels, captions, notes)
         return draft
 
+    def _brings_text_features(self, content: Content) -> bool:
+        added = content.added or ()
+        return any(one.reads == "captions" and f"{one.fields[0]}.npy" in added for one in self.encoders)
+
     def _prepared_for(self, encoder: Encoder, pixels: Any, captions: list[str], notes: Counter[str]) -> Any:
         return prepared_for(encoder, pixels, captions, notes, is_users=encoder.name in self.users_encoders)
 
@@ -158,7 +162,7 @@ class Preparer:
                 data = companions.fitted(name.removesuffix(".png"), member, data, picture, placement, self.geometry)
             else:
                 data = without_metadata(data, member)
-            if name in self.layout.encoded_members and not content.finished:
+            if name in self.layout.encoded_members and not content.finished and name not in (content.added or ()):
                 raise Rejected(
                     "extra member", f"its own {member} would take the place of an encoder's; --drop leaves it out"
                 )
@@ -244,9 +248,9 @@ def copy_of(stored: StoredSample) -> Draft:
         raise DamagedError(f"{error}; {remedy}") from None
 
 
-def _captions(job: Job, content: Content, picture: Picture, options: SampleOptions) -> list[str]:
+def _captions(job: Job, content: Content, picture: Picture, options: SampleOptions, are_encoded: bool) -> list[str]:
     captions = list(content.captions)
-    if not captions and not content.finished:
+    if not captions and not content.finished and not are_encoded:
         fallback = picture.text(options.png_key) or job.class_caption
         if fallback:
             captions = [fallback]

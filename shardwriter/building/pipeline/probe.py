@@ -69,7 +69,7 @@ def layout_for(
     if contents and not options.update:
         if not options.captions:
             _check_columns(first, contents, options)
-        if not options.clip and not any(content.finished for content in contents):
+        if not options.clip and not any(content.finished or content.added is not None for content in contents):
             _check_dropped(options.drop or (), contents)
 
     image_format = _commonest_format(contents) if options.image_format == "auto" else options.image_format

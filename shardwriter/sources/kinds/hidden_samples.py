@@ -16,15 +16,11 @@ from shardwriter.sources.kinds.shard_samples import ShardSample
 
 @dataclass(frozen=True)
 class HiddenSamples:
-    name: str  # It changes with all that the indexes say about the shards: their removals, and their columns too.
     removals: Sequence[tuple[IndexBeside, Removals]]
 
     @classmethod
-    def of(cls, indexes: Sequence[IndexBeside]) -> "HiddenSamples | None":
-        if not indexes:
-            return None
-        removals = [(one, Removals.read(one.store, one.manifest.removed)) for one in indexes if one.manifest.removed]
-        return cls(" ".join(index.mark for index in indexes), removals)
+    def of(cls, indexes: Sequence[IndexBeside]) -> "HiddenSamples":
+        return cls([(one, Removals.read(one.store, one.manifest.removed)) for one in indexes if one.manifest.removed])
 
     def hides(self, shard: str, sample: ShardSample) -> bool:
         named = [(index.name_of(shard), removals) for index, removals in self.removals]

@@ -1,25 +1,23 @@
 """The indexes that other people's shards may have beside them. A build reads their tars, and an index knows more."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import PurePosixPath
 
-from shardwriter.errors import AccessError, DatasetError, OptionError
+from shardwriter.errors import AccessError, DatasetError, OptionError, Rejected
 from shardwriter.format.checksum import checksum
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.fields import field_of
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Reading
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import FOREIGN_FOLDER, MANIFEST, indexed_key
 from shardwriter.format.sample import IMAGE_MEMBERS
-from shardwriter.format.stored_samples import Row, StoredShard
+from shardwriter.format.stored_samples import Row, StoredShard, read_members
 from shardwriter.sources.kinds.shard_samples import Member, ShardSample
 from shardwriter.sources.splits import word_of
 from shardwriter.storage import File, Store
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,12 +38,6 @@ class IndexBeside:
         return StoredDataset.of(self.folder, self.store, self.manifest)
 
     @property
-    def mark(self) -> str:
-        """It changes with the removals and the columns, whose files are named by their content."""
-        part_tables = [column["part_table"] for column in self.manifest.columns.values()]
-        return " ".join([self.manifest.removed or "", *part_tables])
-
-    @property
     def reading(self) -> Reading:
         return Reading(**self.manifest.settings.get("reading", {}))
 
@@ -62,7 +54,7 @@ class IndexBeside:
         return {name: number for number, name in enumerate(self.dataset.table.names())}
 
 
-def index_beside(shards: Store, tars: Sequence[File] = ()) -> list[IndexBeside]:
+def indexes_beside(shards: Store, tars: Sequence[File]) -> list[IndexBeside]:
     """Those that have removals or columns, from the nearest on. Folders inside are looked at if they lead to `tars`."""
     inner = sorted({str(folder) for tar in tars for folder in PurePosixPath(tar.name).parents} - {"."}, reverse=True)
     places = [(shards.below(name), "", f"{name}/") for name in inner]
@@ -73,6 +65,13 @@ def index_beside(shards: Store, tars: Sequence[File] = ()) -> list[IndexBeside]:
         if _has_manifest(folder.below(FOREIGN_FOLDER))
     ]
     return [index for index in found if index.manifest.removed or index.manifest.columns]
+
+
+def mark_of(indexes: Sequence[IndexBeside]) -> str:
+    """It changes with the removals and the columns, whose files are named by their content."""
+    manifests = [index.manifest for index in indexes]
+    removals = [manifest.removed for manifest in manifests if manifest.removed]
+    return " ".join(removals + [column["part_table"] for manifest in manifests for column in manifest.columns.values()])
 
 
 def _folders_from(folder: Store) -> Iterator[tuple[Store, str]]:
@@ -117,14 +116,20 @@ class ShardColumns:
         if position is None:
             return sample, ""
         row = Row(self._shard, position)
-        values = row.added_values()
-        if not values:
+        values, stamp = row.added_values(), row.added_stamp()
+        if not stamp:
             return sample, ""
         captions = values.pop(CAPTIONS, None)
         if captions is None or not self._takes_captions:
             captions = sample.described.captions
         described = sample.described._replace(captions=captions, metadata=sample.described.metadata | values)
-        return self._checked(sample, row)._replace(described=described), row.added_stamp()
+        return self._checked(sample, row)._replace(described=described), stamp
+
+    def arrays(self, sample: ShardSample, members: Sequence[str]) -> Callable[[], dict[str, bytes]]:
+        """What reads these added members of the sample, and raises Rejected if it lacks one."""
+        position = self._positions.get(indexed_key(self._name, sample.key))
+        row = None if position is None or not members else Row(self._shard, position).alone()
+        return partial(_read_arrays, self._index.store, row, members)
 
     def _checked(self, sample: ShardSample, row: Row) -> ShardSample:
         """The columns were made for the sample as it was indexed. Its image is checked once that is read."""
@@ -149,6 +154,14 @@ class ShardColumns:
         return sample
 
 
+def _read_arrays(parts: Store, row: Row | None, members: Sequence[str]) -> dict[str, bytes]:
+    for member in members:
+        if row is None or not row.is_in_part(member):
+            field = field_of(member)
+            raise Rejected(f"no {field}", f"the index has no {field} for it; --drop {field} keeps the sample")
+    return read_members(parts, parts, row, members).members if row else {}
+
+
 def _read_as_indexed(member: Member, expected: int, error: str) -> bytes:
     data = member.read()
     if checksum(data) != expected:
@@ -167,21 +180,11 @@ def covering(indexes: Sequence[IndexBeside], tars: Sequence[File]) -> list[Index
     return [index for index in indexes if any(index.number_of(tar.name) is not None for tar in tars)]
 
 
-def warn_of_arrays(source: str, indexes: Sequence[IndexBeside]) -> None:
-    columns = [column for index in indexes for column in index.dataset.columns.values() if column.kind == "arrays"]
-    if fields := [field for column in columns for field in column.fields]:
-        _log.warning(
-            f"A build leaves out the arrays that `add` gave {source}: {', '.join(fields)}. "
-            "Name their models, or pass their encoders, to encode the new images"
-        )
-
-
 def check_plain_tars(source: str, folder: Store, tars: Sequence[File]) -> None:
     """Indexed shards can pass for plain tars, whose files have no keys by which an index could know them."""
-    indexes = covering(index_beside(folder, tars), tars)
+    indexes = covering(indexes_beside(folder, tars), tars)
     advice = "if it were read as plain tars: pass --source-type webdataset"
     if any(index.manifest.removed for index in indexes):
         raise OptionError(f"`remove` has hidden samples in {source}, which would come back {advice}")
-    if fields := [field for index in indexes for field in index.dataset.added_fields]:
+    if fields := [field for index in indexes for column in index.dataset.columns.values() for field in column.fields]:
         raise OptionError(f"`add` has given {source} {', '.join(fields)}, which would be lost {advice}")
-    warn_of_arrays(source, indexes)

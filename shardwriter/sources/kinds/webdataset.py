@@ -1,7 +1,7 @@
 """Other people's WebDataset shards, such as img2dataset's. `shard_samples` finds the samples in each."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from shardwriter.format.metadata_keys import added_types, indexable_types
 from shardwriter.format.names import is_sample_number
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.messages import counted
-from shardwriter.options import SourceOptions
+from shardwriter.options import BuildOptions, SourceOptions
 from shardwriter.parallel import map_on_threads
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.files import FilesSource
@@ -24,8 +24,8 @@ from shardwriter.sources.kinds.index_beside import (
     ShardColumns,
     columns_of_shard,
     covering,
-    index_beside,
-    warn_of_arrays,
+    indexes_beside,
+    mark_of,
 )
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, MapFiles, Record, in_order
@@ -55,14 +55,22 @@ class WebDatasetSource(FileByFileSource):
         self._every_shard = shards
         self.files = [by_name[one] for one in names]
         self._other_splits = sorted(by_name.keys() - set(names))
-        indexes = index_beside(store, self.files)
-        self._indexes = covering(indexes, self.files)
-        warn_of_arrays(name, self._indexes)
-        for index in self._indexes:
+        indexes = indexes_beside(store, self.files)
+        self.indexes = covering(indexes, self.files)
+        self.arrays_to_copy: Sequence[str] = ()  # members that `add` gave the first index. A build sets this.
+        for index in self.indexes:
             self.metadata_types |= indexable_types(added_types(index.dataset))
         self._hidden = HiddenSamples.of(indexes)
-        if self._hidden:
-            self.reading_mark = self._hidden.name
+        self.reading_mark = mark_of(indexes)
+
+    def encodes_alike(self, index: IndexBeside, reads: str) -> bool:
+        """Whether an encoder that reads "pixels" or "captions" would get what it got from the index."""
+        own, indexed = Reading.of(self._options), index.reading
+        if reads == "pixels":
+            return own.image_column == indexed.image_column
+        for_captions = replace(own, image_column=indexed.image_column, label_column=indexed.label_column)
+        has_class_captions = isinstance(self._options, BuildOptions) and self._options.class_captions
+        return for_captions == indexed and not has_class_captions
 
     def other_paths(self) -> list[str]:
         return self._other_splits
@@ -93,7 +101,13 @@ class WebDatasetSource(FileByFileSource):
         # A remote shard is best read in one pass. But on a cluster its images are left for the workers to read.
         defers_reads = not self._store.remote or map_files is not None
         scan = partial(
-            _scan, self._store, self._options, defers_reads=defers_reads, hidden=self._hidden, indexes=self._indexes
+            _scan,
+            self._store,
+            self._options,
+            defers_reads=defers_reads,
+            hidden=self._hidden,
+            indexes=self.indexes,
+            arrays=self.arrays_to_copy,
         )
         map_shards = map_files or map
         return map(self._records_in, files, map_shards(scan, files))
@@ -141,6 +155,7 @@ def _scan(
     defers_reads: bool,
     hidden: HiddenSamples | None = None,
     indexes: Sequence[IndexBeside] = (),
+    arrays: Sequence[str] = (),
 ) -> Generator[Record | Counter[str]]:
     """The shard's records, and then its notes. With `defers_reads`, a large member is read when its record loads."""
     shown = store.describe(shard.name)
@@ -173,14 +188,16 @@ def _scan(
                     for suffix in _CAMERA_RECORDS.intersection(sample.others):
                         del sample.others[suffix]
                         notes[f"{suffix} members dropped, which may say where a photo was taken"] += 1
-                yield _record(shard, sample, columns)
+                yield _record(shard, sample, columns, arrays)
     except DamagedError as error:
         cause = str(error).removeprefix(shown)
         yield Record.rejected(shard.name, Rejected("damaged shard", f"after {count:,} samples, it{cause}"))
     yield notes
 
 
-def _record(shard: File, sample: ShardSample | BadSample, columns: Sequence[ShardColumns]) -> Record:
+def _record(
+    shard: File, sample: ShardSample | BadSample, columns: Sequence[ShardColumns], arrays: Sequence[str]
+) -> Record:
     if isinstance(sample, ShardSample) and sample.image:
         stamp = shard.stamp
         for some in columns:
@@ -189,6 +206,8 @@ def _record(shard: File, sample: ShardSample | BadSample, columns: Sequence[Shar
         assert sample.image
         described = sample.described._replace(record={})  # A waiting record need not hold the whole JSON.
         load = partial(_load, sample.image, sample.others, described)
+        if columns:
+            load = partial(_with_arrays, load, columns[-1].arrays(sample, arrays))
         size = sample.image.size + sum(member.size for member in sample.others.values())
         path, label = f"{shard.name}/{sample.path}", sample.described.label
         return Record(path, stamp, load, size, label, is_position=is_sample_number(sample.key))
@@ -200,3 +219,8 @@ def _load(image: Member, others: Mapping[str, Member], described: Description) -
     members = {suffix: member.content() for suffix, member in others.items()}
     members |= {suffix: json_without_places(data) for suffix, data in members.items() if suffix.endswith(".json")}
     return Content(image.content(), described.captions, members, described.metadata, described.original_size)
+
+
+def _with_arrays(load: Callable[[], Content], read_arrays: Callable[[], Mapping[str, bytes]]) -> Content:
+    content, arrays = load(), read_arrays()
+    return replace(content, members={**content.members, **arrays}, added=tuple(arrays))
