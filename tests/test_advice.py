@@ -89,11 +89,24 @@ def test_an_append_to_a_harmed_dataset(cli, photos, more, out, harm):
     if harm == "lost shard":
         os.truncate(out / "shard-000001.tar", 100)
     else:
-        write(out, {"rejects.jsonl": "edited\n"})
+        (copy,) = out.glob("versions/*.rejects")
+        write(out, {"rejects.jsonl": "edited\n", copy.relative_to(out): "edited\n"})
     with pytest.raises(BuildError, match="run --update with all of its sources, and without --append"):
         build(more, out, append=True)
     build(photos, out, update=True)
     assert build(more, out, append=True).samples == 14
+    if harm == "lost shard":
+        assert "in version 1, which `shardwriter clean` deletes" in cli("verify", out).out
+        cli("clean", out)
+    assert cli("verify", out).status == 0
+
+
+def test_an_append_puts_edited_rejects_back(cli, photos, more, out):
+    build(write(photos, {"bad.jpg": b"junk"}), out)
+    rejects = (out / "rejects.jsonl").read_text()
+    write(out, {"rejects.jsonl": "edited\n"})
+    assert build(more, out, append=True).samples == 14
+    assert (out / "rejects.jsonl").read_text() == rejects
     assert cli("verify", out).status == 0
 
 
