@@ -286,6 +286,17 @@ def test_memory_does_not_grow_with_the_table(dataset, tmp_path, monkeypatch):
     assert np.isclose(values(dataset, "x", by="n")[5], 40_000 + 5 / 7)
 
 
+def test_long_whole_numbers_are_not_replaced_by_rounded_ones(dataset, tmp_path):
+    exact = [2**62 + n for n in range(6)]
+    pq.write_table(pa.table({"n": range(6), "big": exact}), tmp_path / "exact.parquet")
+    pq.write_table(pa.table({"n": range(6), "big": np.array(exact, float), "x": range(6)}), tmp_path / "float.parquet")
+    shardwriter.add(dataset, table=tmp_path / "exact.parquet", on="n")
+    with pytest.raises(OptionError, match="more digits than that can hold.*leave it out with --fields"):
+        shardwriter.add(dataset, table=tmp_path / "float.parquet", on="n")
+    shardwriter.add(dataset, table=tmp_path / "float.parquet", on="n", fields="x")
+    assert values(dataset, "big", by="n") == dict(enumerate(exact))
+
+
 def test_a_dry_run_writes_nothing(join, dataset):
     before = tree(dataset)
     assert str(join(SAME_TABLES["csv"], dry_run=True)).startswith("It would add score: about ")

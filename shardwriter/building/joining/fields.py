@@ -108,7 +108,7 @@ class TableFields:
                 f"--replace-captions needs captions, and none are taken from {self._table}: "
                 f"pass --caption-column with one of {', '.join(self._names)}"
             )
-        found = {field: values.converter(self._earlier_type(field)) for field, values in self._values.items()}
+        found = {field: values.converter(self._earlier_type(field, values)) for field, values in self._values.items()}
         converters = {field: converter for field, converter in found.items() if converter}
         if self._has_captions:
             converters[CAPTIONS] = Converter("strings", lambda captions: captions)
@@ -120,9 +120,12 @@ class TableFields:
         """For each column that began with numbers or booleans, the first cell that made it text."""
         return {field: cell for field, values in self._values.items() if (cell := values.odd_cell())}
 
-    def _earlier_type(self, field: str) -> str | None:
-        column = self._dataset.added_fields.get(field)
-        return column.fields[field] if column else self._dataset.manifest.metadata.get(field)
+    def _earlier_type(self, field: str, values: "_Values") -> str | None:
+        if column := self._dataset.added_fields.get(field):
+            return column.fields[field]
+        json_type = self._dataset.manifest.metadata.get(field)
+        # JSON has one type for all numbers, and keeps every digit of a long id.
+        return "integer" if json_type == "number" and values.has_long_whole_numbers() else json_type
 
 
 class _Values:
@@ -133,6 +136,7 @@ class _Values:
         self._texts = ColumnType(kind)
         self._examples: dict[type, Any] = {}  # a cell of each Python type
         self._largest = 0  # of the whole numbers, without their signs
+        self._largest_float = 0.0
 
     def add(self, column: Sequence[Any]) -> None:
         for cell in column:
@@ -142,8 +146,13 @@ class _Values:
                     continue
             elif isinstance(cell, int):
                 self._largest = max(self._largest, abs(cell))
+            elif isinstance(cell, float):
+                self._largest_float = max(self._largest_float, abs(cell))
             if cell is not None:
                 self._examples[type(cell)] = cell
+
+    def has_long_whole_numbers(self) -> bool:
+        return self._largest_whole(self._example_values(self._choose_conversion("integer"))) > _LARGEST_EXACT_FLOAT
 
     def odd_cell(self) -> str | None:
         return self._texts.text if len(self._texts.examples()) > 1 else None
@@ -151,23 +160,38 @@ class _Values:
     def converter(self, earlier_type: str | None) -> Converter | None:
         """None for a column without any value. `earlier_type` is that of the dataset's field of this name."""
         convert = self._choose_conversion(earlier_type)
-        values = [convert(cell) for cell in (*self._texts.examples(), *self._examples.values())]
-        values = [value for value in values if value is not None]
+        values = self._example_values(convert)
         if not values:
             return None
-        largest = max([self._largest, *(abs(value) for value in values if isinstance(value, int))])
+        largest = self._largest_whole(values)
         own_type = _type_of({type(value) for value in values}, largest)
         if earlier_type in (None, own_type):
             return Converter(own_type, convert)
         if earlier_type == "json":
             return Converter("json", convert)
-        if {earlier_type, own_type} == {"number", "integer"} and largest <= _LARGEST_EXACT_FLOAT:
+        if {earlier_type, own_type} == {"number", "integer"}:
+            self._refuse_rounding(max([largest, self._largest_float, *map(abs, values)]))
             return Converter("number", convert)
         assert earlier_type
         raise OptionError(
             f"the dataset's {self._name} holds {_TYPES_IN_WORDS[earlier_type]}, and {self._table} has "
             f"{self._texts.text or values[-1]!r:.60} for it: mend that, or give the column another name"
         )
+
+    def _example_values(self, convert: Callable[[Any], Any]) -> list[Any]:
+        values = map(convert, (*self._texts.examples(), *self._examples.values()))
+        return [value for value in values if value is not None]
+
+    def _largest_whole(self, values: Sequence[Any]) -> int:
+        return max([self._largest, *(abs(value) for value in values if isinstance(value, int))])
+
+    def _refuse_rounding(self, largest: float) -> None:
+        """For whole numbers on one side and floating-point numbers on the other, which together are floating-point."""
+        if largest > _LARGEST_EXACT_FLOAT:
+            raise OptionError(
+                f"{self._name} is floating-point in the dataset or in {self._table}, and {largest!r} has more digits "
+                "than that can hold: give the column another name, or leave it out with --fields"
+            )
 
     def _choose_conversion(self, earlier_type: str | None) -> Callable[[Any], Any]:
         if earlier_type == "string":
