@@ -137,3 +137,15 @@ def test_a_resized_copy_stays_out_and_a_doubtful_one_is_named(tmp_path, caplog):
         build(other, out, append=True, source_name="other")
         assert captions(out) == [0, 0]
         assert ("Left out 1.jpg of other" in caplog.text) == is_doubtful
+
+
+def test_the_position_of_a_kept_duplicate_lets_no_other_removed_picture_in(out):
+    items = as_items(None, [0, 1, 1, 2, 3])
+    items[2]["url"] = "11"
+    build(items, out, size=16)
+    remove(out, 1)
+    remove(out, 2)
+    build(items, out, update=True, size=24)
+    assert urls(out) == [0, 3, 11]
+    build(items[:2] + items[3:], out, update=True, prune=True)
+    assert urls(out) == [0, 3]

@@ -47,6 +47,7 @@ class Removals:
     spared: np.ndarray = field(default_factory=_no_texts)  # the keys of kept samples that have one of these images
     ids: np.ndarray = field(default_factory=_no_checksums)  # of their sources and metadata, to know them in a list
     traced: np.ndarray = field(default_factory=_no_texts)  # those keys whose digest is an original's, and not a copy's
+    spared_digests: np.ndarray = field(default_factory=_no_texts)  # of the source images of the spared samples
     released: np.ndarray = field(default_factory=_no_texts)  # former keys, which other pictures have taken
 
     def __len__(self) -> int:

@@ -50,15 +50,21 @@ def is_removed(removals: Removals, job: Job) -> bool:
     if not job.succeeds_removed:
         return False
     digest = job.image_digest()
-    return not digest or (contains(removals.digests, digest) and not _has_key_among(removals.spared, job))
+    return not digest or (contains(removals.digests, digest) and not _is_spared(removals, job, digest))
 
 
 def refuse_removed_image(removals: Removals, job: Job, digest: bytes, stored_image: bytes | None) -> None:
     """Raises Rejected. The stored image tells of a file whose bytes differ, say because its EXIF was edited."""
     is_same_file = contains(removals.digests, digest)
     is_same_picture = stored_image is not None and contains(removals.images, np.uint64(checksum(stored_image)))
-    if (is_same_file or is_same_picture) and not _has_key_among(removals.spared, job):
+    if (is_same_file or is_same_picture) and not _is_spared(removals, job, digest):
         raise Rejected(REMOVED, "`remove` has taken this image from the dataset, under another name")
+
+
+def _is_spared(removals: Removals, job: Job, digest: bytes) -> bool:
+    """Another removed picture may have moved to the position of a spared one."""
+    is_as_before = not job.record.is_position or contains(removals.spared_digests, digest)
+    return is_as_before and _has_key_among(removals.spared, job)
 
 
 def _has_key_among(keys: np.ndarray, job: Job) -> bool:

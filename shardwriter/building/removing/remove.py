@@ -140,6 +140,8 @@ def _commit(
         found = replace(found, images=np.union1d(found.images, former_images(old, found)))
     same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
     spared = np.setdiff1d(np.concatenate([found.spared, *same_image]), found.keys)
+    if rewriter and len(spared):
+        found = replace(found, spared_digests=rewriter.digests_of(spared))
     removals = Removals.union([earlier, replace(found, spared=spared)])
 
     manifest, entries = rewriter.write(quiet) if rewriter else (old.manifest, _hide(old, doomed, removals))

@@ -48,6 +48,10 @@ class Rewriter:
                 lost = dataset.shards.describe(dataset.table.name(shard))
                 raise BuildError(f"{lost} is missing or cut short: `shardwriter build --update` makes it again")
 
+    def digests_of(self, keys: np.ndarray) -> np.ndarray:
+        """Those of the source images of these samples."""
+        return np.concatenate([ledger.rows["digest"][np.isin(ledger.rows["key"], keys)] for ledger in self._ledgers])
+
     def keys_with(self, digests: np.ndarray) -> np.ndarray:
         """Those of all samples that were made from one of these source images."""
         rows = np.concatenate([ledger.rows for ledger in self._ledgers])
