@@ -370,3 +370,15 @@ def test_a_pruned_row_whose_position_another_has_taken(out):
     for version, expected in ((1, "023"), (2, "023"), (4, "0234")):
         urls = {sample["url"] for sample in Dataset(out, fields=["url"], version=version)}
         assert urls == {f"site/{n}" for n in expected}
+
+
+def test_no_older_version_delivers_a_renamed_one_without_a_stored_image(photos, out):
+    options = {"image_format": "none", "encoders": [Counting()]}
+    build(photos, out, size=16, shard_samples=4, **options)
+    (photos / "001.jpg").rename(photos / "renamed.jpg")
+    build(photos, out, update=True, prune=True, **options)
+    remove(out, "renamed.jpg")
+    assert delivered(out, 1) == all_but("001.jpg")
+    build(write(photos, {"001.jpg": jpeg(99)}), out, update=True, **options)
+    assert sources(out) == all_but()
+    assert shardwriter.clean(out, keep=5).with_removed == [1, 2]

@@ -49,6 +49,7 @@ class Removals:
     traced: np.ndarray = field(default_factory=_no_texts)  # those keys whose digest is an original's, and not a copy's
     spared_digests: np.ndarray = field(default_factory=_no_texts)  # of the source images of the spared samples
     released: np.ndarray = field(default_factory=_no_texts)  # former keys, which other pictures have taken
+    rows: np.ndarray = field(default_factory=_no_checksums)  # the `row_codes` of those without a stored image
 
     def __len__(self) -> int:
         return len(self.keys) + len(self.released)
@@ -63,7 +64,8 @@ class Removals:
     def removed_rows(self, index: Index) -> np.ndarray:
         """For each row of a shard's index, in any version of the dataset, whether its sample is removed."""
         keys = index.rows["key"]
-        return np.asarray(is_among(keys, self.keys) | (self.rows_with_image(index) & ~is_among(keys, self.spared)))
+        removed = is_among(keys, self.keys) | (self.rows_with_image(index) & ~is_among(keys, self.spared))
+        return np.asarray(removed | is_among(row_codes(index), self.rows) if len(self.rows) else removed)
 
     def rows_with_image(self, index: Index) -> np.ndarray:
         """For each row, whether it has the image of a removed sample."""
@@ -127,6 +129,11 @@ def index_of(indexes: Store, entry: ShardEntry) -> Index:
 
 def checksum_in_name(name: str) -> int:
     return int(name.removeprefix(_PREFIX).removesuffix(_SUFFIX), 16)
+
+
+def row_codes(index: Index) -> np.ndarray:
+    """A number for each row of this very index. Unlike a key, it never passes to another sample."""
+    return np.uint64(checksum(index.rows.tobytes())) + np.arange(len(index.rows), dtype="<u8")
 
 
 def image_member(index: Index) -> str | None:

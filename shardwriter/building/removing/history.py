@@ -15,16 +15,16 @@ from shardwriter.errors import DamagedError, NotFoundError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest, read_version
 from shardwriter.format.names import shard_number
-from shardwriter.format.removals import Removals, image_member, is_among
+from shardwriter.format.removals import Removals, image_member, is_among, row_codes
 
 # A sample without a stored image has 0 for it, and one whose ledger is lost has an empty digest.
-_SAMPLE = np.dtype([("key", ROW["key"]), ("image", "<u8"), ("digest", ROW["digest"])])
+_SAMPLE = np.dtype([("key", ROW["key"]), ("image", "<u8"), ("digest", ROW["digest"]), ("row", "<u8")])
 
 
-def former_images(newest: StoredDataset, removed: Removals) -> np.ndarray:
-    """The checksums of the images that these samples of our own shards had in older versions."""
+def former_selves(newest: StoredDataset, removed: Removals) -> Removals:
+    """The images that these samples of our own shards had in older versions, or their rows where they had none."""
     keys, images, digests = removed.keys, removed.images, removed.digests
-    found = [np.empty(0, "<u8")]
+    found = [np.empty(0, _SAMPLE)]
     for later, older in pairwise(_newest_first(newest)):
         before, after = _in_own_shards(older, later), _in_own_shards(later, older)
         has_our_picture = _has_picture_among(before, images, digests)
@@ -33,8 +33,10 @@ def former_images(newest: StoredDataset, removed: Removals) -> np.ndarray:
         ours = before[(has_our_picture | was_replaced) & ~np.isin(before["key"], removed.spared)]
         keys = np.union1d(keys, ours["key"])
         images, digests = np.union1d(images, ours["image"]), np.union1d(digests, ours["digest"])
-        found.append(ours["image"][~np.isin(ours["key"], removed.keys)])
-    return np.setdiff1d(np.concatenate(found), np.zeros(1, "<u8"))
+        found.append(ours[~np.isin(ours["key"], removed.keys)])
+    former = np.concatenate(found)
+    has_image = former["image"] != 0
+    return Removals(images=np.unique(former["image"][has_image]), rows=np.unique(former["row"][~has_image]))
 
 
 def _has_picture_among(samples: np.ndarray, images: np.ndarray, digests: np.ndarray) -> np.ndarray:
@@ -110,7 +112,7 @@ def _samples_of(version: StoredDataset, shard: int) -> np.ndarray:
     except (NotFoundError, DamagedError):  # No loader can read the shard, and `clean` deletes its versions.
         return np.empty(0, _SAMPLE)
     samples = np.zeros(len(index.rows), _SAMPLE)
-    samples["key"] = index.rows["key"]
+    samples["key"], samples["row"] = index.rows["key"], row_codes(index)
     if member := image_member(index):
         samples["image"] = index.checksums(member)
     if (digests := source_digests(version, shard)) is not None:

@@ -10,7 +10,7 @@ import numpy as np
 from shardwriter.building.adding.refresh import files_still_needed, refresh
 from shardwriter.building.joining.ids import shard_starts
 from shardwriter.building.removing.choose import Chooser, OlderRows, id_codes
-from shardwriter.building.removing.history import former_images, ledger_rows, present_keys
+from shardwriter.building.removing.history import former_selves, ledger_rows, present_keys
 from shardwriter.building.removing.rewrite import Rewriter
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
@@ -137,7 +137,7 @@ def _commit(
     rewriter = None if old.manifest.foreign else Rewriter(old, doomed)
     if rewriter:
         found = replace(found, spared=np.setdiff1d(rewriter.keys_with(found.digests), found.keys))
-        found = replace(found, images=np.union1d(found.images, former_images(old, found)))
+        found = Removals.union([found, former_selves(old, found)])
     same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
     spared = np.setdiff1d(np.concatenate([found.spared, *same_image]), found.keys)
     if rewriter and len(spared):
