@@ -50,6 +50,7 @@ class Removals:
     spared_digests: np.ndarray = field(default_factory=_no_texts)  # of the source images of the spared samples
     released: np.ndarray = field(default_factory=_no_texts)  # former keys, which other pictures have taken
     rows: np.ndarray = field(default_factory=_no_checksums)  # the `row_codes` of those without a stored image
+    spared_pairs: np.ndarray = field(default_factory=_no_checksums)  # in other people's shards, each `pair_code`
 
     def __len__(self) -> int:
         return len(self.keys) + len(self.released)
@@ -63,9 +64,15 @@ class Removals:
 
     def removed_rows(self, index: Index) -> np.ndarray:
         """For each row of a shard's index, in any version of the dataset, whether its sample is removed."""
-        keys = index.rows["key"]
-        removed = is_among(keys, self.keys) | (self.rows_with_image(index) & ~is_among(keys, self.spared))
+        keys, has_image = index.rows["key"], self.rows_with_image(index)
+        removed = is_among(keys, self.keys)
+        removed[has_image] |= ~np.array([self.spares(*pair) for pair in keys_and_images(index, has_image)], bool)
         return np.asarray(removed | is_among(row_codes(index), self.rows) if len(self.rows) else removed)
+
+    def spares(self, key: bytes, image: int) -> bool:
+        """In other people's shards, another removed picture may have moved to the number of a spared one."""
+        is_as_before = not len(self.spared_pairs) or contains(self.spared_pairs, pair_code(key, image))
+        return is_as_before and contains(self.spared, key)
 
     def rows_with_image(self, index: Index) -> np.ndarray:
         """For each row, whether it has the image of a removed sample."""
@@ -134,6 +141,18 @@ def checksum_in_name(name: str) -> int:
 def row_codes(index: Index) -> np.ndarray:
     """A number for each row of this very index. Unlike a key, it never passes to another sample."""
     return np.uint64(checksum(index.rows.tobytes())) + np.arange(len(index.rows), dtype="<u8")
+
+
+def keys_and_images(index: Index, is_wanted: np.ndarray) -> list[tuple[bytes, int]]:
+    """The key and the image's checksum of some rows."""
+    member = image_member(index)
+    if member is None:
+        return []
+    return list(zip(index.rows["key"][is_wanted].tolist(), index.checksums(member)[is_wanted].tolist()))
+
+
+def pair_code(key: bytes, image: int) -> np.uint64:
+    return np.uint64(checksum(key) ^ image)
 
 
 def image_member(index: Index) -> str | None:

@@ -36,7 +36,11 @@ class Namesakes:
     def other_picture(self, job: Job) -> Job | None:
         """For a job with a removed key. If it is known to show another picture, the job with a key that is free."""
         key = str(job.record.key).encode()
-        if job.source not in self._sources or not contains(self._removals.keys, key):
+        if job.source not in self._sources:
+            if self._sources and not job.succeeds_removed:
+                self._warn_if_it_differs(job.preloaded())
+            return None
+        if not contains(self._removals.keys, key):
             return None
         namesake = self._in(job.source)[key]
         if namesake.is_copy:
@@ -51,6 +55,12 @@ class Namesakes:
         if job.key == job.record.key:
             job = job.with_new_key()
         return None if contains(self._removals.keys, job.key.encode()) else job
+
+    def _warn_if_it_differs(self, job: Job) -> None:
+        """For a plain file that is merged with our datasets. It may be the removed picture, compressed again."""
+        digest = job.image_digest()
+        if digest and not contains(self._removals.digests, digest):
+            _warn_of(job)
 
 
 def _namesakes_in(source: OwnSource, removals: Removals) -> dict[bytes, _Namesake]:
@@ -72,6 +82,6 @@ def _warn_of(job: Job) -> None:
     content = job.preloaded().loaded
     path = content.finished.path if isinstance(content, Content) and content.finished else job.record.path
     _log.warning(
-        f"Left out {path} of {job.source}, which has the key of a removed sample, {job.record.key}. Nothing tells "
-        "whether it is a copy or another picture. If it is another, append its file under a new name"
+        f"Left out {path} of {job.source}, which has the key of a removed sample, {job.record.key or job.key}. "
+        "Nothing tells whether it is a copy or another picture. If it is another, append its file under a new name"
     )

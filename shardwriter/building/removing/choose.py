@@ -117,6 +117,7 @@ class _Pruned:
     def __init__(self, newest: StoredDataset, field: str, earlier: Removals) -> None:
         self._shards: list[OlderRows] = []
         self._by_id: dict[str, list[tuple[OlderRows, int]]] = {}
+        self._keys_seen: set[bytes] = set()
         for version, shard, is_pruned in pruned_rows(newest, earlier):
             with suppress(NotFoundError, DamagedError):  # A damaged history must not hold up a removal.
                 self._add(version, shard, field, is_pruned)
@@ -124,8 +125,13 @@ class _Pruned:
     def _add(self, version: StoredDataset, shard: int, field: str, is_pruned: np.ndarray) -> None:
         values = version.shard_values(shard)[field]
         older = OlderRows(version, shard, np.zeros(len(is_pruned), bool))
+        keys = version.index(shard).rows["key"].tolist()
         self._shards.append(older)
         for row in np.flatnonzero(is_pruned).tolist():
+            # Several pictures may have had a position in turn. It names the last of them, which comes first here.
+            if field in ("key", "source") and keys[row] in self._keys_seen:
+                continue
+            self._keys_seen.add(keys[row])
             if id := spelled(values[row], field):
                 self._by_id.setdefault(id, []).append((older, row))
 

@@ -4,8 +4,9 @@ A loader knows a removed sample by its key or its stored image. One that was ren
 versions before, so it is followed back by the digest of its source image, which the ledgers have.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -65,6 +66,26 @@ def pruned_rows(newest: StoredDataset, earlier: Removals) -> Iterator[tuple[Stor
             is_pruned = ~is_present & ~earlier.removed_rows(index)
             if is_pruned.any():
                 yield version, shard, is_pruned
+
+
+def successors(
+    newest: StoredDataset, stays: np.ndarray, pruned: Sequence[tuple[StoredDataset, int, np.ndarray]]
+) -> Iterator[tuple[int, int]]:
+    """The shard and row of each sample that `stays` and is one of the `pruned` under a new key.
+
+    A duplicate that the older version had beside the pruned sample is not one.
+    """
+    present = list(newest.map_shards(lambda shard: _samples_of(newest, shard)))
+    staying = np.concatenate(present)[stays]
+    for version, old_shard, rows in pruned:
+        gone = _samples_of(version, old_shard)[rows]
+        pictures = np.sort(gone["image"]), np.sort(gone["digest"])
+        keys = staying["key"][_has_picture_among(staying, *pictures)]
+        if len(keys):
+            then = np.concatenate(list(version.map_shards(partial(_samples_of, version))))
+            keys = np.setdiff1d(keys, then["key"][_has_picture_among(then, *pictures)])
+            for shard, samples in enumerate(present):
+                yield from ((shard, row) for row in np.flatnonzero(is_among(samples["key"], keys)).tolist())
 
 
 def present_keys(dataset: StoredDataset) -> np.ndarray:

@@ -9,8 +9,8 @@ import numpy as np
 
 from shardwriter.building.adding.refresh import files_still_needed, refresh
 from shardwriter.building.joining.ids import shard_starts
-from shardwriter.building.removing.choose import Chooser, OlderRows, id_codes
-from shardwriter.building.removing.history import former_selves, ledger_rows, present_keys
+from shardwriter.building.removing.choose import Choice, Chooser, OlderRows, id_codes
+from shardwriter.building.removing.history import former_selves, ledger_rows, present_keys, successors
 from shardwriter.building.removing.rewrite import Rewriter
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
@@ -18,7 +18,15 @@ from shardwriter.format.catalog_repair import write_catalog
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Change, Manifest
 from shardwriter.format.publishing import with_table
-from shardwriter.format.removals import Removals, image_member, with_removals, without_removed
+from shardwriter.format.removals import (
+    Removals,
+    contains,
+    image_member,
+    keys_and_images,
+    pair_code,
+    with_removals,
+    without_removed,
+)
 from shardwriter.format.table import ShardEntry, ShardTable
 from shardwriter.messages import counted, printable
 from shardwriter.options import RefreshOptions
@@ -101,11 +109,22 @@ def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool
     doomed = {shard: rows for shard, rows in enumerate(by_shard) if rows.any()}
     found = Removals.union(old.map_reads(lambda shard: _record(old, shard, doomed[shard]), doomed))
     if choice.pruned:
+        _refuse_renamed(old, choice)
         found = _with_pruned(old, found, choice.pruned)
     manifest = _commit(old, doomed, earlier, found, quiet) if found and not dry_run else old.manifest
     keys = [key.decode() for key in np.union1d(found.keys, found.released).tolist()]
     pruned = len(keys) - int(choice.is_chosen.sum())
     return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run, pruned)
+
+
+def _refuse_renamed(newest: StoredDataset, choice: Choice) -> None:
+    """An old name would take a picture from the older versions only, and leave it in the newest."""
+    for shard, row in successors(newest, ~choice.is_chosen, choice.pruned):
+        values = newest.values(shard, ["key", "source"])
+        raise OptionError(
+            f"the list names a sample of an older version whose picture is now {values['source'][row]!r}, with the key "
+            f"{values['key'][row]}, so nothing was removed. To remove it, list it as it is now"
+        )
 
 
 def _with_pruned(newest: StoredDataset, found: Removals, pruned: Sequence[OlderRows]) -> Removals:
@@ -143,6 +162,8 @@ def _commit(
     if rewriter and len(spared):
         found = replace(found, spared_digests=rewriter.digests_of(spared))
     removals = Removals.union([earlier, replace(found, spared=spared)])
+    if not rewriter:
+        removals = replace(removals, spared_pairs=_spared_pairs(old, removals))
 
     manifest, entries = rewriter.write(quiet) if rewriter else (old.manifest, _hide(old, doomed, removals))
     table = ShardTable.of(entries, manifest.mean_aspect_error is not None, old.table.empty_caption)
@@ -164,6 +185,17 @@ def _commit(
             f"will stay, such as {spared[0].decode()}"
         )
     return manifest
+
+
+def _spared_pairs(dataset: StoredDataset, removals: Removals) -> np.ndarray:
+    """Those of earlier removals stay, so that a number whose duplicate has gone spares no other picture."""
+    pairs = [
+        pair_code(key, image)
+        for index in dataset.map_shards(dataset.index)
+        for key, image in keys_and_images(index, removals.rows_with_image(index))
+        if contains(removals.spared, key)
+    ]
+    return np.union1d(removals.spared_pairs, np.array(pairs, "<u8"))
 
 
 def _hide(dataset: StoredDataset, doomed: Mapping[int, np.ndarray], removals: Removals) -> list[ShardEntry]:

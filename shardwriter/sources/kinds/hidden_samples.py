@@ -32,8 +32,9 @@ def _is_removed(removals: Removals, shard: str, sample: ShardSample) -> bool:
     key = indexed_key(shard, sample.key).encode()
     if contains(removals.keys, key) and not (sample.image and is_sample_number(sample.key)):
         return True
-    if sample.image is None or contains(removals.spared, key):
+    if sample.image is None:
         return False
     with suppress(Rejected):  # It becomes a reject when it is loaded.
-        return contains(removals.images, np.uint64(checksum(sample.image.read())))
+        image = checksum(sample.image.read())
+        return contains(removals.images, np.uint64(image)) and not removals.spares(key, image)
     return False
