@@ -28,7 +28,8 @@ def write_folder(folder: Path, **shades: int) -> Path:
 def write_shard(path: Path, shades: list[int]) -> None:
     with tarfile.open(path, "w") as tar:
         for number, shade in enumerate(shades):
-            for member, data in {"png": picture(shade), "txt": f"shade {shade}".encode()}.items():
+            members = {"png": picture(shade), "txt": b"shade %d" % shade, "json": b'{"uid": "u%d"}' % shade}
+            for member, data in members.items():
                 info = tarfile.TarInfo(f"{number:06}.{member}")
                 info.size = len(data)
                 tar.addfile(info, io.BytesIO(data))
@@ -59,6 +60,16 @@ def test_a_removed_picture_stays_hidden_at_the_number_of_a_kept_duplicate(tmp_pa
     shardwriter.index(shards, update=True)
     kept = ["shade 3", "shade 4", "shade 5", "shade 6"]
     assert listed(shards, "caption") == listed(tmp_path / "copy", "caption") == kept
+
+
+def test_an_id_is_removed_after_its_shard_was_replaced(tmp_path):
+    shards = write_folder(tmp_path / "shards")
+    write_shard(shards / "0.tar", [1, 2, 3, 4])
+    shardwriter.index(shards)
+    write_shard(shards / "0.tar", [1, 3, 4])
+    shardwriter.index(shards, update=True)
+    shardwriter.remove(shards, ["u4"], on="uid")
+    assert listed(shards, "caption") == ["shade 1", "shade 3"]
 
 
 def test_the_old_name_of_a_renamed_sample_is_refused(tmp_path):

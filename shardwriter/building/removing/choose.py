@@ -153,7 +153,7 @@ def _refuse_namesakes(field: str, matched: Sequence[str], name: str, earlier: Re
         raise OptionError(
             f"{first!r} in {name} is the {field} of a sample that was removed before, and also of one that is still "
             "there, so nothing was removed. Take it off the list; to remove that one too, use --on key, with the key "
-            "that `shardwriter ls` shows"
+            "that `shardwriter ls` shows, or for indexed shards --where \"key == '...'\""
         )
 
 

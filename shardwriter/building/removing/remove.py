@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from shardwriter.building.joining.ids import shard_starts
 from shardwriter.building.removing.choose import Choice, Chooser, OlderRows, id_codes
 from shardwriter.building.removing.history import former_selves, ledger_rows, present_keys, successors
 from shardwriter.building.removing.rewrite import Rewriter
-from shardwriter.errors import OptionError
+from shardwriter.errors import DamagedError, NotFoundError, OptionError
 from shardwriter.format import versions
 from shardwriter.format.catalog_repair import write_catalog
 from shardwriter.format.dataset import StoredDataset
@@ -137,7 +138,9 @@ def _with_pruned(newest: StoredDataset, found: Removals, pruned: Sequence[OlderR
 def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Removals:
     """All that the shard, its index and its ledger tell of the samples that go."""
     index = dataset.index(shard)
-    record = Removals(keys=index.rows["key"][is_doomed], ids=id_codes(dataset, shard, np.flatnonzero(is_doomed)))
+    record = Removals(keys=index.rows["key"][is_doomed])
+    with suppress(NotFoundError, DamagedError):  # An older version's shard may be one that another tool has replaced.
+        record = replace(record, ids=id_codes(dataset, shard, np.flatnonzero(is_doomed)))
     if (origins := ledger_rows(dataset, shard)) is not None:
         traced = origins["key"][is_doomed & has_original(dataset.manifest, origins["source"])]
         record = replace(record, digests=origins["digest"][is_doomed], traced=traced)
