@@ -20,6 +20,8 @@ os.environ |= {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 }
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"  # It runs kernels on the CPU, if this is set before Triton is imported.
 
 
 class Result(NamedTuple):

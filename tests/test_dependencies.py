@@ -13,6 +13,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS_OF_THE_TOOLS = ("dev", "demo", "fuzz")
 IMPORTED_FOR_US = {"accelerate": "by diffusers", "s3fs": "by fsspec", "gcsfs": "by fsspec"}
 NEWER_STANDARD_MODULES = {"compression"}
+PARTS_OF_TORCH = {"triton"}  # Its builds for CUDA install the release that they need, and the others need none.
 
 
 def normalised(requirement):
@@ -44,7 +45,7 @@ def imported_by(path):
 
 def imported_libraries():
     modules = {module.partition(".")[0] for path in FILES.values() for module in imported_by(path)}
-    modules -= {"shardwriter", *sys.stdlib_module_names, *NEWER_STANDARD_MODULES}
+    modules -= {"shardwriter", *sys.stdlib_module_names, *NEWER_STANDARD_MODULES, *PARTS_OF_TORCH}
     distributions = packages_distributions()
     return {normalised(distributions[module][0]) for module in modules}
 
