@@ -203,11 +203,11 @@ def wait_for(port):
 
 
 def torchrun(count, *arguments):
-    """Its output, once every rank has ended well."""
+    """Its output, once every rank has ended well. They run on the CPU, since a machine may have fewer GPUs."""
     launcher = f"-m torch.distributed.run --nproc-per-node {count} --master-addr 127.0.0.1 --master-port {free_port()}"
-    result = subprocess.run(
-        [sys.executable, *launcher.split(), *map(str, arguments)], capture_output=True, text=True, timeout=240
-    )
+    command = [sys.executable, *launcher.split(), *map(str, arguments)]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240, env=environment)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
 
