@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from shardwriter.building.joining.ids import LARGEST_EXACT_FLOAT
 from shardwriter.errors import OptionError, Rejected, did_you_mean
 from shardwriter.format import cells, headers
 from shardwriter.format.columns import CAPTIONS
@@ -21,7 +22,7 @@ from shardwriter.sources.tables.column_types import ColumnType
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_index__|")
 # `ls` and the Parquet export write the first two. img2dataset's EXIF may say where a photo was taken.
 _NEVER_FIELDS = ("key", "source", "exif")
-_LARGEST_EXACT_FLOAT, _LARGEST_INTEGER = 2**53, 2**63 - 1
+_LARGEST_INTEGER = 2**63 - 1
 _TYPES_IN_WORDS = {"number": "numbers", "integer": "numbers", "boolean": "booleans", "string": "text", "json": "JSON"}
 
 
@@ -152,7 +153,7 @@ class _Values:
                 self._examples[type(cell)] = cell
 
     def has_long_whole_numbers(self) -> bool:
-        return self._largest_whole(self._example_values(self._choose_conversion("integer"))) > _LARGEST_EXACT_FLOAT
+        return self._largest_whole(self._example_values(self._choose_conversion("integer"))) > LARGEST_EXACT_FLOAT
 
     def odd_cell(self) -> str | None:
         return self._texts.text if len(self._texts.examples()) > 1 else None
@@ -187,7 +188,7 @@ class _Values:
 
     def _refuse_rounding(self, largest: float) -> None:
         """For whole numbers on one side and floating-point numbers on the other, which together are floating-point."""
-        if largest > _LARGEST_EXACT_FLOAT:
+        if largest > LARGEST_EXACT_FLOAT:
             raise OptionError(
                 f"{self._name} is floating-point in the dataset or in {self._table}, and {largest!r} has more digits "
                 "than that can hold: give the column another name, or leave it out with --fields"
@@ -205,7 +206,7 @@ class _Values:
 def _type_of(types: set[type], largest: int) -> str:
     if types == {int} and largest <= _LARGEST_INTEGER:
         return "integer"
-    if types <= {int, float} and largest <= _LARGEST_EXACT_FLOAT:
+    if types <= {int, float} and largest <= LARGEST_EXACT_FLOAT:
         return "number"
     if types == {bool}:
         return "boolean"

@@ -27,7 +27,7 @@ from shardwriter.format.names import indexed_key
 from shardwriter.sources.trees.tree import clean_path
 
 _NAMES_ONE_SAMPLE = ("key", "source")  # Any other field may be the same for several samples on purpose.
-_LARGEST_EXACT_FLOAT = 2**53
+LARGEST_EXACT_FLOAT = 2**53
 _WHOLE_WITH_POINT = re.compile(r"(-?\d{1,15})\.0+")
 
 
@@ -67,7 +67,7 @@ def spelled(value: Any, field: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        if value != value or abs(value) >= _LARGEST_EXACT_FLOAT:  # It is missing, or may have been rounded.
+        if value != value or abs(value) >= LARGEST_EXACT_FLOAT:  # It is missing, or may have been rounded.
             return ""
         return str(int(value)) if value.is_integer() else repr(value)
     if isinstance(value, bytes):  # Some writers of Parquet do not mark text as such.
