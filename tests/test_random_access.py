@@ -69,6 +69,8 @@ def test_a_look_up_by_key_reads_one_index_or_a_few(data, http):
 
 @pytest.mark.parametrize("fault", ["none", "missing", "damaged", "colliding"])
 def test_every_key_is_found(data, fault, monkeypatch):
+    monkeypatch.setattr(key_hashes, "SCANS_BEFORE_SORTING", 5)
+    monkeypatch.setattr(key_hashes, "_PIECE_SAMPLES", 300)
     files = list(data.glob("keys/*"))
     assert files
     for file in files:

@@ -7,6 +7,7 @@ shards leaves the other runs as they were, and no manifest has to list the files
 The files are optional. Format 1 has none, and where one is missing or damaged, the indexes of its run are read.
 """
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -26,7 +27,9 @@ RUN_SAMPLES = 1 << 15  # on average
 RUN_SHARDS = 64  # on average, where shards are too small to make up so many samples
 LEAST_SAMPLES = 256  # A shorter run has no file, since its indexes are read just as quickly.
 REMOTE_THREADS = 16
+SCANS_BEFORE_SORTING = 20  # Together they take about as long as the sort.
 
+_PIECE_SAMPLES = 1 << 18
 _HASH = np.dtype("<u4")
 _HASH_BITS = 32
 _LOW_BITS = (1 << _HASH_BITS) - 1
@@ -52,35 +55,76 @@ def write_key_files(new: StoredDataset, old: StoredDataset | None) -> None:
 
 
 class KeyHashes:
-    """The hashes of all keys of a dataset, which take 8 bytes a sample in memory."""
+    """The hashes of all keys of a dataset.
+
+    They take 4 bytes a sample, and the first look-ups scan them all. Then they are sorted, and take 8.
+    """
 
     def __init__(self, dataset: StoredDataset) -> None:
-        store, table = dataset.indexes, dataset.table
-        samples = table.counts.sum(axis=1, dtype=np.int64)
-        self._shard_ends = np.cumsum(samples)
-        self._shard_starts = self._shard_ends - samples
-        # Each entry has a hash in its upper half, and the number of the sample in its lower half.
-        self._entries = np.arange(self._shard_ends[-1], dtype=np.uint64)
-        runs = _runs(table)
+        store, runs = dataset.indexes, _runs(dataset.table)
+        self._shard_starts = dataset.table.shard_starts()
+        self._scans = 0
+        hashes = np.empty(self._shard_starts[-1], _HASH)
         stored = map_on_threads(partial(_from_file, store), runs, _threads(store))
-        for run, hashes in zip(runs, stored, strict=True):
-            if hashes is None:
-                hashes = _from_indexes(dataset, run)
+        for run, some in zip(runs, stored, strict=True):
             start = self._shard_starts[run.shards.start]
-            self._entries[start : start + run.samples] |= hashes.astype(np.uint64) << np.uint64(_HASH_BITS)
-        self._entries.sort()
+            hashes[start : start + run.samples] = _from_indexes(dataset, run) if some is None else some
+        self._hashes: _InStoredOrder | _Sorted = _InStoredOrder(hashes)
 
     def candidates(self, key: bytes) -> list[tuple[int, int]]:
         """The shard and the row of every sample whose key has the same hash, in stored order."""
-        least = (checksum(key) & _LOW_BITS) << _HASH_BITS
-        first = self._entries.searchsorted(np.uint64(least))
-        stop = self._entries.searchsorted(np.uint64(least | _LOW_BITS), "right")
         found = []
-        for entry in self._entries[first:stop].tolist():
-            sample = entry & _LOW_BITS
-            shard = int(self._shard_ends.searchsorted(sample, "right"))
+        for sample in self._samples_with([key]):
+            shard = int(self._shard_starts.searchsorted(sample, "right")) - 1
             found.append((shard, sample - int(self._shard_starts[shard])))
         return found
+
+    def shards_with(self, keys: Iterable[bytes]) -> set[int]:
+        """The shards that may have one of these keys."""
+        return set((self._shard_starts.searchsorted(self._samples_with(keys), "right") - 1).tolist())
+
+    def _samples_with(self, keys: Iterable[bytes]) -> list[int]:
+        hashes = self._hashes
+        if isinstance(hashes, _InStoredOrder):
+            self._scans += 1
+            if self._scans > SCANS_BEFORE_SORTING:
+                hashes = self._hashes = hashes.sorted()
+        return hashes.samples_with([checksum(key) & _LOW_BITS for key in keys])
+
+
+class _InStoredOrder(NamedTuple):
+    hashes: np.ndarray
+
+    def samples_with(self, wanted: list[int]) -> list[int]:
+        samples = []
+        for start, some in self._pieces():
+            samples += (start + np.flatnonzero(np.isin(some, np.array(wanted, _HASH)))).tolist()
+        return samples
+
+    def sorted(self) -> "_Sorted":
+        entries = np.arange(len(self.hashes), dtype=np.uint64)
+        for start, some in self._pieces():
+            entries[start : start + len(some)] |= some.astype(np.uint64) << np.uint64(_HASH_BITS)
+        entries.sort()
+        return _Sorted(entries)
+
+    def _pieces(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Each with the number of its first sample. They keep numpy's temporary arrays small."""
+        for start in range(0, len(self.hashes), _PIECE_SAMPLES):
+            yield start, self.hashes[start : start + _PIECE_SAMPLES]
+
+
+class _Sorted(NamedTuple):
+    entries: np.ndarray  # Each has a hash in its upper half, and the number of the sample in its lower half.
+
+    def samples_with(self, wanted: list[int]) -> list[int]:
+        samples = []
+        for one in wanted:
+            least = one << _HASH_BITS
+            first = self.entries.searchsorted(np.uint64(least))
+            stop = self.entries.searchsorted(np.uint64(least | _LOW_BITS), "right")
+            samples += [entry & _LOW_BITS for entry in self.entries[first:stop].tolist()]
+        return samples
 
 
 def _runs(table: ShardTable) -> list[Run]:

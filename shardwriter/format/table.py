@@ -85,6 +85,10 @@ class ShardTable:
         stored = unpack(data)
         return cls(stored["shards"], stored["buckets"], stored["counts"], stored["empty_caption"])
 
+    def shard_starts(self) -> np.ndarray:
+        """The number of each shard's first sample, and then the number of samples."""
+        return np.concatenate([[0], np.cumsum(self.counts.sum(axis=1, dtype=np.int64))])
+
     def entry(self, shard: int) -> ShardEntry:
         """For making another table that keeps this shard."""
         sizes = zip(self.buckets.tolist(), self.counts[shard].tolist())
