@@ -9,13 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import Counting, build, jpeg, tarred, tree, write
+from helpers import Counting, build, jpeg, photo_folder, tarred, tree, write
 
 import shardwriter
 from shardwriter.building.joining import read, spill
 from shardwriter.errors import OptionError
+from shardwriter.format import key_hashes
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.loaders import Dataset, Loader
+from shardwriter.storage.local import LocalStore
 
 BIG = 2**63 - 10  # Its neighbours are the same as floats.
 CODES = ["007", "7", "1.0", "1", "café", "a,b"]
@@ -295,6 +297,24 @@ def test_long_whole_numbers_are_not_replaced_by_rounded_ones(dataset, tmp_path):
         shardwriter.add(dataset, table=tmp_path / "float.parquet", on="n")
     shardwriter.add(dataset, table=tmp_path / "float.parquet", on="n", fields="x")
     assert values(dataset, "big", by="n") == dict(enumerate(exact))
+
+
+@pytest.mark.parametrize("batch_rows", [1, 100])
+@pytest.mark.parametrize("rows", [2, 300])
+def test_a_few_keys_are_found_without_reading_the_other_shards(tmp_path, out, monkeypatch, rows, batch_rows):
+    monkeypatch.setattr(read, "BATCH_ROWS", batch_rows)
+    monkeypatch.setattr(key_hashes, "LEAST_SAMPLES", 1)
+    build(photo_folder(tmp_path / "photos", 300), out, size=8, shard_samples=15)
+    expected = {key: n for n, key in enumerate(list(values(out, "key", by="key"))[-rows:])}
+    write(tmp_path, {"t.csv": "key,n\nunknown,0\n" + "".join(f"{key},{n}\n" for key, n in expected.items())})
+
+    names, read_file = [], LocalStore._at_path
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStore, "_at_path", lambda *call: names.append(call[2]) or read_file(*call))
+        shardwriter.add(out, table=tmp_path / "t.csv", on="key")
+    assert values(out, "n", by="key") == expected
+    shards_read = {name.partition(".")[0] for name in names if name.startswith("shard-")}
+    assert len(shards_read) == (2 if rows == 2 else 20)  # The first shard gives an example for messages.
 
 
 def test_a_dry_run_writes_nothing(join, dataset):

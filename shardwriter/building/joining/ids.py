@@ -7,6 +7,8 @@ Ids are compared as text in one spelling, so that they match rightly or not at a
 - Text is in NFC and has no blanks around it. A source has forward slashes and no "./".
 
 Only a hash of each sample's id is kept. It has 128 bits, so that two ids never share one.
+
+Hashing every id means reading every shard. A few keys are spared that, since the key files say which shards have them.
 """
 
 import re
@@ -14,6 +16,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -22,10 +25,12 @@ from xxhash import xxh3_128_digest
 
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.key_hashes import KeyHashes
 from shardwriter.format.metadata_keys import check_names
 from shardwriter.format.names import indexed_key
 from shardwriter.sources.trees.tree import clean_path
 
+FEW_KEYS = 10_000  # less than one batch of a table, so that a long table is known at once
 _NAMES_ONE_SAMPLE = ("key", "source")  # Any other field may be the same for several samples on purpose.
 LARGEST_EXACT_FLOAT = 2**53
 _WHOLE_WITH_POINT = re.compile(r"(-?\d{1,15})\.0+")
@@ -55,8 +60,7 @@ class Matches(NamedTuple):
 
 
 def shard_starts(dataset: StoredDataset) -> np.ndarray:
-    """The number of each shard's first sample, and then the number of samples."""
-    return np.concatenate([[0], np.cumsum(dataset.table.counts.sum(axis=1, dtype=np.int64))])
+    return dataset.table.shard_starts()
 
 
 def spelled(value: Any, field: str) -> str:
@@ -87,23 +91,21 @@ def hashes_of(ids: Iterable[str]) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
-class SampleIds:
-    """The ids of a dataset's samples, sorted by their hashes. A sample that has no id is not among them."""
+class _HashedIds:
+    """The ids of some shards' samples, sorted by their hashes. A sample that has no id is not among them."""
 
-    field: str
     first_halves: np.ndarray
     second_halves: np.ndarray
     samples: np.ndarray  # the number of each one's sample
     are_numbers: bool
-    example: Any  # for messages
+    example: Any
 
     @classmethod
-    def read(cls, dataset: StoredDataset, field: str) -> "SampleIds":
-        check_names(dataset, [field])
-        starts = shard_starts(dataset)
-        hashes, samples = [], []
+    def read(cls, dataset: StoredDataset, field: str, shards: Sequence[int]) -> "_HashedIds":
+        starts = dataset.table.shard_starts()
+        hashes, samples = [hashes_of([])], [np.empty(0, np.int64)]
         example, are_numbers = None, True
-        for shard, values in enumerate(dataset.map_shards(lambda shard: dataset.shard_values(shard)[field])):
+        for shard, values in zip(shards, dataset.map_reads(lambda shard: dataset.shard_values(shard)[field], shards)):
             ids = [spelled(value, field) for value in values]
             rows = [row for row, one in enumerate(ids) if one]
             if rows and example is None:
@@ -115,14 +117,41 @@ class SampleIds:
                 rows += rows
             hashes.append(hashes_of(ids))
             samples.append(starts[shard] + np.array(rows, np.int64))
-        if example is None:
-            raise OptionError(f"no sample of {dataset.shards} has text or a number for {field}: choose another --on")
         every_hash = np.concatenate(hashes)
         hashes.clear()
         order = np.argsort(every_hash[:, 0])
-        return cls(
-            field, every_hash[order, 0], every_hash[order, 1], np.concatenate(samples)[order], are_numbers, example
-        )
+        return cls(every_hash[order, 0], every_hash[order, 1], np.concatenate(samples)[order], are_numbers, example)
+
+    def match(self, ids: Sequence[str]) -> Matches:
+        hashes = hashes_of(ids)
+        first = self.first_halves.searchsorted(hashes[:, 0])
+        counts = self.first_halves.searchsorted(hashes[:, 0], "right") - first
+        asked = np.repeat(np.arange(len(ids)), counts)
+        nth_of_its_id = np.arange(len(asked)) - (np.cumsum(counts) - counts)[asked]
+        found = first[asked] + nth_of_its_id
+        is_same = self.second_halves[found] == hashes[asked, 1]
+        return Matches(asked[is_same], self.samples[found[is_same]])
+
+
+class SampleIds:
+    """Matches ids with a dataset's samples, one batch of ids after another."""
+
+    def __init__(self, dataset: StoredDataset, field: str) -> None:
+        check_names(dataset, [field])
+        self.field = field
+        self._dataset = dataset
+        self._ids_asked = self._shards_read = 0
+        # The key files hash a key as it is stored. Only our own keys have no other spelling.
+        self._uses_key_files = field == "key" and not dataset.manifest.foreign
+        seen = _HashedIds.read(dataset, field, [0]) if self._uses_key_files else self._every_id
+        if seen.example is None:
+            raise OptionError(f"no sample of {dataset.shards} has text or a number for {field}: choose another --on")
+        self.example = seen.example  # for messages
+        self.are_numbers = seen.are_numbers
+
+    @classmethod
+    def read(cls, dataset: StoredDataset, field: str) -> "SampleIds":
+        return cls(dataset, field)
 
     def spell(self, ids: Sequence[Any], table: str) -> list[str]:
         """A table's ids in their one spelling."""
@@ -139,17 +168,29 @@ class SampleIds:
 
     def match(self, ids: Sequence[str], table: str) -> Matches:
         """`ids` come from `spell`."""
-        hashes = hashes_of(ids)
-        first = self.first_halves.searchsorted(hashes[:, 0])
-        counts = self.first_halves.searchsorted(hashes[:, 0], "right") - first
-        asked = np.repeat(np.arange(len(ids)), counts)
-        nth_of_its_id = np.arange(len(asked)) - (np.cumsum(counts) - counts)[asked]
-        found = first[asked] + nth_of_its_id
-        is_same = self.second_halves[found] == hashes[asked, 1]
-        matches = Matches(asked[is_same], self.samples[found[is_same]])
+        matches = self._hashed_for(ids).match(ids)
         if self.field in _NAMES_ONE_SAMPLE:
             self._refuse_ambiguous(matches, ids, table)
         return matches
+
+    def _hashed_for(self, ids: Sequence[str]) -> _HashedIds:
+        """Those of the shards that may have these ids, until it is clear that reading all shards once costs less."""
+        self._ids_asked += len(ids)
+        if self._uses_key_files and self._ids_asked <= FEW_KEYS:
+            shards = self._key_hashes.shards_with(one.encode(errors="surrogatepass") for one in ids)
+            self._shards_read += len(shards)
+            if self._shards_read <= self._dataset.manifest.shards:
+                return _HashedIds.read(self._dataset, self.field, sorted(shards))
+        self._uses_key_files = False
+        return self._every_id
+
+    @cached_property
+    def _key_hashes(self) -> KeyHashes:
+        return KeyHashes(self._dataset)
+
+    @cached_property
+    def _every_id(self) -> _HashedIds:
+        return _HashedIds.read(self._dataset, self.field, range(self._dataset.manifest.shards))
 
     def _refuse_ambiguous(self, matches: Matches, ids: Sequence[str], table: str) -> None:
         """Two sources may have the same paths, and two of other people's shards the same keys."""

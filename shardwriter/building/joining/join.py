@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwriter.building.joining.fields import Converter, TableFields
-from shardwriter.building.joining.ids import On, SampleIds, shard_starts
+from shardwriter.building.joining.ids import On, SampleIds
 from shardwriter.building.joining.read import TableReader
 from shardwriter.building.joining.spill import ShardRows, Spill
 from shardwriter.errors import OptionError
@@ -36,7 +36,7 @@ def matched_table(dataset: StoredDataset, options: TableOptions) -> Generator["M
     store, on = open_store(options.table, options.source_access), On.parse(options.on)
     fields = TableFields(dataset, options, on.field, str(store))
     reader = TableReader(store, on.column, options.caption_encoding, fields.may_need)
-    with closing(Spill(shard_starts(dataset))) as spill:
+    with closing(Spill(dataset.table.shard_starts())) as spill:
         _read_table(dataset, on.field, reader, fields, spill)
         converters = fields.converters()
         for field, cell in fields.odd_cells().items():
