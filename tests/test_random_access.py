@@ -1,5 +1,6 @@
 """Starting with a selection, and a Dataset's look-ups by key and by position, read little of the dataset."""
 
+import os
 import shutil
 
 import numpy as np
@@ -133,3 +134,15 @@ def test_damage_to_a_single_row_is_detected(data, little_room):
     index.write_bytes(index.read_bytes().replace(key.encode(), key[::-1].encode()))
     with pytest.raises(DamagedError, match=r"shard-000000\.index is damaged"):
         dataset[5]
+
+
+@pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="only Linux tells whether a read would wait")
+def test_a_cold_disk_is_asked_for_a_whole_batch_at_once(original, monkeypatch):
+    def would_wait(*arguments):
+        raise BlockingIOError
+
+    asked = []
+    monkeypatch.setattr(os, "preadv", would_wait)
+    monkeypatch.setattr(os, "posix_fadvise", lambda descriptor, offset, size, advice: asked.append(size))
+    samples = Dataset(original, fields=["caption"]).__getitems__(range(0, SAMPLES, 50))
+    assert len(asked) == len(samples) == 24

@@ -29,7 +29,7 @@ class Descriptor:
 _kept: WeakValueDictionary[tuple[str, str, int], Descriptor] = WeakValueDictionary()
 
 
-def kept_open(store: LocalStore, name: str, checksum: int) -> Descriptor | None:
+def kept_open(store: LocalStore, name: str, checksum: int, spared: int) -> Descriptor | None:
     """A descriptor that the caller may hold, or None if none can be spared or the file does not open.
 
     After None, each read opens the file for itself, and reports why if it cannot.
@@ -43,10 +43,15 @@ def kept_open(store: LocalStore, name: str, checksum: int) -> Descriptor | None:
     except StorageError:
         return None
     # The kernel gives out the lowest free number, so the upper half stays free, whoever has filled the lower.
-    if descriptor.number >= _limit() // 2:
+    if descriptor.number >= spared:
         return None
     _kept[identity] = descriptor
     return descriptor
+
+
+def spared_descriptors() -> int:
+    """Descriptors with numbers below this may stay open."""
+    return _limit() // 2
 
 
 def most_requests() -> int:

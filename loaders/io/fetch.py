@@ -15,14 +15,14 @@ import numpy as np
 
 from shardwriter.errors import StorageError
 from shardwriter.format.checksum import checksum
-from shardwriter.loaders.io.descriptors import Descriptor, kept_open
+from shardwriter.loaders.io.descriptors import Descriptor, kept_open, spared_descriptors
 from shardwriter.loaders.io.disk_cache import DiskCache
 from shardwriter.loaders.io.downloader import Downloader
 from shardwriter.storage import LocalStore, Store
 from shardwriter.storage.coalesce import Part, Ranges, coalesce
 
 MOST_AMPLIFICATION = 1.1  # A rank reads at most this many times the stored size of its samples.
-LEAST_MEMBERS_TO_READ_AHEAD = 256
+LEAST_MEMBERS_TO_READ_AHEAD = 16
 PAGE_CACHE_PROBES = 16
 
 
@@ -62,7 +62,8 @@ class LocalFetch:
     def __init__(self, files: Sequence[ShardFile], members: Members) -> None:
         self._files = files
         self._members = members
-        self._kept = [kept_open(_local_store(file), file.name, file.checksum) for file in files]
+        spared = spared_descriptors()
+        self._kept = [kept_open(_local_store(file), file.name, file.checksum, spared) for file in files]
         # Lists with an entry per member, so that a step's reads are one `map` with no Python code between them.
         self._offsets = members.offsets.tolist()
         self._sizes = members.sizes.tolist()
@@ -83,7 +84,8 @@ class LocalFetch:
     def read_ahead(self, stored_bytes: float, widest_gap: int) -> None:
         """Has the kernel fetch the members in large reads, unless they are in the page cache.
 
-        A disk that is asked for one member at a time gives a tenth of its speed.
+        A disk that is asked for one member at a time gives a tenth of its speed. So it helps even where the members lie
+        far apart, as those of a `Dataset`'s batch do: the disk then works on all of them at once.
         """
         if len(self._offsets) < LEAST_MEMBERS_TO_READ_AHEAD or not hasattr(os, "RWF_NOWAIT"):
             return

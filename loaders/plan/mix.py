@@ -9,8 +9,10 @@ planned sample back to a stored one.
 """
 
 import logging
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import astuple
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +23,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.removals import Removals, contains
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.imaging.buckets import Size
-from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, part_holding, parts_holding, running_totals
+from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, parts_holding
 from shardwriter.loaders.plan.order import ShuffleSizes
 from shardwriter.loaders.plan.selection import ANY_SIZE_CODE, Selection, size_code, size_of_code
 from shardwriter.messages import counted
@@ -75,7 +77,7 @@ class Mix:
         size_codes = sorted({code for one in selected for code in one.size_codes})
         self.buckets: list[Size] = [size_of_code(code) for code in size_codes]
 
-        self._first_shards = running_totals(np.array([len(one.counts) for one in selected]))  # of each dataset
+        self._first_shards = [0, *accumulate(len(one.counts) for one in selected)]  # of each dataset
         self.stored_counts = np.zeros((self._first_shards[-1], len(size_codes)), np.uint32)
         for first, one in zip(self._first_shards, selected):
             columns = np.searchsorted(size_codes, one.size_codes)
@@ -112,16 +114,16 @@ class Mix:
 
     def datasets_of(self, stored_shards: np.ndarray) -> np.ndarray:
         """The number of each stored shard's dataset."""
-        return parts_holding(self._first_shards, stored_shards)
+        return parts_holding(np.array(self._first_shards), stored_shards)
 
     def locate(self, stored_shard: int) -> tuple[int, int]:
         """The number of a stored shard's dataset, and the shard's own number there."""
-        dataset = part_holding(self._first_shards, stored_shard)
-        return dataset, stored_shard - int(self._first_shards[dataset])
+        dataset = bisect_right(self._first_shards, stored_shard) - 1
+        return dataset, stored_shard - self._first_shards[dataset]
 
     def stored_shard(self, dataset: int, shard: int) -> int:
         """The reverse of `locate`."""
-        return int(self._first_shards[dataset]) + shard
+        return self._first_shards[dataset] + shard
 
     def first_planned(self, stored_shard: int, positions: np.ndarray, epoch: int) -> tuple[int, int]:
         """The planned shard and position of the first sample that resolves to one of these ascending positions."""
