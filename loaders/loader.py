@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
@@ -30,19 +30,12 @@ from shardwriter.loaders.runtime.agreement import Agreement
 from shardwriter.loaders.runtime.device import checked_device, on_device, resolved_device
 from shardwriter.loaders.runtime.prefetch import Prefetcher
 from shardwriter.loaders.runtime.ranks import find_rank, warn_if_tasks_are_ignored
-from shardwriter.loaders.runtime.resume import pipeline_for
+from shardwriter.loaders.runtime.resume import Prefetchers, pipeline_for
 from shardwriter.loaders.versions import as_given, open_versions
 from shardwriter.messages import counted
 from shardwriter.storage import Location
 
 _log = logging.getLogger(__name__)
-
-
-class _Resumed(NamedTuple):
-    """An epoch that is finished on the version that a loaded state names, and not on the loader's own."""
-
-    epoch: int
-    prefetcher: Prefetcher
 
 
 class Loader:
@@ -170,14 +163,13 @@ class Loader:
         processes = values.checked("processes", processes, values.whole(0))
         if start_method:
             values.checked("start_method", start_method, values.one_of("fork", "spawn", "forkserver"))
-        self._prefetcher_for = partial(Prefetcher, workers=workers, processes=processes, start_method=start_method)
+        prefetcher_for = partial(Prefetcher, workers=workers, processes=processes, start_method=start_method)
 
         # A loader with the whole dataset to itself shares no epoch with other ranks.
         self._agreement = None if world_size == 1 else Agreement(config, ["Loader", self._batching(), world_size])
         agree = self._agreement.version_to_open if self._agreement else None
         self._pipeline = Pipeline(config, open_versions(config, agree))
-        self._prefetcher = self._prefetcher_for(self._pipeline)
-        self._resumed: _Resumed | None = None
+        self._prefetchers = Prefetchers(prefetcher_for, self._pipeline)
         self._passes = PassTracker(self._shuffle)
         self._check_images_can_share_a_batch(self._pipeline)
         self._checked_steps()
@@ -234,7 +226,7 @@ class Loader:
             epoch: The number of the epoch, from 0.
         """
         self._passes.set_epoch(values.checked("epoch", epoch, values.whole(0)))
-        self._drop_finished_version()
+        self._prefetchers.reached(self._passes.cursor)
 
     def state_dict(self) -> dict[str, Any]:
         """Describes the batches that have been handed over so far.
@@ -246,7 +238,7 @@ class Loader:
             A small dict that JSON can hold, for `load_state_dict`.
         """
         cursor = self._passes.cursor
-        pipeline = self._prefetcher_of(cursor.epoch).pipeline
+        pipeline = self._prefetchers.of(cursor.epoch).pipeline
         mix = pipeline.mix
         return State(cursor, self._settings(pipeline), pipeline.versions, mix.samples, mix.fingerprint).to_dict()
 
@@ -278,10 +270,8 @@ class Loader:
         if continued.steps == steps:  # On another world size, all that was left of the epoch may have been padding.
             cursor = cursor.next_epoch()
         self._passes.resume_at(cursor)
-        self._resumed = None
-        if pipeline is not self._pipeline and cursor.segments:
-            self._resumed = _Resumed(cursor.epoch, self._prefetcher_for(pipeline))
-            self._warn_of_longer_epoch(pipeline)
+        self._prefetchers.resume_at(cursor, pipeline)
+        self._warn_of_longer_epoch(self._prefetchers.of(cursor.epoch).pipeline)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Begins a pass, which delivers this rank's batches up to the end of the epoch.
@@ -308,7 +298,7 @@ class Loader:
             with closing(self._batches_from(current.start)) as batches:
                 for batch, reached in batches:
                     self._passes.hand_over(current, reached)
-                    self._drop_finished_version()
+                    self._prefetchers.reached(self._passes.cursor)
                     yield batch
         finally:
             self._passes.end(current)
@@ -316,7 +306,7 @@ class Loader:
     def _batches_from(self, cursor: Cursor) -> Generator[tuple[dict[str, Any], Cursor]]:
         """The rest of an epoch, each batch with the cursor after it."""
         start = cursor.continued_on(self.world_size, self.accumulate)
-        prefetcher = self._prefetcher_of(start.epoch)
+        prefetcher = self._prefetchers.of(start.epoch)
         pipeline = prefetcher.pipeline
         plan = self._plan(pipeline, start)
         chunks = plan.chunks(self.rank, first_step_alone=pipeline.reader.remote)
@@ -335,16 +325,6 @@ class Loader:
                     prefetched.close()
                     yield batch, start.next_epoch()
 
-    def _prefetcher_of(self, epoch: int) -> Prefetcher:
-        if self._resumed and self._resumed.epoch == epoch:
-            return self._resumed.prefetcher
-        return self._prefetcher
-
-    def _drop_finished_version(self) -> None:
-        """Once the loader stands at the start of any epoch, nothing of a state's version is left to finish."""
-        if self._resumed and not self._passes.cursor.segments:
-            self._resumed = None
-
     def _plan(self, pipeline: Pipeline, cursor: Cursor) -> EpochPlan:
         mix = pipeline.mix
         seed = (pipeline.config.seed, cursor.epoch) if self._shuffle else None
@@ -360,7 +340,7 @@ class Loader:
 
     def _warn_of_longer_epoch(self, pipeline: Pipeline) -> None:
         steps = self._steps_on(pipeline)
-        if steps > len(self):
+        if steps > self._steps_on(self._pipeline):
             _log.warning(
                 "the loaded state's epoch has %d steps, and later epochs have %d, which is what len(loader) gives. "
                 "A loop that stops at that number, as Lightning's does, leaves out the rest of this one epoch",

@@ -6,20 +6,43 @@ epoch is read from the version that the state names, which stays readable until 
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from shardwriter.errors import DatasetError, OptionError
 from shardwriter.format.manifest import Cleaned, read_version
 from shardwriter.loaders.pipeline import Pipeline, table_checksums
-from shardwriter.loaders.plan.state import State
+from shardwriter.loaders.plan.state import Cursor, State
+from shardwriter.loaders.runtime.prefetch import Prefetcher
 from shardwriter.loaders.versions import open_versions
 from shardwriter.messages import counted
 
 _ANOTHER_DATASET = "the dataset is another one, or was built again"
 
 _log = logging.getLogger(__name__)
+
+
+class Prefetchers:
+    """A loader's own prefetcher, and a second one while an epoch is finished on the version that a state names."""
+
+    def __init__(self, prefetcher_for: Callable[[Pipeline], Prefetcher], own: Pipeline) -> None:
+        self._prefetcher_for = prefetcher_for
+        self._own = prefetcher_for(own)
+        self._resumed: dict[int, Prefetcher] = {}  # by epoch, of which there is one at most
+
+    def of(self, epoch: int) -> Prefetcher:
+        return self._resumed.get(epoch, self._own)
+
+    def resume_at(self, cursor: Cursor, pipeline: Pipeline) -> None:
+        self._resumed = {}
+        if pipeline is not self._own.pipeline and cursor.segments:
+            self._resumed[cursor.epoch] = self._prefetcher_for(pipeline)
+
+    def reached(self, cursor: Cursor) -> None:
+        """Once the loader stands at the start of any epoch, nothing of a state's version is left to finish."""
+        if not cursor.segments:
+            self._resumed = {}
 
 
 def pipeline_for(state: State, own: Pipeline, settings: Mapping[str, Any]) -> Pipeline:
