@@ -11,6 +11,7 @@ import pytest
 from helpers import build, column, jpeg, rejects, stored, tarred, write, zipped
 from servers import Server
 
+import shardwriter
 from shardwriter.errors import BuildError, DamagedError, OptionError
 from shardwriter.loaders import Loader
 
@@ -408,3 +409,31 @@ def test_the_archives_of_a_pattern_come_in_the_order_of_their_names(tmp_path, ou
     names = ["m", "z", "a", "q", "c", "x"]
     write(tmp_path / "in", {f"{name}.zip": zipped({"0.jpg": jpeg(at)}) for at, name in enumerate(names)})
     assert list(build(str(tmp_path / "in" / "*.zip"), out).sources) == sorted(names)
+
+
+@pytest.mark.parametrize("sidecars", [[], ["txt"]])
+def test_a_table_beside_tars_that_pass_for_shards_is_never_dropped_silently(tmp_path, out, sidecars):
+    def tar(n):
+        return tarred({f"{n}.jpg": jpeg(n), **{f"{n}.{suffix}": "own" for suffix in sidecars}})
+
+    source = write(tmp_path / "tars", {"000.tar": tar(0), "001.tar": tar(1)})
+    build(source, out)
+    before = stored(out)
+    write(source, {"metadata.csv": "file_name,text\n0.jpg,zero\n1.jpg,one\n"})
+    for dest, options in ((tmp_path / "new", {}), (out, {"update": True})):
+        with pytest.raises(OptionError, match=r"leave the metadata\.csv beside them unread: pass --source-type tar"):
+            build(source, dest, **options)
+
+    build(source, tmp_path / "new", source_type="tar")
+    assert {"zero", "one"} <= {
+        text for one in shardwriter.ls(tmp_path / "new", fields="captions") for text in one["captions"]
+    }
+    build(source, out, update=True, source_type="webdataset")
+    build(None, out, update=True)
+    assert stored(out).keys() == before.keys()
+
+
+def test_a_table_beside_shards_with_their_own_json_is_counted(tmp_path, out):
+    files = {"000.tar": tarred({"0.jpg": jpeg(0), "0.json": "{}"}), "metadata.csv": "file_name,text\n0.jpg,zero\n"}
+    notes = build(write(tmp_path / "shards", files), out).notes
+    assert notes["tables beside the shards skipped, which --source-type tar would apply"] == 1

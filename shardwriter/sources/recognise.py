@@ -18,7 +18,9 @@ from shardwriter.options import FILE_KINDS, SourceOptions
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds import HEAD_BYTES, TREE_TYPES, FileKind, images, tar
 from shardwriter.sources.kinds.own import OwnSource, is_ours, refuse_datasets_inside
+from shardwriter.sources.kinds.webdataset import WebDatasetSource
 from shardwriter.sources.source import Archives, Source
+from shardwriter.sources.tables.find import HUGGING_FACE_TABLES
 from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import HIDDEN_IMAGES, is_hidden_image
 from shardwriter.storage import File, Store
@@ -115,7 +117,12 @@ def open_folder(store: Store, options: SourceOptions, destination: Store | None)
     source = open_files(store, files, kind, options)
     read_too = sum(source.also_reads(tree.path(file)) for file in range(len(tree)))
     source.notes["loose images skipped, which --source-type folder would take instead"] = contents.images
-    source.notes["other files skipped"] += len(tree) - contents.images - len(files) - read_too
+    skipped = len(tree) - contents.images - len(files) - read_too
+    if isinstance(source, WebDatasetSource):
+        tables = sum(tree.path(file) in HUGGING_FACE_TABLES for file in range(len(tree)))
+        source.notes["tables beside the shards skipped, which --source-type tar would apply"] = tables
+        skipped -= tables
+    source.notes["other files skipped"] += skipped
     return source
 
 

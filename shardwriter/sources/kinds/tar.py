@@ -1,9 +1,10 @@
 """Tars. They are either WebDataset shards or plain tars, which are read like the folders that they hold."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from shardwriter.errors import OptionError
 from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.options import SourceOptions
 from shardwriter.sources.files import FilesSource
@@ -12,6 +13,7 @@ from shardwriter.sources.kinds.index_beside import check_plain_tars
 from shardwriter.sources.kinds.shard_samples import is_main_picture, is_picture
 from shardwriter.sources.kinds.webdataset import WebDatasetSource, sniff
 from shardwriter.sources.source import Source
+from shardwriter.sources.tables.find import names_of_tables_beside
 from shardwriter.sources.trees.tar import TAR_SUFFIX, TarTree
 from shardwriter.storage import File, Store
 
@@ -44,19 +46,35 @@ def _are_shards(store: Store, files: Sequence[File], options: SourceOptions) -> 
         return True  # A plain tar has no columns.
 
     with_image = [suffixes for suffixes in samples.values() if _has_image(suffixes)]
-    if len(files) == 1:
-        # One tar of images and captions reads the same either way, and as a plain tar it may have any order and any
-        # names. So only members other than captions make it a shard.
-        with_more = [suffixes for suffixes in with_image if len(suffixes - set(SIDECAR_EXTENSIONS)) > 1]
-        return len(with_more) > len(samples) / 2
-    with_more = [suffixes for suffixes in with_image if len(suffixes) > 1]
-    if len(with_more) > len(samples) / 2:
+    with_more_than_captions = [suffixes for suffixes in with_image if len(suffixes - set(SIDECAR_EXTENSIONS)) > 1]
+    if len(with_more_than_captions) > len(samples) / 2:
+        return True
+    # One tar of images and captions reads the same either way, and as a plain tar it may have any order and any names.
+    if len(files) == 1 or not _pass_for_shards(files, samples, with_image):
+        return False
+    _refuse_table_beside(store)
+    return True
+
+
+def _pass_for_shards(files: Sequence[File], samples: Mapping[str, set[str]], with_image: Sequence[set[str]]) -> bool:
+    """For several tars that hold only images and captions."""
+    with_captions = [suffixes for suffixes in with_image if len(suffixes) > 1]
+    if len(with_captions) > len(samples) / 2:
         return True
 
     # Of tars with images alone, numbered ones without folders are shards. Others are folders, which may be classes.
     are_numbered = all(re.search(r"\d$", TAR_SUFFIX.sub("", file.name)) for file in files)
     have_folders = any("/" in key for key in samples)
     return are_numbered and len(with_image) == len(samples) and not have_folders
+
+
+def _refuse_table_beside(store: Store) -> None:
+    """Only plain tars take a table. Their samples have other keys, so a table that appears must not switch to them."""
+    for table in names_of_tables_beside(store):
+        raise OptionError(
+            f"the tars in {store} pass for WebDataset shards, which would leave the {table} beside them unread: pass "
+            "--source-type tar to apply it, or --source-type webdataset to do without it"
+        )
 
 
 def _has_image(suffixes: set[str]) -> bool:

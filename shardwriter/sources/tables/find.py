@@ -13,7 +13,7 @@ from shardwriter.sources.trees.folder import FolderTree, path_in
 from shardwriter.sources.trees.tree import Read, Tree, clean_path
 from shardwriter.storage import Store, open_store, redact
 
-_HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+HUGGING_FACE_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 class FoundTable(NamedTuple):
@@ -31,7 +31,7 @@ class FoundTable(NamedTuple):
 
 def is_own_table(path: str) -> bool:
     """Whether it has the name of Hugging Face's or StyleGAN's table, which are read without any option."""
-    return path.rpartition("/")[2].lower() in (*_HUGGING_FACE_TABLES, "dataset.json")
+    return path.rpartition("/")[2].lower() in (*HUGGING_FACE_TABLES, "dataset.json")
 
 
 def named_tables(tree: Tree, captions: Sequence[str], options: SourceOptions) -> Iterator[FoundTable]:
@@ -75,7 +75,7 @@ def tables_beside(store: Store) -> Iterator[FoundTable]:
 
 
 def names_of_tables_beside(store: Store) -> Iterator[str]:
-    for name in _HUGGING_FACE_TABLES:
+    for name in HUGGING_FACE_TABLES:
         with suppress(AccessError):  # a signed URL opens one file only
             if store.stat(name):
                 yield name
