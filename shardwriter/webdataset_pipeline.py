@@ -4,15 +4,13 @@ The pipeline is the library's own `WebDataset`, made from the list of live shard
 ours. The library's takes a path for a URL, and reaches a bucket through a shell command that knows nothing of
 `storage_options`. Ours travels with the pipeline into a DataLoader's workers, so nothing has to be registered. The
 check for an empty pipeline is ours too, since the library's refuses a DataLoader with more workers than shards.
+Where `add` or `remove` has changed the samples, the stage in `webdataset_columns.py` follows.
 """
 
-import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any, TypedDict, Unpack
 
@@ -21,16 +19,13 @@ from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError, OptionError
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.names import indexed_key
 from shardwriter.storage import LocalStore, Location
+from shardwriter.webdataset_columns import ApplyColumns, Handler, differs_from_tars
 
-Handler = Callable[[Exception], bool]
 ShardSplitter = Callable[[Iterator[dict[str, str]]], Iterable[dict[str, str]]]
 
 _READ_BYTES = 8 << 20  # at a time, which on a remote store is one request
 _CACHED_PREFIX = "shardwriter-"
-
-_log = logging.getLogger(__name__)
 
 
 class WebDatasetKeywords(TypedDict, total=False):
@@ -59,9 +54,9 @@ def webdataset(
 ) -> wds.WebDataset:
     """Read a dataset with the webdataset library, as in `webdataset("out/").shuffle(1000).decode("pil")`.
 
-    Samples come as the tars hold them, with a key for each member, such as "jpg", "txt" and "latent.npy". What `Loader`
-    adds is left out: buckets, repeats, checksums, resuming, and the same number of steps on every rank. So are
-    the fields and captions that `add` has stored beside the tars. Samples that `remove` has hidden do not come.
+    A sample has a key for each member, such as "jpg", "txt" and "latent.npy". What `add` has stored is applied: arrays
+    are members, values are in "json", and "txt" is the new caption. Samples that `remove` has hidden do not come. What
+    `Loader` adds is left out: buckets, repeats, checksums, resuming, and the same number of steps on every rank.
 
     Args:
         dataset: The dataset's folder, as a path or an fsspec URL. It may also hold shards that `index` has indexed.
@@ -76,23 +71,17 @@ def webdataset(
         A `webdataset.WebDataset` over the shards that the dataset has now.
     """
     stored = StoredDataset.open(dataset, storage_options, index)
-    has_hidden = stored.manifest.foreign and stored.manifest.removed
-    if has_hidden and keywords.get("rename_files"):
+    if differs_from_tars(stored) and keywords.get("rename_files"):
         raise OptionError(
-            f"`remove` has hidden samples in {stored.shards}, which are known by their names: "
+            f"`add` or `remove` has changed samples of {stored.shards}, which are known by their names: "
             "use the pipeline's .rename() in place of rename_files="
-        )
-    if added := [field for column in stored.columns.values() for field in column.fields]:
-        _log.warning(
-            f"webdataset reads only the tars of {stored.shards}, so it leaves out what `add` gave them: "
-            f"{', '.join(added)}. A Loader delivers those"
         )
     shards = _ShardOpener(stored, keywords.get("handler", wds.reraise_exception), _cache_from(keywords))
     defaults: WebDatasetKeywords = {"shardshuffle": False, "nodesplitter": wds.split_by_node}
     pipeline = wds.WebDataset(shards.urls, **defaults | keywords)
     _replace_opener(pipeline.pipeline, shards, keywords)
-    if has_hidden:
-        pipeline.pipeline.append(shards.only_indexed)
+    if differs_from_tars(stored):
+        pipeline.pipeline.append(ApplyColumns(stored, shards.shard_at, shards.handler, keywords.get("select_files")))
     if "empty_check" not in keywords:
         _replace_empty_check(pipeline.pipeline)
     return pipeline
@@ -180,12 +169,12 @@ class _ShardOpener:
         self.handler = handler
         self._cache = cache if dataset.shards.remote else None
         self.urls = [dataset.shards.describe(dataset.table.name(shard)) for shard in range(dataset.manifest.shards)]
-        self._shard_at = {url: shard for shard, url in enumerate(self.urls)}
+        self.shard_at = {url: shard for shard, url in enumerate(self.urls)}
 
     def __call__(self, shards: Iterable[Mapping[str, str]]) -> Iterator[dict[str, Any]]:
         for shard in shards:
             try:
-                stream = self._open(self._shard_at[shard["url"]])
+                stream = self._open(self.shard_at[shard["url"]])
             except Exception as error:
                 # A handler raises, or says whether to go on with the next shard.
                 if self.handler(error):
@@ -193,19 +182,6 @@ class _ShardOpener:
                 return
             with stream:
                 yield {"url": shard["url"], "stream": stream}
-
-    def only_indexed(self, samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """A later stage, for other people's tars. They still hold the removed samples, and their indexes do not."""
-        for url, of_shard in groupby(samples, itemgetter("__url__")):
-            shard = self._shard_at[url]
-            try:
-                keys = set(self._dataset.index(shard).keys())
-            except NotFoundError as error:
-                raise self._dataset.explain(error) from error
-            name = self._dataset.table.name(shard)
-            for sample in of_shard:
-                if indexed_key(name, sample["__key__"].removeprefix("./")) in keys:
-                    yield sample
 
     def _open(self, shard: int) -> IO[bytes]:
         store, table = self._dataset.shards, self._dataset.table

@@ -1,6 +1,9 @@
 """`shardwriter.webdataset` with the real library. The last test runs the others again on its oldest release."""
 
+import gzip
+import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -9,14 +12,16 @@ import tarfile
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import webdataset as wds
+from added import Describing, add, fields_of
 from helpers import build, jpeg, members, photo_folder, tarred, write
 from servers import S3_KEY, S3_SECRET, Server
 from torch.utils.data import DataLoader
 
 import shardwriter
-from shardwriter.errors import DamagedError, DatasetError, OptionError
+from shardwriter.errors import DamagedError, DatasetError, NotFoundError, OptionError
 
 
 @pytest.fixture
@@ -134,11 +139,59 @@ def test_a_sample_that_was_removed_from_indexed_shards_does_not_come(tmp_path, p
         shardwriter.webdataset(folder, rename_files=str.upper)
 
 
-def test_it_says_that_replaced_captions_are_left_out(dataset, tmp_path, caplog):
-    table = write(tmp_path, {"new.csv": "source,caption\n000.jpg,new\n"}) / "new.csv"
-    shardwriter.add(dataset, table=table, on="source", replace_captions=True, quiet=True)
-    shardwriter.webdataset(dataset)
-    assert "leaves out what `add` gave them: captions" in caplog.text
+def change(dataset, folder, on, row):
+    """Gives one sample new captions and a score, and every sample an encoder's fields."""
+    table = write(folder, {"new.json": json.dumps([{on: row, "caption": ["new", "also"], "score": 0.5}])}) / "new.json"
+    add(dataset, table=table, on=on, replace_captions=True, encoders=[Describing()])
+
+
+def test_it_delivers_what_add_has_stored(dataset, tmp_path):
+    change(dataset, tmp_path, "source", "001.jpg")
+    expected = fields_of(dataset, "caption", "captions", "colour", "metadata")
+    assert expected["001.jpg"]["caption"] == "new"
+    with Server(dataset) as server:
+        pipeline = pickle.loads(pickle.dumps(shardwriter.webdataset(server.url)))
+        samples = {sample["json"]["source"]: sample for sample in pipeline.decode()}
+    assert samples.keys() == expected.keys()
+    for source, wanted in expected.items():
+        sample = samples[source]
+        assert (sample["txt"], sample["json"]["captions"]) == (wanted["caption"], wanted["captions"])
+        assert sample["json"]["metadata"] == wanted["metadata"]
+        assert np.array_equal(sample["colour.npy"], wanted["colour"])
+
+    for sample in shardwriter.webdataset(dataset, select_files=lambda name: name.endswith(".jpg")):
+        assert [name for name in sample if not name.startswith("__")] == ["jpg"]
+
+
+def test_a_lost_part_goes_to_the_handler(dataset, tmp_path):
+    change(dataset, tmp_path, "source", "001.jpg")
+    next(dataset.glob("columns/*.arrays")).unlink()
+    with pytest.raises(NotFoundError, match="columns/"):
+        keys(shardwriter.webdataset(dataset))
+    assert len(keys(shardwriter.webdataset(dataset, handler=wds.ignore_and_continue))) == 9
+
+
+@pytest.mark.parametrize("packed", ["", ".gz"])
+def test_indexed_shards_get_their_columns_while_they_are_as_indexed(tmp_path, packed):
+    def shard(first):
+        members = {}
+        for n in range(3):
+            record = json.dumps({"caption": f"old {n}", "n": n}).encode()
+            members |= {f"{n}.jpg": jpeg(first + n), f"{n}.json{packed}": gzip.compress(record) if packed else record}
+        return {"a.tar": tarred(members)}
+
+    folder = write(tmp_path / "theirs", shard(0))
+    shardwriter.index(folder)
+    change(folder, tmp_path, "key", "a/1")
+    shardwriter.remove(folder, ["a/2"])
+    kept, changed = shardwriter.webdataset(folder).decode()
+    assert (kept[f"json{packed}"]["caption"], kept["colour.npy"].shape) == ("old 0", (3,))
+    wanted = {"caption": "new", "captions": ["new", "also"], "n": 1, "score": 0.5}
+    assert (changed["txt"], wanted.items() <= changed[f"json{packed}"].items()) == ("new", True)
+
+    write(folder, shard(10))
+    with pytest.raises(DatasetError, match="has changed since it was indexed"):
+        keys(shardwriter.webdataset(folder))
 
 
 def test_the_cache_keeps_datasets_apart_and_to_its_size(tmp_path):
