@@ -151,6 +151,8 @@ def _as_json(manifest: Manifest) -> str:
 def _verify(dataset: str, **access: Any) -> int:
     result = commands.verify(dataset, on_fault=lambda fault: print(printable(fault), flush=True), **access)
     shards, _ = commands.open_folders(dataset, None, access.get("storage_options"))
+    if result.faults_in_history:
+        print(f"{shards}: {counted(len(result.faults_in_history), 'fault')} in older versions")
     if result.faults:
         print(f"{shards}: {counted(len(result.faults), 'fault')}")
         return _FAILED

@@ -60,6 +60,12 @@ def build(source, dest, **options):
     return shardwriter.build(source, dest, **{"quiet": True} | options)
 
 
+def is_whole(dataset):
+    """Whether `verify` finds no fault in any version."""
+    result = shardwriter.verify(dataset)
+    return not result.faults and not result.faults_in_history
+
+
 def members(dataset):
     """Every sample's members by suffix, by key, in stored order."""
     samples = {}

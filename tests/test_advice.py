@@ -97,7 +97,6 @@ def test_an_append_to_a_harmed_dataset(cli, photos, more, out, harm):
     assert build(more, out, append=True).samples == 14
     if harm == "lost shard":
         assert "in version 1, which `shardwriter clean` deletes" in cli("verify", out).out
-        cli("clean", out)
     assert cli("verify", out).status == 0
 
 

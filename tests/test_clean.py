@@ -7,7 +7,7 @@ from itertools import count
 import numpy as np
 import pyarrow.parquet
 import pytest
-from helpers import Counting, build, jpeg, keys_of, tarred, tree, write
+from helpers import Counting, build, is_whole, jpeg, keys_of, tarred, tree, write
 from kills import attempt_command, kill
 
 import shardwriter
@@ -42,7 +42,7 @@ def test_only_the_newest_version_is_left(cli, thrice_built):
     assert not [name for name in after if name.startswith("history/")]
     assert len([name for name in after if name.endswith(".index")]) == 1 + shardwriter.info(out).shards
     assert len([name for name in after if name.endswith(".rejects")]) == 1
-    assert shardwriter.verify(out)
+    assert is_whole(out)
     assert cli("clean", out).out == "Nothing to delete; version 3 stays\n"
     assert tree(out) == after
 
@@ -90,7 +90,7 @@ def test_an_unfinished_update_goes_on_where_it_was(photos, thrice_built):
     assert "unfinished command's work stay" in str(result)
     assert build(photos, thrice_built, update=True, encoders=[encoder := Counting()]).changes == (1, 0, 0)
     assert encoder.seen == 0
-    assert shardwriter.verify(thrice_built)
+    assert is_whole(thrice_built)
 
 
 def test_killed_at_any_moment_the_same_command_finishes(thrice_built, tmp_path):
@@ -124,7 +124,7 @@ def test_indexed_shards_keep_their_older_indexes_until_then_and_are_never_touche
 
     assert "shard-000000.index" in shardwriter.clean(shards).files
     assert theirs.items() <= tree(shards).items()
-    assert shardwriter.verify(shards)
+    assert is_whole(shards)
     assert shardwriter.index(shards).dataset_version == 2
 
 
@@ -135,7 +135,7 @@ def test_in_a_bucket(photos, s3):
     assert len(s3.fs.find(f"{out}/history")) == 1
     assert shardwriter.clean(out).versions == [1]
     assert s3.fs.find(f"{out}/history") == []
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
 
 class Telling(Counting):
@@ -175,7 +175,7 @@ def test_nothing_of_a_removed_sample_is_left(photos, tmp_path, out):
     assert (result.with_removed, result.kept) == ([1, 2, 3, 4], [5])
     assert "Removed samples are in versions 1 to 4" in str(result)
     assert files_with(out, *traces) == []
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
     # The unfinished parts of the other shards are still of use.
     shardwriter.add(out, encoders=[encoder := Telling("unfinished")], quiet=True)
@@ -201,7 +201,7 @@ def test_nothing_of_a_hidden_sample_is_left_beside_indexed_shards(tmp_path):
         assert files_with(shards, b"secret") == ["0.tar"]
         assert shardwriter.index(shards).samples == 1
         assert files_with(shards, b"secret") == ["0.tar"]
-    assert shardwriter.verify(shards)
+    assert is_whole(shards)
 
 
 def test_an_index_in_a_folder_below_ours_is_left_alone(tmp_path):
@@ -225,4 +225,4 @@ def test_a_damaged_or_missing_older_version_does_not_keep_a_removed_sample(thric
     assert tree(out) == before
     assert shardwriter.clean(out, keep=2).versions == [1, 2, 3]
     assert files_with(out, b"003.jpg") == []
-    assert shardwriter.verify(out)
+    assert is_whole(out)

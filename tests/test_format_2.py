@@ -15,7 +15,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import Counting
+from helpers import Counting, is_whole
 
 import shardwriter
 from shardwriter.errors import DatasetError
@@ -25,7 +25,7 @@ PINNED = Path(__file__).with_name("data") / "format-2"
 
 
 def test_its_newest_version_opens_whole():
-    assert shardwriter.verify(PINNED)
+    assert is_whole(PINNED)
     fields = ["source", "image", "caption", "mean", "length", "score"]
     samples = sorted(Dataset(PINNED, fields=fields), key=lambda sample: sample["source"])
     colours = [[40 * n, 100, 200] for n in range(5)]
@@ -60,4 +60,4 @@ def test_it_can_still_be_changed(out):
     assert shardwriter.remove(out, ["0.png"], on="source", quiet=True).manifest.dataset_version == 7
     assert shardwriter.clean(out, keep=9).with_removed == [3, 4, 5, 6]
     assert sorted(sample["again"][0].item() for sample in Dataset(out, fields=["again"])) == [40, 80, 120, 160]
-    assert shardwriter.verify(out)
+    assert is_whole(out)

@@ -24,7 +24,7 @@ from itertools import count
 import numpy as np
 import pyarrow.parquet
 import pytest
-from helpers import Counting, build, jpeg, tree, write
+from helpers import Counting, build, is_whole, jpeg, tree, write
 from kills import attempt, attempt_command
 from PIL import Image
 
@@ -404,7 +404,7 @@ class GrowingHistory:
             self.running[len(self.versions)] = open_loader(self.place)
         assert shardwriter.info(self.place).dataset_version == len(self.versions)
         if is_finished and command == "build":
-            assert shardwriter.verify(self.place).faults == []
+            assert is_whole(self.place)
 
     def clean(self):
         keep = self.chance.choice([1, 2, 5])

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import Counting, build, column, jpeg, photo_folder, plain, rejects, tarred, tree, write
+from helpers import Counting, build, column, is_whole, jpeg, photo_folder, plain, rejects, tarred, tree, write
 
 import shardwriter
 from shardwriter.format.dataset import StoredDataset
@@ -51,16 +51,16 @@ def test_add_migrates_it_and_rewrites_no_tar(cli, out):
         [50 * n, 100, 200] for n in range(3)
     ]
     assert "1  written by an earlier release\n        2  add: mean added\n" in cli("info", out).out
-    assert shardwriter.verify(out)
+    assert is_whole(out)
     shardwriter.clean(out)
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
 
 def test_its_sources_are_still_known_after_an_add(old):
     out = old / "killed-after-manifest"
     shardwriter.add(out, encoders=[Counting()], quiet=True)
     assert build(old / "photos", out, shard_samples=3, max_rejects=1).dataset_version == 2
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
 
 def test_an_append_and_an_update_migrate_it(old, tmp_path):
@@ -72,7 +72,7 @@ def test_an_append_and_an_update_migrate_it(old, tmp_path):
     assert build([old / "photos", more], out, update=True, max_rejects=1).dataset_version == 3
     assert column(out, "caption")["2.jpg"] == "edited too"
     assert plain(Loader(out, 2, version=1)) == expected
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
 
 @pytest.mark.parametrize("name", ["before-manifest", "before-manifest-with-undo", "after-manifest"])
@@ -81,7 +81,7 @@ def test_an_update_that_format_1_left_unfinished_is_finished(old, name):
     build(old / "photos", out, update=True, max_rejects=1)
     assert sorted(column(out, "caption").values()) == ["colour 0", "colour 2", "colour 3", "edited"]
     assert sorted(rejects(out)) == ["bad.jpg", "worse.jpg"]
-    assert shardwriter.verify(out)
+    assert is_whole(out)
     assert not [name for name in tree(out) if "undo" in name or "changing" in name or name.endswith(".unfinished")]
 
 
@@ -89,7 +89,7 @@ def test_an_append_keeps_the_rejects_that_a_killed_update_overwrote(old, tmp_pat
     out = old / "killed-before-manifest-with-undo"
     assert build(photo_folder(tmp_path / "more", 1), out, append=True).samples == 5
     assert list(rejects(out)) == ["bad.jpg"]
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
 
 def test_an_index_of_the_first_release_takes_add_and_update(old):
@@ -107,4 +107,4 @@ def test_an_index_of_the_first_release_takes_add_and_update(old):
     assert [StoredDataset.open(shards, version=number).manifest.samples for number in (1, 2, 3, 4)] == [4, 4, 4, 5]
     assert all(tree(shards / ".shardwriter")[name] == data for name, data in first.items() if name.endswith(".index"))
     assert plain(Loader(shards, 2, version=1)) == expected
-    assert shardwriter.verify(shards)
+    assert is_whole(shards)

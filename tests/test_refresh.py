@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from added import Describing, add, fields_of, img2dataset
-from helpers import SIZES, Counting, build, jpeg, photo_folder, picture, stored, tarred, tree, write
+from helpers import SIZES, Counting, build, is_whole, jpeg, photo_folder, picture, stored, tarred, tree, write
 
 import shardwriter
 from shardwriter.errors import BuildError, OptionError
@@ -32,7 +32,7 @@ def assert_true_to_the_samples(dataset):
     for path, sample in stored(dataset).items():
         np.testing.assert_allclose(added[path]["mean"], sample["image"].mean(axis=(0, 1)))
         assert added[path]["length"].tolist() == [[len(caption)] for caption in added[path]["captions"]]
-    assert shardwriter.verify(dataset)
+    assert is_whole(dataset)
 
 
 def edit_caption(photos):
@@ -192,7 +192,7 @@ def test_an_update_of_an_index_refreshes_too(tmp_path):
 
     shardwriter.index(shards, update=True, caption_column="title", encoders=own_encoders()[1:])
     assert fields_of(shards, "length")["00002/012"]["length"].tolist() == [[len("the title of 12")]]
-    assert shardwriter.verify(shards)
+    assert is_whole(shards)
 
 
 def join(dataset, rows, **options):

@@ -296,7 +296,6 @@ def test_a_lost_index_or_shard_never_costs_samples_silently(cli, photos, tmp_pat
     (out / "sizes.json").unlink()
     assert build(photos, out, update=True).samples == 12
     assert "in version 1, which `shardwriter clean` deletes" in cli("verify", out).out
-    cli("clean", out)
     assert cli("verify", out).status == 0
 
 

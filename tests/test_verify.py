@@ -68,11 +68,17 @@ def test_history_is_checked_too(cli, photos, out):
     for name in only_older:
         data = (out / name).read_bytes()
         (out / name).write_bytes(data[:-9] + bytes([data[-9] ^ 1]) + data[-8:])
-        assert cli("verify", out).status == 1, name
+        result = shardwriter.verify(out)
+        assert (result.faults, len(result.faults_in_history)) == ([], 1), name
         (out / name).write_bytes(data)
     (out / only_older[0]).unlink()
-    assert "in version 1, which `shardwriter clean` deletes, shard-00000" in cli("verify", out).out
-    assert cli("clean", out).status == cli("verify", out).status == 0
+    result = cli("verify", out)
+    assert (result.status, "in version 1, which `shardwriter clean` deletes, shard-00000" in result.out) == (0, True)
+    assert cli("clean", out).status == 0
+    assert not shardwriter.verify(out).faults_in_history
+    (newest,) = out.glob("versions/*2.json")
+    newest.unlink()
+    assert cli("verify", out).status == 1
 
 
 def test_every_file_of_a_column_is_checked(cli, out):

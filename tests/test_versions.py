@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
-from helpers import Counting, build, column, free_port, jpeg, photo_folder, plain, tree, wait_for, write
+from helpers import Counting, build, column, free_port, is_whole, jpeg, photo_folder, plain, tree, wait_for, write
 from kills import attempt, kill
 from servers import Server
 
@@ -137,7 +137,7 @@ def test_verify_names_an_interrupted_commit_and_its_remedy(cli, photos, out):
     kill(write(photos, {"001.txt": "edited"}), out, "manifest.json", update=True)
     assert "manifest.json lags behind version 2" in cli("verify", out).out
     build(photos, out, update=True, encoders=[Counting()])
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
 
 def test_a_damaged_manifest_json_may_be_deleted(photos, out):
@@ -214,7 +214,7 @@ def test_a_writer_whose_lease_has_lapsed_is_told_and_damages_nothing(photos, tmp
     with pytest.raises(StorageError, match="lost its claim"):
         build(write(photos, {"001.jpg": jpeg(99)}), out, update=True, append=True, encoders=[Overtaken()])
     assert (shardwriter.info(out).dataset_version, shardwriter.info(out).samples) == (2, 14)
-    assert shardwriter.verify(out)
+    assert is_whole(out)
     assert build(photos, out, update=True, append=True, encoders=[Counting()]).changes == (0, 1, 0)
 
 
@@ -245,7 +245,7 @@ def test_unknown_keys_are_ignored_and_unknown_needs_are_refused(photos, out):
     expected = plain(Loader(out, 4))
     rewrite_manifest(out, subsets={"best": 3}, change={"command": "build", "by": "a later release"})
     assert plain(Loader(out, 4)) == expected
-    assert shardwriter.verify(out)
+    assert is_whole(out)
 
     rewrite_manifest(out, needs=["bfloat16"])
     before = tree(out)

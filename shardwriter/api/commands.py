@@ -6,7 +6,7 @@ These docstrings are also the help of the command line, and part of docs/referen
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardwriter import values
@@ -29,15 +29,17 @@ LS_FIELDS = ("key", "source", "caption")
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It is true if the dataset has no fault.
+    """What `verify` found. It is true if the newest version has no fault.
 
     Attributes:
         samples: How many samples the dataset has.
         faults: Each damaged, missing or stray file, in words.
+        faults_in_history: The same for the files that only older versions need. `clean` deletes those versions.
     """
 
     samples: int
     faults: list[str]
+    faults_in_history: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return not self.faults
@@ -96,10 +98,10 @@ def verify(
         dataset: The dataset's folder, as a path or an fsspec URL.
         index: The folder that holds the index, if that is kept apart from read-only shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
-        on_fault: A function that is called with each fault as soon as it is found.
+        on_fault: A function that is called with each fault as soon as it is found, also with those of older versions.
 
     Returns:
-        The faults. The result is true if there are none, so `assert shardwriter.verify(path)` works.
+        The faults. The result is true if the newest version has none, so `assert shardwriter.verify(path)` works.
 
     Raises:
         DatasetError: If the manifest or the shard table is missing or damaged, so that nothing can be checked.
@@ -107,12 +109,12 @@ def verify(
     from shardwriter.commands.verify import verify as find_faults
 
     opened = _open_dataset(dataset, index, storage_options)
-    faults = []
+    result = Verification(opened.manifest.samples, faults=[])
     for fault in find_faults(opened):
-        faults.append(fault)
+        (result.faults_in_history if fault.in_history else result.faults).append(fault.words)
         if on_fault:
-            on_fault(fault)
-    return Verification(opened.manifest.samples, faults)
+            on_fault(fault.words)
+    return result
 
 
 def preview(

@@ -10,6 +10,7 @@ The newest version comes first. Of each older one, only the files that no later 
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError
 from shardwriter.format import names
@@ -18,7 +19,7 @@ from shardwriter.format.checksum import RunningChecksum, checksum, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.key_hashes import key_files
-from shardwriter.format.manifest import Manifest, read_version
+from shardwriter.format.manifest import Cleaned, Manifest, read_version
 from shardwriter.format.parts import files_of_part
 from shardwriter.format.removals import checksum_in_name
 from shardwriter.messages import counted
@@ -34,16 +35,33 @@ _REMOTE_READ_BYTES = 8 << 20
 _LOCAL_READ_BYTES = 1 << 19  # This much is still in the processor's cache when it is summed.
 
 
-def verify(dataset: StoredDataset) -> Iterator[str]:
-    """Each fault, in words, as soon as it is found."""
+class Fault(NamedTuple):
+    words: str
+    in_history: bool = False  # Only an older version suffers from it.
+
+
+def verify(dataset: StoredDataset) -> Iterator[Fault]:
+    """Each fault as soon as it is found."""
+    checked: set[str] = set()
+    yield from map(Fault, _faults_of_newest(dataset, checked))
+    for number in range(dataset.manifest.dataset_version - 1, 0, -1):
+        for words in _faults_of_older(dataset, number, checked):
+            # The remedy for an index holds for the newest version only.
+            said = f"in version {number}, which `shardwriter clean` deletes, {words.removesuffix(_REBUILD)}"
+            yield Fault(said, in_history=True)
+
+
+def _faults_of_newest(dataset: StoredDataset, checked: set[str]) -> Iterator[str]:
     if Manifest.read_published(dataset.indexes) != dataset.manifest:
         yield (
             f"{names.MANIFEST} lags behind version {dataset.manifest.dataset_version}: the command that committed it "
             "was interrupted, so run it again"
         )
-    checked: set[str] = set()
+    if dataset.manifest.format_version > 1:
+        found = _manifest_or_fault(dataset.indexes, dataset.manifest.dataset_version)
+        if isinstance(found, str):
+            yield found
     yield from _faults_of_version(dataset, checked)
-    yield from _history_faults(dataset, checked)
     yield from _key_file_faults(dataset)
     yield from _ledger_faults(dataset)
     yield from _stray_shards(dataset)
@@ -72,25 +90,20 @@ def _faults_of_version(dataset: StoredDataset, checked: set[str], is_newest: boo
         yield from faults
 
 
-def _history_faults(newest: StoredDataset, checked: set[str]) -> Iterator[str]:
+def _manifest_or_fault(store: Store, number: int) -> Manifest | Cleaned | str:
     """A version's manifest carries its own checksum."""
-    if newest.manifest.format_version == 1:
+    try:
+        return read_version(store, number) or f"{names.version_name(number)} is missing"
+    except DatasetError:
+        return f"{names.version_name(number)} is damaged or was edited"
+
+
+def _faults_of_older(newest: StoredDataset, number: int, checked: set[str]) -> Iterator[str]:
+    manifest = _manifest_or_fault(newest.indexes, number)
+    if isinstance(manifest, str):
+        yield manifest
+    if not isinstance(manifest, Manifest):
         return
-    for number in range(newest.manifest.dataset_version, 0, -1):
-        try:
-            manifest = read_version(newest.indexes, number)
-        except DatasetError:
-            yield f"{names.version_name(number)} is damaged or was edited"
-            continue
-        if manifest is None:
-            yield f"{names.version_name(number)} is missing"
-        elif isinstance(manifest, Manifest) and number != newest.manifest.dataset_version:
-            for fault in _faults_of_older(newest, manifest, checked):
-                # The remedy for an index holds for the newest version only.
-                yield f"in version {number}, which `shardwriter clean` deletes, {fault.removesuffix(_REBUILD)}"
-
-
-def _faults_of_older(newest: StoredDataset, manifest: Manifest, checked: set[str]) -> Iterator[str]:
     try:
         older = StoredDataset.of(newest.shards, newest.indexes, manifest)
     except (DamagedError, NotFoundError) as error:
