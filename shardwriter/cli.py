@@ -340,6 +340,7 @@ def make_parser() -> Parser:
     preview.add("--samples", metavar="N", type=int, default=commands.PREVIEW_SAMPLES)
     preview.add("--latents", metavar="VAE", nargs="?", const=True)
     preview.add("--overwrite", action="store_true")
+    preview.add("--version", metavar="N", type=int)
 
     index = add_command(commands.index, _index)
     _add_dataset(index, metavar="FOLDER")
@@ -354,11 +355,13 @@ def make_parser() -> Parser:
     export.add("--to", required=True, choices=commands.EXPORT_LAYOUTS)
     export.add("--where", metavar="FILTER")
     export.add("--fields", metavar="A,B")
+    export.add("--version", metavar="N", type=int)
 
     ls = add_command(commands.ls, _ls)
     _add_dataset(ls)
     ls.add("--where", metavar="FILTER")
     ls.add("--fields", metavar="A,B")
+    ls.add("--version", metavar="N", type=int)
     ls.add("--count", action="store_true", help="print only the number of samples")
     ls.add("--json", action="store_true", help="print each sample as one line of JSON")
     return parser

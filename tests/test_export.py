@@ -9,10 +9,8 @@ import pytest
 from helpers import Counting, build, column, distance, encoded, jpeg, picture, stored, tarred, tree, write
 from PIL import Image
 
-from shardwriter.commands.export import export
-from shardwriter.format.dataset import StoredDataset
+import shardwriter
 from shardwriter.imaging.buckets import Buckets
-from shardwriter.storage import open_store
 
 
 @pytest.mark.parametrize("name", ["gan.zip", "gan"])
@@ -51,7 +49,7 @@ def test_stylegan_keeps_grey_and_refuses_other_sizes(cli, full, tmp_path, out):
 
 def exported(dataset, dest, to):
     """The summary's counts of what was left out, by the first word of each."""
-    summary = export(StoredDataset.open(dataset), open_store(dest, None), to)
+    summary = shardwriter.export(dataset, dest, to=to)
     counts = {what: int(count) for count, what in re.findall(r"^ +(\d+)  (\w+)", summary, re.MULTILINE)}
     assert counts.pop("key") == int(summary.split()[1])
     return counts
@@ -231,7 +229,7 @@ def test_kohya_leaves_out_a_sample_whose_companion_has_another_shape(cli, tmp_pa
         members |= {f"{key}.jpg": jpeg(0, (32, 32)), f"{key}.{field}.png": encoded(picture(1, size), "PNG")}
     shards = write(tmp_path / "theirs", {"0.tar": tarred(members)})
     assert cli("index", shards).status == 0
-    summary = export(StoredDataset.open(shards), open_store(out, None), "kohya")
+    summary = shardwriter.export(shards, out, to="kohya")
     assert "Wrote 1 sample to" in summary
     assert "1  the whole sample" in summary
     assert f"0/b: bad {field}: another shape: it is 16x64, and the image is 32x32" in summary

@@ -1,12 +1,15 @@
 """`ls`, and the catalogs that make it and filters cheap."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
+from added import add, img2dataset
 from helpers import build, jpeg, members, tarred, tree, write
 
 import shardwriter
@@ -176,3 +179,28 @@ def test_removed_samples_do_not_come_back_from_a_shard_that_passes_for_a_plain_t
         build(theirs, out)
     build(theirs, out, source_type="webdataset")
     assert [one["caption"] for one in shardwriter.ls(out)] == ["stays"]
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_an_older_version_is_listed_exported_and_shown_without_what_was_removed(cli, tmp_path, out, indexed):
+    source = img2dataset(tmp_path / "theirs", shards=1)
+    dataset = source if indexed else out
+    assert (shardwriter.index(source) if indexed else build(source, out, size=16)).samples == 5
+    table = write(tmp_path, {"new.csv": "number,caption\n1,newer\n"}) / "new.csv"
+    add(dataset, table=table, on="number", replace_captions=True)
+    shardwriter.remove(dataset, where="number == 3")
+    captions = [f"photo {n}" for n in (0, 1, 2, 4)]
+
+    assert sorted(cli("ls", dataset, "--version", 1, "--fields", "caption").out.splitlines()) == captions
+    assert cli("ls", dataset, "--version", 2, "--count").out == "4\n"
+    assert cli("ls", dataset, "--version", 1, "--count", "--where", "number > 2").out == "1\n"
+    assert cli("export", dataset, tmp_path / "files", "--to", "images", "--version", 1).status == 0
+    assert sorted(file.read_text().strip() for file in (tmp_path / "files").glob("*.txt")) == captions
+    shardwriter.export(dataset, tmp_path / "old.parquet", to="parquet", fields=["caption", "image"], version=1)
+    assert sorted(pyarrow.parquet.read_table(tmp_path / "old.parquet")["caption"].to_pylist()) == captions
+    assert cli("preview", dataset, tmp_path / "old.html", "--version", 1).status == 0
+    assert sorted(re.findall(r"photo \d|newer", (tmp_path / "old.html").read_text())) == captions
+
+    assert "has no version 4: the newest is 3" in cli("ls", dataset, "--version", 4).err
+    shardwriter.clean(dataset)
+    assert "was deleted by `shardwriter clean`" in cli("ls", dataset, "--version", 1).err

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shardwriter.encoders import Encoder
     from shardwriter.format.dataset import StoredDataset
     from shardwriter.format.manifest import Manifest
+    from shardwriter.format.opened_version import OpenedVersion
     from shardwriter.sources.source import SourceLike
     from shardwriter.storage import Location, Store
 
@@ -124,6 +125,7 @@ def preview(
     samples: int = PREVIEW_SAMPLES,
     latents: bool | Location = False,
     overwrite: bool = False,
+    version: int | None = None,
     index: Location | None = None,
     storage_options: StorageOptions | None = None,
 ) -> None:
@@ -135,6 +137,7 @@ def preview(
         samples: How many samples to show.
         latents: Also decode a few latents. Name the dataset's VAE here if that was a local model.
         overwrite: Replace a file that is not an earlier preview.
+        version: Read this version instead of the newest. Samples that were removed since then stay out.
         index: The folder that holds the index, if that is kept apart from read-only shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
     """
@@ -146,7 +149,8 @@ def preview(
         vae = ""  # An empty name stands for the VAE that the manifest names.
     elif latents:
         vae = values.checked("--latents", latents, values.path)
-    write_page(_open_dataset(dataset, index, storage_options), _open(page, storage_options), samples, vae, overwrite)
+    opened = _open_version(dataset, version, index, storage_options)
+    write_page(opened, _open(page, storage_options), samples, vae, overwrite)
 
 
 def index(
@@ -207,6 +211,7 @@ def export(
     to: Literal["parquet", "images", "stylegan", "kohya"],
     where: str | None = None,
     fields: Sequence[str] | None = None,
+    version: int | None = None,
     index: Location | None = None,
     storage_options: StorageOptions | None = None,
 ) -> str:
@@ -218,6 +223,7 @@ def export(
         to: The layout to write: a Parquet file, images with captions, or that of StyleGAN or of kohya's sd-scripts.
         where: Write only the samples that pass this filter, such as "score > 5".
         fields: Write only these fields beside the key or the image. This goes with parquet and images.
+        version: Read this version instead of the newest. Samples that were removed since then stay out.
         index: The folder that holds the index, if that is kept apart from read-only shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
 
@@ -228,7 +234,7 @@ def export(
 
     layout = values.checked("--to", to, values.one_of(*EXPORT_LAYOUTS))
     names = None if fields is None else values.checked("--fields", fields, values.field_names)
-    opened = _open_dataset(dataset, index, storage_options)
+    opened = _open_version(dataset, version, index, storage_options)
     return write_layout(opened, _open(dest, storage_options), layout, where, names)
 
 
@@ -237,6 +243,7 @@ def ls(
     *,
     where: str | None = None,
     fields: Sequence[str] = LS_FIELDS,
+    version: int | None = None,
     index: Location | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Iterator[dict[str, Any]]:
@@ -246,6 +253,7 @@ def ls(
         dataset: The dataset's folder, as a path or an fsspec URL.
         where: List only the samples that pass this filter, such as "'cat' in caption".
         fields: What to show of each sample, instead of its key, source and caption.
+        version: Read this version instead of the newest. Samples that were removed since then stay out.
         index: The folder that holds the index, if that is kept apart from read-only shards.
         storage_options: Settings for fsspec, such as credentials or an endpoint.
 
@@ -255,19 +263,20 @@ def ls(
     from shardwriter.commands.ls import list_samples
 
     names = values.checked("--fields", fields, values.field_names)
-    return list_samples(select(dataset, where, index, storage_options), names)
+    return list_samples(select(dataset, where, version, index, storage_options), names)
 
 
 def select(
     dataset: Location,
     where: str | None = None,
+    version: int | None = None,
     index: Location | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Selected:
     """The samples that `ls` lists, for the command line to count."""
     from shardwriter.commands.selected import Selected
 
-    return Selected(_open_dataset(dataset, index, storage_options), where)
+    return Selected(_open_version(dataset, version, index, storage_options), where)
 
 
 def open_folders(
@@ -281,6 +290,15 @@ def _open_dataset(dataset: Location, index: Location | None, storage_options: St
     from shardwriter.format.dataset import StoredDataset
 
     return StoredDataset.at(*open_folders(dataset, index, storage_options))
+
+
+def _open_version(
+    dataset: Location, version: int | None, index: Location | None, storage_options: StorageOptions | None
+) -> OpenedVersion:
+    from shardwriter.format.opened_version import at_version
+
+    number = None if version is None else values.checked("--version", version, values.whole(1))
+    return at_version(_open_dataset(dataset, index, storage_options), number)
 
 
 def _open(location: Location, storage_options: StorageOptions | None) -> Store:

@@ -1,4 +1,7 @@
-"""The samples that `ls` and `export` go through: all of a dataset's, or those that pass a filter, in stored order."""
+"""The samples that `ls` and `export` go through: all of a dataset's, or those that pass a filter, in stored order.
+
+Those that were removed after the version that is read are never among them.
+"""
 
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property
@@ -7,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.opened_version import OpenedVersion
 from shardwriter.format.stored_samples import Row, StoredShard
 from shardwriter.format.values import ShardValues
 from shardwriter.format.where import Filter
@@ -28,14 +32,15 @@ class SelectedRows(NamedTuple):
 
 
 class Selected:
-    def __init__(self, dataset: StoredDataset, where: str | None) -> None:
-        self.dataset = dataset
-        self.where = where
-        self._filter = None if where is None else Filter.parse(where, dataset)
+    def __init__(self, version: OpenedVersion, where: str | None) -> None:
+        self.dataset = version.dataset
+        self.takes_all = where is None and version.removals is None
+        self._version = version
+        self._filter = None if where is None else Filter.parse(where, self.dataset)
 
     @cached_property
     def count(self) -> int:
-        if self._filter is None:
+        if self.takes_all:
             return self.dataset.manifest.samples
         return sum(self.map(lambda rows: len(rows.positions)))
 
@@ -50,6 +55,8 @@ class Selected:
         def of_shard(shard: int) -> list[T]:
             values = self.dataset.shard_values(shard, many=many)
             passes = np.ones(len(values), bool) if self._filter is None else self._filter.mask(values)
+            if self._version.removals is not None:
+                passes = passes & self._version.kept_rows(values.index)
             positions = np.flatnonzero(passes).tolist()
             return [function(SelectedRows(shard, values, positions))] if positions else []
 

@@ -16,9 +16,9 @@ from shardwriter.commands.export.layout import Converted, Files, Layout
 from shardwriter.commands.export.stylegan import StyleGan
 from shardwriter.commands.selected import Selected
 from shardwriter.errors import BuildError, OptionError, Rejected
-from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
+from shardwriter.format.opened_version import OpenedVersion
 from shardwriter.format.stored_samples import Row, SampleReader
 from shardwriter.messages import counted, printable
 from shardwriter.pacing import paced_map
@@ -38,9 +38,10 @@ _Task = list[tuple[int, Row]]  # samples, each with its number in the export
 
 
 def export(
-    dataset: StoredDataset, dest: Store, to: str, where: str | None = None, names: Sequence[str] | None = None
+    version: OpenedVersion, dest: Store, to: str, where: str | None = None, names: Sequence[str] | None = None
 ) -> str:
     """Returns a summary, which counts whatever the layout has no place for."""
+    dataset = version.dataset
     as_zip = dest.root.lower().endswith(".zip")
     if as_zip and to != "stylegan":
         raise OptionError(f"--to {to} does not write a zip: name a folder")
@@ -51,7 +52,9 @@ def export(
         raise OptionError(f"{dataset.shards} holds no images, which --to {to} needs")
     if dest.stat("") or any(file.name != LEASE for file in dest.walk(is_system_file)):
         raise BuildError(f"{dest} exists and is not empty: choose a new name, or delete it if a stopped export left it")
-    selected = Selected(dataset, where)
+    selected = Selected(version, where)
+    if not selected.count and where is None:
+        raise OptionError(f"every sample of that version of {dataset.shards} has been removed: export the newest")
     if not selected.count:
         raise OptionError(f"--where {where!r} leaves no sample of {dataset.shards}")
 

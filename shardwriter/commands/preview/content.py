@@ -7,6 +7,7 @@ thumbnail. The draws are seeded, so one dataset always gives the same page.
 
 import base64
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from shardwriter.errors import NotFoundError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.names import REJECTS
+from shardwriter.format.opened_version import OpenedVersion
 from shardwriter.format.rejects import parse_rejects
 from shardwriter.format.sample import Facts
 from shardwriter.format.stored_samples import Row, SampleReader, StoredSample, StoredShard
@@ -49,17 +51,18 @@ class _Agreement(NamedTuple):
     caption: str
 
 
-def page_content(dataset: StoredDataset, shown: int, vae: str | None) -> _Json:
+def page_content(version: OpenedVersion, shown: int, vae: str | None) -> _Json:
     """`shown` samples get a thumbnail. Latents are decoded unless `vae` is None."""
+    dataset = version.dataset
     manifest, remote = dataset.manifest, dataset.shards.remote
     workers = _REMOTE_THREADS if remote else usable_cores()
     rng = np.random.default_rng(0)
 
     numbers = sorted(rng.permutation(manifest.shards)[:_MOST_INDEXES].tolist())
     shards = list(map_on_threads(partial(StoredShard.read, dataset), numbers, workers))
-    indexes = [shard.index for shard in shards if len(shard.index.rows)]
-    facts = {name: np.concatenate([index.rows[name] for index in indexes]) for name in Facts._fields}
-    rows = _random_rows(shards, max(shown, _MOST_READ_REMOTELY if remote else _MOST_READ_LOCALLY), rng)
+    is_kept = np.concatenate([version.kept_rows(shard.index) for shard in shards])
+    facts = {name: np.concatenate([shard.index.rows[name] for shard in shards])[is_kept] for name in Facts._fields}
+    rows = _random_rows(shards, is_kept, max(shown, _MOST_READ_REMOTELY if remote else _MOST_READ_LOCALLY), rng)
     reader = SampleReader(dataset, ["clip_image", "clip_text"], described=True)
     # Small local reads hold the GIL most of the time, so more threads would not help.
     samples = list(map_on_threads(reader.read, rows, workers if remote else 1))
@@ -89,10 +92,10 @@ def page_content(dataset: StoredDataset, shown: int, vae: str | None) -> _Json:
     }
 
 
-def _random_rows(shards: Sequence[StoredShard], count: int, rng: np.random.Generator) -> list[Row]:
-    """Up to `count` different rows of these shards, in a random order."""
+def _random_rows(shards: Sequence[StoredShard], is_kept: np.ndarray, count: int, rng: np.random.Generator) -> list[Row]:
+    """Up to `count` different rows in a random order. `is_kept` has an entry for each row of each shard."""
     starts = np.cumsum([0, *(len(shard.index.rows) for shard in shards)])
-    numbers = rng.permutation(starts[-1])[:count]
+    numbers = rng.permutation(np.flatnonzero(is_kept))[:count]
     owners = np.searchsorted(starts, numbers, side="right") - 1
     return [Row(shards[owner], int(number - starts[owner])) for number, owner in zip(numbers, owners)]
 
@@ -172,12 +175,14 @@ def _histogram(values: Sequence[int] | np.ndarray, edges: Sequence[int]) -> list
 
 
 def _rejects(dataset: StoredDataset) -> list[_Json]:
-    if not dataset.manifest.rejects:
+    own_copy = dataset.manifest.rejects_copy
+    if own_copy is None:
         return []
-    try:
-        listed = parse_rejects(dataset.indexes.read_range(REJECTS, 0, _REJECTS_BYTES))
-    except NotFoundError:
-        listed = []
+    listed = []
+    for name in (own_copy, REJECTS):  # A dataset of format 1 has only the second until its first change.
+        with suppress(NotFoundError):
+            listed = parse_rejects(dataset.indexes.read_range(name, 0, _REJECTS_BYTES))
+            break
     reasons = []
     for reason, count in dataset.manifest.rejects.items():
         examples = [(reject.path, reject.detail) for reject in listed if reject.reason == reason]
