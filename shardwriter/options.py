@@ -79,7 +79,7 @@ class SourceOptions(AccessOptions):
         INPUTS,
         "FILTER",
         values.text,
-        "take only the samples that match, such as 'score > 5', from a dataset that shardwriter built",
+        "take only the samples that match, such as 'score > 5', from a dataset that shardwriter built or indexed",
     )
     image_column: str | None = option(
         INPUTS, "NAME", values.text, "take the image from this column of Parquet rows or member of WebDataset samples"

@@ -1,6 +1,7 @@
 """A build from other people's shards follows what `add` and `remove` have done to their index."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from added import add
 from helpers import build, jpeg, tarred, write
 
 import shardwriter
-from shardwriter.errors import DatasetError, OptionError
+from shardwriter.errors import BuildError, DatasetError, OptionError
 from shardwriter.loaders import Dataset
 
 
@@ -124,3 +125,55 @@ def test_an_update_takes_arrays_that_were_added_later(theirs, tmp_path):
     add(theirs, encoders=[Lengths()])
     build(theirs, tmp_path / "copy", update=True)
     assert loaded(tmp_path / "copy", "length") == {0: [5], 1: [3], 2: [5], 3: [5]}
+
+
+def test_where_takes_what_it_takes_of_the_index(theirs, tmp_path):
+    copy = tmp_path / "copy"
+    build(theirs, copy, size=32, where="score > 1 or caption == 'new'")
+    assert held(copy) == {1: ("new", 0.5), 2: ("old 2", 2.5)}
+    join(theirs, tmp_path, [{"number": 3, "caption": "newer", "score": 3.5}])
+    build(None, copy, update=True)
+    assert held(copy).keys() == {1, 2, 3}
+    build(None, copy, update=True, prune=True, where="number < 2")
+    assert held(copy).keys() == {0, 1}
+    with pytest.raises(OptionError, match="there is no field 'scroe'"):
+        build(theirs, tmp_path / "other", where="scroe > 1")
+    with pytest.raises(BuildError, match="--where"):
+        build(theirs, tmp_path / "other", where="score > 9")
+
+
+@pytest.mark.parametrize("changed", [shard([0, 1], "new"), shard(range(9))], ids=["same size", "longer"])
+def test_where_needs_an_index_that_is_up_to_date(tmp_path, out, changed):
+    theirs = write(tmp_path / "theirs", {"0.tar": shard([0, 1])})
+    with pytest.raises(OptionError, match="run `shardwriter index"):
+        build(theirs, out, where="number == 1")
+    shardwriter.index(theirs)
+    with pytest.raises(DatasetError, match="has changed since it was indexed"):
+        build(write(theirs, {"0.tar": changed}), out, where="number == 1")
+    shardwriter.index(theirs, update=True)
+    build(theirs, out, where="number == 1")
+    assert held(out).keys() == {1}
+
+
+@pytest.mark.parametrize("harm", ["new shard", "lost index"])
+def test_an_update_never_forgets_its_filter(theirs, out, harm):
+    build(theirs, out, where="number == 1")
+    if harm == "new shard":
+        write(theirs, {"a/2.tar": shard([4, 5])})
+    else:
+        shutil.rmtree(theirs / ".shardwriter")
+    with pytest.raises(OptionError, match="run `shardwriter index"):
+        build(None, out, update=True)
+    shardwriter.index(theirs, update=True)
+    build(None, out, update=True)
+    assert held(out).keys() == {1}
+
+
+def test_shards_without_an_index_are_appended_to_a_filtered_copy(theirs, tmp_path, out):
+    build(theirs, out, where="number == 1")
+    more = write(tmp_path / "more", {"0.tar": shard([4, 5])})
+    with pytest.raises(OptionError, match="--append it by itself with --where none"):
+        build(more, out, append=True)
+    build(more, out, append=True, where="none")
+    build(None, out, update=True)
+    assert held(out).keys() == {1, 4, 5}

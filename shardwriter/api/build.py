@@ -271,7 +271,7 @@ def build(source: SourceLike, dest: Location | None = None, **options: Any) -> M
         include: Take only the paths that match, or those that a file lists.
         exclude: Leave out the paths that match, or those that a file lists.
         positions: Take only the inputs at these positions, counted in sorted order.
-        where: Take only the samples that match, such as 'score > 5', from a dataset that shardwriter built.
+        where: Take only the samples that match, such as 'score > 5', from a dataset that shardwriter built or indexed.
         limit: Take only the first N inputs, by name.
         image_column: Take the image from this column of Parquet rows or member of WebDataset samples.
         name_encoding: Read the file names in a zip or tar in this encoding if they are not UTF-8.

@@ -51,7 +51,7 @@ def open_source(
         mask: Store a mask from here with each image.
         source_type: Read the source as this, whatever it looks like.
         split: Take this split of a source that has splits. The default is train.
-        where: Take only the samples that match, such as 'score > 5', from a dataset that shardwriter built.
+        where: Take only the samples that match, such as 'score > 5', from a dataset that shardwriter built or indexed.
         image_column: Take the image from this column of Parquet rows or member of WebDataset samples.
         name_encoding: Read the file names in a zip or tar in this encoding if they are not UTF-8.
         captions: Take captions and metadata from a CSV, TSV, JSON, JSON Lines or Parquet table, or a folder of caption

@@ -49,22 +49,39 @@ class IndexBeside:
         """None if it has not been indexed."""
         return self._numbers.get(self.name_of(shard) or "")
 
+    def changed_error(self, name: str) -> str:
+        """For a shard under the name that the index has for it."""
+        return (
+            f"{self.folder.describe(name)} has changed since it was indexed, so what the index says of its samples "
+            f"may not hold: run `shardwriter index {self.folder} --update` first"
+        )
+
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.dataset.table.names())}
 
 
 def indexes_beside(shards: Store, tars: Sequence[File]) -> list[IndexBeside]:
-    """Those that have removals or columns, from the nearest on. Folders inside are looked at if they lead to `tars`."""
+    """Those that have removals or columns, from the nearest on."""
+    return [index for index in _every_index(shards, tars) if index.manifest.removed or index.manifest.columns]
+
+
+def index_of_all(shards: Store, tars: Sequence[File]) -> IndexBeside | None:
+    """The nearest that has indexed every one of these tars."""
+    indexes = _every_index(shards, tars)
+    return next((index for index in indexes if all(index.number_of(tar.name) is not None for tar in tars)), None)
+
+
+def _every_index(shards: Store, tars: Sequence[File]) -> list[IndexBeside]:
+    """Folders inside are looked at if they lead to `tars`."""
     inner = sorted({str(folder) for tar in tars for folder in PurePosixPath(tar.name).parents} - {"."}, reverse=True)
     places = [(shards.below(name), "", f"{name}/") for name in inner]
     places += [(folder, above, "") for folder, above in _folders_from(shards)]
-    found = [
+    return [
         IndexBeside(folder, Manifest.read(folder.below(FOREIGN_FOLDER)), above, inside)
         for folder, above, inside in places
         if _has_manifest(folder.below(FOREIGN_FOLDER))
     ]
-    return [index for index in found if index.manifest.removed or index.manifest.columns]
 
 
 def mark_of(indexes: Sequence[IndexBeside]) -> str:
@@ -110,6 +127,11 @@ class ShardColumns:
         # A build that names another column wants the captions that are there.
         self._takes_captions = reading.caption_column in (None, index.reading.caption_column)
 
+    def checked(self, sample: ShardSample) -> tuple[ShardSample, int | None]:
+        """The sample, which must be as it was indexed, and its position in the index if it has one."""
+        position = self._positions.get(indexed_key(self._name, sample.key))
+        return sample if position is None else self._checked(sample, Row(self._shard, position)), position
+
     def fold(self, sample: ShardSample) -> tuple[ShardSample, str]:
         """The sample with the captions and values that `add` gave it, and a stamp of those."""
         position = self._positions.get(indexed_key(self._name, sample.key))
@@ -134,10 +156,7 @@ class ShardColumns:
     def _checked(self, sample: ShardSample, row: Row) -> ShardSample:
         """The columns were made for the sample as it was indexed. Its image is checked once that is read."""
         index = row.shard.index
-        error = (
-            f"{self._index.folder.describe(self._name)} has changed since it was indexed, so what `add` gave its "
-            f"samples may not hold: run `shardwriter index {self._index.folder} --update` first"
-        )
+        error = self._index.changed_error(self._name)
         members = filter(None, [sample.image, *sample.texts.values(), *sample.others.values()])
         by_offset = {member.offset: member for member in members}
         for name in index.members:

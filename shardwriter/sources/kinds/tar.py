@@ -9,7 +9,7 @@ from shardwriter.format.captions import SIDECAR_EXTENSIONS
 from shardwriter.options import SourceOptions
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds import FileKind, cifar, source_name
-from shardwriter.sources.kinds.index_beside import check_plain_tars
+from shardwriter.sources.kinds.index_beside import check_plain_tars, index_of_all
 from shardwriter.sources.kinds.shard_samples import is_main_picture, is_picture
 from shardwriter.sources.kinds.webdataset import WebDatasetSource, sniff
 from shardwriter.sources.source import Source
@@ -39,6 +39,8 @@ def _open(store: Store, files: Sequence[File], options: SourceOptions) -> Source
 def _are_shards(store: Store, files: Sequence[File], options: SourceOptions) -> bool:
     if options.source_type != "auto":
         return options.source_type == "webdataset"
+    if options.where and index_of_all(store, files):
+        return True  # The filter is for the samples that the index lists.
     if _NAMED_BY_SYNSET.search(files[0].name):
         return False  # ImageNet has a tar for each class.
     samples = sniff(store, files)

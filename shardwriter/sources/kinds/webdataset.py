@@ -8,11 +8,12 @@ from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
 
-from shardwriter.errors import DamagedError, Rejected
+from shardwriter.errors import DamagedError, OptionError, Rejected
 from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
 from shardwriter.format.metadata_keys import added_types, indexable_types
 from shardwriter.format.names import is_sample_number
 from shardwriter.format.tar_reader import TarMember, TarReader
+from shardwriter.format.where import Filter
 from shardwriter.messages import counted
 from shardwriter.options import BuildOptions, SourceOptions
 from shardwriter.parallel import map_on_threads
@@ -24,9 +25,11 @@ from shardwriter.sources.kinds.index_beside import (
     ShardColumns,
     columns_of_shard,
     covering,
+    index_of_all,
     indexes_beside,
     mark_of,
 )
+from shardwriter.sources.kinds.index_filter import IndexFilter
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
 from shardwriter.sources.source import Content, MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
@@ -62,6 +65,11 @@ class WebDatasetSource(FileByFileSource):
             self.metadata_types |= indexable_types(added_types(index.dataset))
         self._hidden = HiddenSamples.of(indexes)
         self.reading_mark = mark_of(indexes)
+        self._where: IndexFilter | None = None
+        if options.where and (whole := index_of_all(store, self.files)):
+            self._where = IndexFilter(whole, Filter.parse(options.where, whole.dataset))
+            self.follows |= {"where"}
+            self.reading_mark += f" {whole.reading}"  # It decides what the filter takes for a caption or a label.
 
     def encodes_alike(self, index: IndexBeside, reads: str) -> bool:
         """Whether an encoder that reads "pixels" or "captions" would get what it got from the index."""
@@ -76,9 +84,16 @@ class WebDatasetSource(FileByFileSource):
         return self._other_splits
 
     def advice_on(self, option: str) -> str:
+        if option == "where":
+            return f"run `shardwriter index {self._store}` first, with --update if it has an index"
         return "--source-type tar reads its shards as plain tars" if option in FilesSource.follows else ""
 
     def records(self) -> Iterator[Record]:
+        if self._options.where and not self._where:  # An update must not take every sample once the index is gone.
+            raise OptionError(
+                f"--where needs an index of every shard of {self.name}: {self.advice_on('where')}. "
+                "To take all of its samples, --append it by itself with --where none"
+            )
         if self._options.labels != "none" and self._has_class_names():
             unknown = [shard for shard in self._every_shard if shard.name not in self.files_with_known_classes]
             labels = labels_in(self._store, unknown, self._options)
@@ -106,6 +121,7 @@ class WebDatasetSource(FileByFileSource):
             self._options,
             defers_reads=defers_reads,
             hidden=self._hidden,
+            where=self._where,
             indexes=self.indexes,
             arrays=self.arrays_to_copy,
         )
@@ -154,6 +170,7 @@ def _scan(
     shard: File,
     defers_reads: bool,
     hidden: HiddenSamples | None = None,
+    where: IndexFilter | None = None,
     indexes: Sequence[IndexBeside] = (),
     arrays: Sequence[str] = (),
 ) -> Generator[Record | Counter[str]]:
@@ -172,6 +189,7 @@ def _scan(
         return read_now(tar, member, shard.size)
 
     columns = columns_of_shard(indexes, shard.name, reading)  # Damage to these is not damage to the shard.
+    take = where.for_shard(shard) if where else None
     count = 0
     notes: Counter[str] = Counter()
     try:
@@ -179,8 +197,12 @@ def _scan(
             tar = TarReader(file, shown, options.name_encoding)
             samples = ShardSamples(tar, partial(reader, tar), shown, reading, companions)
             notes = samples.notes
-            for sample in samples:
+            for found in samples:
                 count += 1
+                sample = take(found) if take else found
+                if sample is None:
+                    notes["samples left out by --where"] += 1
+                    continue
                 if isinstance(sample, ShardSample):
                     if hidden and hidden.hides(shard.name, sample):
                         notes["samples left out, which `remove` has hidden in their shards"] += 1
