@@ -48,8 +48,8 @@ def _stored_for_append(
     published = [ledger for ledger in read.ledgers.values() if ledger.number < destination.published_below]
     recipes = [ledger.recipe for ledger in published if ledger.recipe]  # A lost shard has none.
     unread, totals = ShardSum(), request.old_inputs.totals
-    if to_leave and totals:
-        unread = unread_shards(totals, destination.published_entries(to_leave), published)
+    if to_leave and totals and destination.dataset:
+        unread = unread_shards(totals, destination.dataset.table, destination.published_numbers, published)
         recipes.append(totals.recipe)
     # The published shards fix the columns.
     recipe = {**recipe, "columns": recipes[0]["columns"] if recipes else ""}

@@ -72,7 +72,7 @@ def publish(
     _check_share_of_rejects(request, rejects, samples - diff.left_alone)
     check_result(context, findings, written)
 
-    table = ShardTable.of(list(shards.entries.values()), inputs.geometry.bucketed, empty_caption(context.encoders))
+    table = shards.table(inputs.geometry.bucketed, empty_caption(context.encoders))
     codes_by_shard = {number: stored.codes_by_shard[number] for number in diff.standing_shards}
     codes_by_shard |= {shard.ledger.number: shard.sources for shard in committed if shard.ledger.entry}
     totals = totals_of(request, inputs, stored.recipe, table, shards, codes_by_shard)
@@ -188,7 +188,7 @@ def _describe(
     manifest, files = dataset_files(
         table,
         rejects,
-        pattern=names.brace_pattern(list(shards.entries)),
+        pattern=names.brace_pattern(sorted(shards.numbers)),
         mean_aspect_error=round(shards.aspect_error / samples, 6) if bucketed else None,
         fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(report.class_ids), metadata),
         members=layout.members,

@@ -6,7 +6,7 @@ billion samples.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -57,18 +57,39 @@ class ShardTable:
     empty_caption: Mapping[str, np.ndarray]  # each text field's value for a dropped caption
 
     @classmethod
-    def of(cls, entries: Sequence[ShardEntry], bucketed: bool, empty_caption: Mapping[str, np.ndarray]) -> Self:
-        sizes = sorted({(width, height) for entry in entries for width, height, _ in entry.counts})
+    def of(
+        cls,
+        entries: Sequence[ShardEntry],
+        bucketed: bool,
+        empty_caption: Mapping[str, np.ndarray],
+        after: "ShardTable | None" = None,
+    ) -> Self:
+        """With `after`, the shards of that table come first. That is far quicker than making entries of them."""
+        earlier_sizes = [(width, height) for width, height in after.buckets.tolist()] if after else []
+        sizes = sorted({*earlier_sizes, *((width, height) for entry in entries for width, height, _ in entry.counts)})
         any_size = ANY_SIZE in sizes or (not bucketed and len(sizes) > 1)
         buckets = [ANY_SIZE] if any_size else sizes
-        column_of = {bucket: column for column, bucket in enumerate(buckets)}
-        counts = np.zeros((len(entries), len(buckets)), "<u4")
-        for row, entry in enumerate(entries):
-            for width, height, samples in entry.counts:
-                bucket = ANY_SIZE if any_size else (width, height)
-                counts[row, column_of[bucket]] += samples
+        column_of = {size: 0 if any_size else column for column, size in enumerate(sizes)}
 
-        return cls(_shard_rows(entries), np.array(buckets, "<i4"), counts, empty_caption)
+        first_row = len(after.shards) if after else 0
+        counts = np.zeros((first_row + len(entries), len(buckets)), "<u4")
+        for size, samples in zip(earlier_sizes, after.counts.T if after else ()):
+            counts[:first_row, column_of[size]] += samples
+        for row, entry in enumerate(entries, first_row):
+            for width, height, samples in entry.counts:
+                counts[row, column_of[width, height]] += samples
+
+        rows = _shard_rows(entries)
+        if after:
+            rows = np.concatenate([after.shards, rows]) if entries else after.shards
+        return cls(rows, np.array(buckets, "<i4"), counts, empty_caption)
+
+    def only(self, shards: np.ndarray) -> Self:
+        """These shards in this order, with the buckets that they use."""
+        counts = self.counts[shards]
+        is_used = counts.any(axis=0)
+        counts = np.ascontiguousarray(counts[:, is_used])
+        return replace(self, shards=self.shards[shards], buckets=self.buckets[is_used], counts=counts)
 
     def to_bytes(self) -> bytes:
         return pack(vars(self))

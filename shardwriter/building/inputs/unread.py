@@ -49,7 +49,7 @@ def totals_of(
     """For a version of these `shards`. `codes_by_shard` has the sources of those that were read or written."""
     assert shards.layout
     earlier = request.old_inputs.totals
-    has_unread = len(codes_by_shard) < len(shards.entries)
+    has_unread = len(codes_by_shard) < len(shards.numbers)
     names = [record.name for record in inputs.sources.records()]
     with_own_keys = {given.name for given in inputs.sources.given if _brings_keys(given)}
     if request.options.append and earlier:

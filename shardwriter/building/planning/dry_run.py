@@ -73,6 +73,7 @@ def dry_run(context: Context, plan: BuildPlan, work: PlannedWork) -> DryRun:
 
 
 def _mean_sample_bytes(stored: StoredSamples) -> float:
-    entries = [*stored.unread.entries.values(), *(ledger.entry for ledger in stored.ledgers.values())]
-    by_shard = [entry.size / entry.samples for entry in entries if entry]
+    by_shard = [ledger.entry.size / ledger.samples for ledger in stored.ledgers.values() if ledger.entry]
+    if unread := stored.unread.lines:
+        by_shard += (unread.shards["size"] / unread.counts.sum(axis=1)).tolist()
     return sum(by_shard) / len(by_shard) if by_shard else 0

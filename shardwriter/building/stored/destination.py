@@ -15,20 +15,21 @@ from functools import cached_property, partial
 from itertools import chain, count
 from typing import Any
 
+import numpy as np
+
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.recipe import revision_of
 from shardwriter.building.stored.revision import PRESENT
 from shardwriter.building.stored.source_records import InputsLedger
+from shardwriter.building.stored.survey import Survey, survey
 from shardwriter.errors import BuildError, DatasetError
 from shardwriter.format import followers, migration, names, versions
 from shardwriter.format.checksum import unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
-from shardwriter.format.table import ShardEntry
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
-from shardwriter.storage.hidden import is_system_file
 from shardwriter.storage.store import LEASE
 
 _START_OF_OUR_TARS = re.compile(rb"[0-9a-f]{24}\.json\0")  # the name of the first member
@@ -44,36 +45,31 @@ class Destination:
         self.store = store
         if store.stat(""):
             raise BuildError(f"the destination {store} is a file; choose a new or empty folder")
-        self._listing = None if lists_later and store.stat(names.MANIFEST) else self._list()
         self.manifest = self._read_manifest()
-        others = (
-            [] if self.manifest else sorted(one for one in self._sizes if not one.startswith((names.MARKER, LEASE)))
-        )
-        if others and names.MARKER not in self._sizes:
+        # Shards with lower numbers than this were published, now or earlier. Higher ones are an interrupted run's.
+        self.published_below = self.manifest.next_shard if self.manifest else 0
+        self.dataset = StoredDataset.of(store, store, self.manifest) if self.manifest else None
+        if lists_later and self.manifest:
+            return
+        others = sorted(one for one in self._sizes if not one.startswith((names.MARKER, LEASE)))
+        if others and not self.manifest and names.MARKER not in self._sizes:
             raise BuildError(
                 f"the destination {store} holds files that shardwriter did not write, such as {others[0]}; "
                 "choose a new or empty folder"
             )
-        # Shards with lower numbers than this were published, now or earlier. Higher ones are an interrupted run's.
-        self.published_below = self.manifest.next_shard if self.manifest else 0
-        self._shards: dict[str, int] = {}  # the size of each published one, by name
-        self.dataset = StoredDataset.of(store, store, self.manifest) if self.manifest else None
-        if self.dataset:
-            self._shards = {name.decode(): size for name, size in self.dataset.table.shards[["name", "size"]].tolist()}
 
-    def _list(self) -> dict[str, int]:
-        return {file.name: file.size for file in self.store.walk(is_system_file)}
+    @cached_property
+    def _survey(self) -> Survey:
+        return survey(self.store, self.dataset.table if self.dataset else None)
 
     @property
     def _sizes(self) -> dict[str, int]:
-        """Of every file, by name."""
-        if self._listing is None:
-            self._listing = self._list()
-        return self._listing
+        """Of every file that is no published shard's, by name."""
+        return self._survey.others
 
     def _has(self, name: str) -> bool:
         """It does not list the folder for this."""
-        return self.store.stat(name) is not None if self._listing is None else name in self._listing
+        return self.store.stat(name) is not None
 
     @cached_property
     def _unpublished(self) -> set[int]:
@@ -83,7 +79,7 @@ class Destination:
     @cached_property
     def published_numbers(self) -> list[int]:
         """Those of the published shards, in the order of the shard table."""
-        numbers = [names.shard_number(name) for name in self._shards]
+        numbers = map(names.shard_number, self.dataset.table.names() if self.dataset else ())
         return [number for number in numbers if number is not None]
 
     def _read_manifest(self) -> Manifest | None:
@@ -98,10 +94,15 @@ class Destination:
 
     def lost_files(self) -> list[str]:
         """The published files that are missing, and the shards that have another size."""
-        if not self.manifest:
+        if not self.dataset:
             return []
-        shards = [name for name, size in self._shards.items() if not self._has_shard(name, size)]
-        return shards + [name for name in self.manifest.files if name not in self._sizes]
+        shards = [self.dataset.table.name(line) for line in np.flatnonzero(self._is_lost).tolist()]
+        return shards + [name for name in self.dataset.manifest.files if name not in self._sizes]
+
+    @cached_property
+    def _is_lost(self) -> np.ndarray:
+        """For each line of the shard table."""
+        return np.asarray(~(self._survey.has_tar & self._survey.has_index))
 
     def has_damaged_files(self) -> bool:
         """Whether one of the followers is not as it was published."""
@@ -127,19 +128,11 @@ class Destination:
 
     def revision(self) -> int:
         """That of the published shards or, in an unfinished build, of the last one committed."""
-        for name in sorted(self._shards or self._sizes, reverse=True):
-            number = names.shard_number(name)
-            if number is None or not self._has_ledger(number):
-                continue
-            if ledger := Ledger.read(self.store, number):
+        numbers = self.published_numbers if self.dataset else self._unpublished
+        for number in sorted(numbers, reverse=True):
+            if self._has(names.ledger_name(number)) and (ledger := Ledger.read(self.store, number)):
                 return revision_of(ledger.recipe)
         return PRESENT
-
-    def published_entries(self, numbers: Collection[int]) -> dict[int, ShardEntry]:
-        """The lines of these shards in the shard table."""
-        assert self.dataset
-        table = self.dataset.table
-        return {number: table.entry(at) for at, number in enumerate(self.published_numbers) if number in numbers}
 
     @cached_property
     def ledgers(self) -> dict[int, Ledger]:
@@ -157,11 +150,11 @@ class Destination:
         none of them is kept or serves again.
         """
         self._refuse_incomplete_shards()
-        numbers = [number for number in self.published_numbers if number not in unread]
-        for number, ledger in zip(numbers, self._read_ledgers(numbers)):
+        lines = {number: line for line, number in enumerate(self.published_numbers) if number not in unread}
+        for number, ledger in zip(lines, self._read_ledgers(lines)):
             if ledger is None or ledger.entry is None:
                 raise self._without_ledger(names.shard_name(number))
-            yield ledger if self._has_shard(ledger.entry.name, ledger.entry.size) else replace(ledger, recipe={})
+            yield replace(ledger, recipe={}) if self._is_lost[lines[number]] else ledger
 
     @cached_property
     def unpublished_ledgers(self) -> dict[int, Ledger]:
@@ -177,13 +170,16 @@ class Destination:
         return map_on_threads(read, numbers, _LEDGER_READERS) if self.store.remote else map(read, numbers)
 
     def _refuse_incomplete_shards(self) -> None:
-        for name, size in self._shards.items():
-            if self._sizes.get(name) == size and names.index_name(name) not in self._sizes:
+        if not self.dataset:
+            return
+        lacks_index = self._survey.has_tar & ~self._survey.has_index
+        for line in np.flatnonzero(lacks_index | ~self._survey.has_ledger).tolist():
+            name = self.dataset.table.name(line)
+            if lacks_index[line]:
                 raise BuildError(
                     f"the index of {self.store.describe(name)} is missing: `shardwriter index` rebuilds it"
                 )
-            if names.ledger_of(name) not in self._sizes:
-                raise self._without_ledger(name)
+            raise self._without_ledger(name)
 
     def _without_ledger(self, shard: str) -> BuildError:
         return BuildError(
@@ -289,7 +285,7 @@ class Destination:
         return self._has_ledger(number) and tar in self._sizes and names.index_name(tar) in self._sizes
 
     def _has_ledger(self, number: int) -> bool:
-        return self._has(names.ledger_name(number))
+        return names.ledger_name(number) in self._sizes
 
     def _has_shard(self, name: str, size: int) -> bool:
         return self._sizes.get(name) == size and names.index_name(name) in self._sizes

@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from shardwriter.building.stored.ledger import Layout, Ledger
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.format.checksum import checksum
@@ -41,7 +43,9 @@ class Totals:
 class ShardSum:
     """Some shards, with as much of their ledgers as a manifest needs."""
 
-    entries: Mapping[int, ShardEntry] = field(default_factory=dict)  # by the shard's number
+    numbers: Sequence[int] = ()  # first those of the `lines`, and then those of the `entries`
+    lines: ShardTable | None = None  # those of the unread shards, as the published table has them
+    entries: Sequence[ShardEntry] = ()
     samples: int = 0
     notes: Mapping[str, int] = field(default_factory=dict)
     aspect_error: float = 0.0
@@ -49,29 +53,37 @@ class ShardSum:
 
     def plus(self, ledgers: Sequence[Ledger]) -> "ShardSum":
         """`ledgers` are in order, and each has a shard."""
-        entries = {**self.entries, **{ledger.number: ledger.entry for ledger in ledgers if ledger.entry}}
         notes = Counter(self.notes)
         for ledger in ledgers:
             notes.update({note: int(counts.sum()) for note, counts in ledger.notes.items()})
         return ShardSum(
-            entries=dict(sorted(entries.items())),
+            numbers=[*self.numbers, *(ledger.number for ledger in ledgers if ledger.entry)],
+            lines=self.lines,
+            entries=[*self.entries, *(ledger.entry for ledger in ledgers if ledger.entry)],
             samples=self.samples + sum(ledger.samples for ledger in ledgers),
             notes=dict(sorted((+notes).items())),
             aspect_error=sum((ledger.aspect_error for ledger in ledgers), self.aspect_error),
             layout=self.layout or (ledgers[0].layout if ledgers else None),
         )
 
+    def table(self, bucketed: bool, empty_caption: Mapping[str, np.ndarray]) -> ShardTable:
+        """In the order of the shards' numbers."""
+        return ShardTable.of(self.entries, bucketed, empty_caption, after=self.lines).only(np.argsort(self.numbers))
+
 
 def mark_of(table: ShardTable) -> int:
     return checksum(table.shards["checksum"].tobytes())
 
 
-def unread_shards(totals: Totals, entries: Mapping[int, ShardEntry], read: Sequence[Ledger]) -> ShardSum:
-    """The published shards of these `entries`. `read` are the ledgers of all the others."""
+def unread_shards(totals: Totals, table: ShardTable, numbers: Sequence[int], read: Sequence[Ledger]) -> ShardSum:
+    """The published shards, which have this `table` and these `numbers`, without those whose ledgers were `read`."""
     others = ShardSum().plus(read)
+    unread = np.flatnonzero(~np.isin(numbers, others.numbers))
+    lines = table.only(unread)
     return ShardSum(
-        entries=entries,
-        samples=sum(entry.samples for entry in entries.values()),
+        numbers=np.array(numbers)[unread].tolist(),
+        lines=lines,
+        samples=int(lines.counts.sum()),
         notes=Counter(totals.notes) - Counter(others.notes),
         aspect_error=totals.aspect_error - others.aspect_error,
         layout=totals.layout,
