@@ -31,6 +31,7 @@ __all__ = [
 # For each option that names a model, the names of the encoders that it may bring.
 ENCODERS_OF = {"vae": ("latent", "latent_flip"), "text_encoder": ("text_hidden",), "clip": ("clip_image", "clip_text")}
 MODEL_OPTIONS = tuple(ENCODERS_OF)
+PIXEL_ENCODERS = (*ENCODERS_OF["vae"], "clip_image")  # The others read captions.
 
 
 def load_vae(options: VaeOptions, geometry: Geometry | None = None) -> list[Encoder]:

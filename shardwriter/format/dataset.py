@@ -15,7 +15,6 @@ from shardwriter.format.names import catalog_name, moved_to
 from shardwriter.format.parts import files_of_part, read_part_index, values_part_from_bytes
 from shardwriter.format.table import ShardTable
 from shardwriter.format.values import ShardValues
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Location, Store, open_store
 
 T = TypeVar("T")
@@ -80,10 +79,8 @@ class StoredDataset:
 
     def map_reads(self, function: Callable[[Any], T], items: Iterable[Any]) -> Generator[T]:
         """Like `map`, for a function that reads a few of this dataset's small files."""
-        if self.indexes.remote or self.shards.remote:
-            yield from map_on_threads(function, items, _REMOTE_THREADS)
-        else:  # Small local reads hold the GIL most of the time, so threads would only slow them.
-            yield from map(function, items)
+        slower = self.indexes if self.indexes.remote else self.shards
+        return slower.map_requests(function, items, _REMOTE_THREADS)
 
     def catalog(self, shard: int, whole: bool = False) -> Catalog | None:
         return Catalog.open(self.indexes, self.catalog_name(shard), self.catalog_stamp(shard), whole)

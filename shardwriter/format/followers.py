@@ -13,10 +13,7 @@ from shardwriter.format import names
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.publishing import checksums_of, shard_lists
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
-
-_REQUESTS = 16
 
 
 def publish(old: StoredDataset | None, new: StoredDataset, files: Mapping[str, bytes]) -> None:
@@ -91,5 +88,5 @@ def write_all(store: Store, files: Mapping[str, bytes]) -> None:
 
 def for_each(store: Store, action: Callable[[str], object], files: Iterable[str]) -> None:
     """A remote store gets several requests at a time."""
-    for _ in map_on_threads(action, files, _REQUESTS) if store.remote else map(action, files):
+    for _ in store.map_requests(action, files):
         pass

@@ -20,10 +20,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.key_hashes import key_files, write_key_files
 from shardwriter.format.manifest import FORMAT_VERSION, Change, Cleaned, Manifest, find_manifest, read_version
 from shardwriter.format.table import ShardTable
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
-
-_READERS = 16
 
 
 @contextmanager
@@ -126,7 +123,7 @@ def _table_of(store: Store, manifest: Manifest, files: Mapping[str, bytes], old:
 
 def list_versions(store: Store, newest: Manifest) -> list[Manifest | Cleaned]:
     """Every version up to `newest`, oldest first. It lists no folder, so it also works on a web server."""
-    older = map_on_threads(lambda number: read_version(store, number), range(1, newest.dataset_version), _READERS)
+    older = store.map_requests(lambda number: read_version(store, number), range(1, newest.dataset_version))
     return [*filter(None, older), newest]
 
 

@@ -14,11 +14,12 @@ import re
 import shutil
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import IO, NamedTuple, Self, TypeVar
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 from shardwriter.errors import ChangedError, ExistsError, NotFoundError, StorageError
+from shardwriter.parallel import map_on_threads
 from shardwriter.storage.lease import Lease
 from shardwriter.storage.moves import Moves
 from shardwriter.storage.retry import Patience, retry
@@ -96,6 +97,13 @@ class Store(ABC):
     def describe(self, name: str) -> str:
         """A file's path or URL for a message, without any secret."""
         return f"{self.url.rstrip('/')}/{name}" if name else self.url
+
+    def map_requests(self, function: Callable[[Any], T], items: Iterable[Any], at_once: int = 16) -> Generator[T]:
+        """Like `map`, for a function that makes a few small requests. A remote store gets `at_once` calls at a time."""
+        if self.remote:
+            yield from map_on_threads(function, items, at_once)
+        else:  # Small local reads hold the GIL most of the time, so threads would only slow them.
+            yield from map(function, items)
 
     def _path(self, name: str) -> str:
         return f"{self.root.rstrip('/')}/{name}" if name else self.root

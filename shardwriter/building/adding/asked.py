@@ -19,7 +19,7 @@ from shardwriter.building.engines.local import Engine
 from shardwriter.building.inputs.inherited_fields import sizes_for
 from shardwriter.building.pipeline.probe import check_member_names
 from shardwriter.building.settings import local_paths
-from shardwriter.encoders import ENCODERS_OF, Encoder, Models
+from shardwriter.encoders import ENCODERS_OF, PIXEL_ENCODERS, Encoder, Models
 from shardwriter.encoders.protocol import Fields, type_of
 from shardwriter.errors import OptionError
 from shardwriter.format.columns import array_member
@@ -95,12 +95,7 @@ def asked_of(dataset: StoredDataset, options: AddOptions) -> Asked | None:
     geometry = _geometry(dataset, options)
     if not names:
         return None
-    reads_pixels = {
-        "latent",
-        "latent_flip",
-        "clip_image",
-        *(one.name for one in options.encoders if one.reads == "pixels"),
-    }
+    reads_pixels = {*PIXEL_ENCODERS, *(one.name for one in options.encoders if one.reads == "pixels")}
     if "image" not in dataset.manifest.fields and (needy := sorted(reads_pixels.intersection(names))):
         raise OptionError(
             f"{dataset.shards} holds no images, which {needy[0]} is made from: encode them from their source with "

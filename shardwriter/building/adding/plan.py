@@ -13,7 +13,6 @@ from shardwriter.building.adding.source import LEFT_OUT, ShardInputs
 from shardwriter.building.pipeline.stages import reader_count
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.parallel import map_on_threads
 
 _MOST_READERS = 16  # Each holds a whole index.
 
@@ -73,16 +72,13 @@ def _borrow(
     new: StoredDataset, encoder: AddedEncoder, shards: list[int], lenders: list[Parts]
 ) -> tuple[dict[int, list[Parts]], bool]:
     """The lenders of each shard, and whether some input has none."""
-    readers = readers_for(new)
-    recorded = list(map_on_threads(lambda parts: recorded_inputs(new.indexes, encoder, parts), lenders, readers))
+    recorded = list(new.map_reads(lambda parts: recorded_inputs(new.indexes, encoder, parts), lenders))
     owners = np.repeat(np.arange(len(lenders), dtype=np.int32), [len(some) for some in recorded])
     offered, first = np.unique(np.concatenate(recorded), return_index=True)
     owners = owners[first]
 
     to_make, needs_model = {}, False
-    for shard, inputs in zip(
-        shards, map_on_threads(lambda shard: ShardInputs(new, shard).of(encoder), shards, readers)
-    ):
+    for shard, inputs in zip(shards, new.map_reads(lambda shard: ShardInputs(new, shard).of(encoder), shards)):
         inputs = inputs[inputs != LEFT_OUT]
         at = offered.searchsorted(inputs).clip(max=len(offered) - 1)
         is_lent = offered[at] == inputs

@@ -64,8 +64,7 @@ def page_content(version: OpenedVersion, shown: int, vae: str | None) -> _Json:
     facts = {name: np.concatenate([shard.index.rows[name] for shard in shards])[is_kept] for name in Facts._fields}
     rows = _random_rows(shards, is_kept, max(shown, _MOST_READ_REMOTELY if remote else _MOST_READ_LOCALLY), rng)
     reader = SampleReader(dataset, ["clip_image", "clip_text"], described=True)
-    # Small local reads hold the GIL most of the time, so more threads would not help.
-    samples = list(map_on_threads(reader.read, rows, workers if remote else 1))
+    samples = list(dataset.shards.map_requests(reader.read, rows, _REMOTE_THREADS))
 
     first = range(min(shown, len(samples)))
     worst = _least_agreeing(samples)

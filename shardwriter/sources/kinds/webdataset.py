@@ -16,7 +16,6 @@ from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.format.where import Filter
 from shardwriter.messages import counted
 from shardwriter.options import BuildOptions, SourceOptions
-from shardwriter.parallel import map_on_threads
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.files import FilesSource
 from shardwriter.sources.kinds.hidden_samples import HiddenSamples
@@ -143,7 +142,7 @@ def labels_in(store: Store, shards: Sequence[File], options: SourceOptions) -> s
         scanned = _scan(store, options, shard, defers_reads=True)
         return {str(one.label) for one in scanned if isinstance(one, Record) and one.label is not None}
 
-    return set().union(*map_on_threads(of_shard, shards, 8 if store.remote else 1))
+    return set().union(*store.map_requests(of_shard, shards, at_once=8))
 
 
 def sniff(store: Store, shards: Sequence[File]) -> dict[str, set[str]]:
