@@ -1,5 +1,6 @@
 """`add` with encoders: what it stores, what it refuses, and what it costs."""
 
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -8,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 from added import Describing, add, fields_of, img2dataset
-from helpers import Counting, build, keys_of, photo_folder, stored, tree
+from helpers import Counting, build, keys_of, photo_folder, plain, stored, tree
 from kills import attempt_command
 
 import shardwriter
 from shardwriter.errors import BuildError, DamagedError, OptionError
-from shardwriter.loaders import Loader
+from shardwriter.loaders import Loader, RandomFlip
 from shardwriter.storage import open_store
 
 BUCKETS = {"buckets": 64, "bucket_step": 16, "image_format": "png", "shard_samples": 5}
@@ -279,3 +280,41 @@ def test_a_killed_add_continues(dataset, tmp_path, moment, encoded_again):
     encoder = Describing()
     add(dataset, encoders=[encoder])
     assert (encoder.seen - 1, tree(dataset)) == (encoded_again, tree(whole))  # One sample is the trial.
+
+
+def test_the_latents_of_a_killed_add_are_those_of_an_unbroken_one(dataset, tmp_path, tiny_vae):
+    whole = shutil.copytree(dataset, tmp_path / "whole")
+    add(whole, vae=tiny_vae, flip=True)
+    assert attempt_command("add", dataset, 10, vae=tiny_vae, flip=True) == -signal.SIGKILL
+    left = {path: path.stat().st_mtime_ns for path in dataset.glob("columns/*.arrays")}
+    assert 0 < len(left) < len(list(whole.glob("columns/*.arrays")))
+    add(dataset, vae=tiny_vae, flip=True)
+    assert tree(dataset) == tree(whole)
+    assert any(path.stat().st_mtime_ns == written for path, written in left.items())
+
+
+@pytest.mark.parametrize("second", [{"encoders": [Counting()]}, {"vae_scale": 2}], ids=["a field", "other latents"])
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_state_with_added_latents_resumes_after_another_add(dataset, tmp_path, tiny_vae, indexed, second):
+    def loader(**keywords):
+        return Loader(dataset, 2, fields=["latent", "caption"], transforms=[RandomFlip()], **keywords)
+
+    latents = {"vae": tiny_vae, "flip": True}
+    if indexed:
+        dataset = img2dataset(tmp_path / "theirs")
+        shardwriter.index(dataset)
+        latents |= {"buckets": 64, "bucket_step": 16}
+    add(dataset, **latents)
+    first = loader()
+    batches = iter(first)
+    next(batches)
+    state, rest = json.loads(json.dumps(first.state_dict())), plain(batches)
+    add(dataset, **latents, **second)
+
+    newest, pinned = loader(), loader(version=2)
+    newest.load_state_dict(state)
+    pinned.load_state_dict(state)
+    resumed = plain(newest)
+    assert (plain(pinned), keys_of(resumed)) == (rest, keys_of(rest))
+    assert resumed == plain(loader())[1:]
+    assert (resumed == rest) == ("encoders" in second)

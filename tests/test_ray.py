@@ -11,7 +11,9 @@ from added import Describing, add
 from helpers import Counting, build, jpeg, photo_folder, stored, tarred, tree, write
 from ray._private import node, ray_constants
 from ray.cluster_utils import Cluster
+from servers import S3_KEY, S3_SECRET
 
+import shardwriter
 from shardwriter.building.engines import ray_workers
 from shardwriter.building.engines.ray import kept_on_this_machine
 from shardwriter.errors import BuildError, OptionError
@@ -210,3 +212,14 @@ def test_a_busy_node_gives_the_cores_that_are_free(two_cores, photos, tmp_path, 
         time.sleep(0.05)
     with pytest.raises(BuildError, match="no free CPU"):
         build(photos, tmp_path / "later", ray=True)
+
+
+def test_add_to_a_bucket(two_cores, photos, out, s3):
+    url = f"{s3.url}/dataset"
+    # The workers were started before the fixture set the environment.
+    access = {"key": S3_KEY, "secret": S3_SECRET, "endpoint_url": f"http://127.0.0.1:{s3.port}"}
+    for dest, options in ((url, {"ray": True, "storage_options": access}), (out, {})):
+        build(photos, dest, size=32, shard_samples=4)
+        add(dest, encoders=[Describing()], **options)
+    assert shardwriter.info(url).columns == shardwriter.info(out).columns != {}  # They name their files by content.
+    assert shardwriter.verify(url)
