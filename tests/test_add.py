@@ -243,6 +243,8 @@ def test_drop_of_what_the_shards_hold_is_refused_with_advice(cli, photos, out, t
     advice = refusal.err.split("`")[1].replace("OUT", str(tmp_path / "copy")).split()
     assert (refusal.status, cli(*advice[1:]).status) == (2, 0)
     assert "mean" not in shardwriter.info(tmp_path / "copy").fields
+    assert cli(*refusal.err.split("`")[3].split()[1:]).status == 0
+    assert "mean" not in shardwriter.info(out).fields
 
 
 def test_a_dry_run_writes_nothing_and_foresees_the_size(dataset):

@@ -68,5 +68,6 @@ def _held_by_shards(dataset: StoredDataset, name: str) -> str:
     flag = "--image-format none" if field_of(name) == "image" else f"--drop {name}"
     return (
         f"the shards of {dataset.shards} hold it, so it goes only when they are written again; "
-        f"`shardwriter build {dataset.shards} OUT {flag}` copies the dataset without it"
+        f"`shardwriter build {dataset.shards} OUT {flag}` copies the dataset without it, and "
+        f"`shardwriter build {dataset.shards} --update {flag}` makes such a version of this one, from its sources"
     )
