@@ -1,6 +1,7 @@
 """What a change and a reader cost on a large dataset of tiny samples, where the cost of the images hides nothing."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import data
 from harness import Bench, Contender
+from PIL import Image
 
+import shardwriter
 from shardwriter.format import tar
 from shardwriter.format.names import sample_key
 
@@ -57,6 +60,18 @@ def _changes(bench: Bench, folder: Path, dataset: Path, names: list[str], total:
     job("... with add --table", "add", dataset, "--table", folder / "caption.csv", "--on", "key", "--replace-captions")
     scores = ["--table", folder / "scores.csv", "--on", "key"]
     job("Add a score to every sample from a table", "add", dataset, *scores, counts_bytes=True)
+    job("Remove 10 samples", "remove", dataset, _ten_to_remove(folder, dataset))
+
+
+def _ten_to_remove(folder: Path, dataset: Path) -> Path:
+    """A list of their keys. All other samples have one image, so this appends a shard of different ones first."""
+    different = folder / "different"
+    different.mkdir(exist_ok=True)
+    for number in range(SHARD_SAMPLES):
+        Image.frombytes("RGB", (8, 8), random.Random(number).randbytes(8 * 8 * 3)).save(different / _file_name(number))
+    shardwriter.build(different, dataset, append=True, captions="none", quiet=True)
+    _write_table(folder / "takedown.csv", "key", (sample_key("different", _file_name(number)) for number in range(10)))
+    return folder / "takedown.csv"
 
 
 def _readers(bench: Bench, dataset: Path, key: str, total: int) -> None:
