@@ -4,7 +4,7 @@ import json
 
 import pyarrow as pa
 import pytest
-from helpers import build, jpeg, tarred, write
+from helpers import build, jpeg, rejects, tarred, write
 from pyarrow import parquet
 
 import shardwriter
@@ -149,3 +149,65 @@ def test_the_position_of_a_kept_duplicate_lets_no_other_removed_picture_in(out):
     assert urls(out) == [0, 3, 11]
     build(items[:2] + items[3:], out, update=True, prune=True)
     assert urls(out) == [0, 3]
+
+
+@pytest.mark.parametrize("name", ["photos", "again"])
+def test_a_removal_from_a_resized_copy_keeps_the_original_out(tmp_path, out, name):
+    build(from_photos(tmp_path, "x", [0, 1, 2]), out, size=16)
+    shardwriter.remove(out, ["1.jpg"], on="source", quiet=True)
+    photos = tmp_path / "for-x" / "photos"
+    build(photos, out, update=True, prune=True, source_name=name)
+    assert captions(out) == [0, 2]
+
+    more = write(tmp_path / "more", {"1.jpg": jpeg(7), "1.txt": "7", "8.jpg": jpeg(8), "8.txt": "8"})
+    build(more, out, append=True)
+    assert "rename it" in rejects(out)["1.jpg"]["detail"]
+    for suffix in ("jpg", "txt"):
+        (more / f"1.{suffix}").rename(more / f"7.{suffix}")
+    build(more, out, append=True)
+    assert captions(out) == [0, 2, 7, 8]
+
+
+def test_a_file_that_shares_only_its_path_with_one_removed_from_a_copy_stays(tmp_path, out):
+    build(from_photos(tmp_path, "x", [0, 1]), out, size=16)
+    more = write(tmp_path / "more", {"1.jpg": jpeg(7), "1.txt": "7"})
+    build(more, out, append=True)
+    shardwriter.remove(out, where="caption == '1'", quiet=True)
+    build(write(more, {"1.txt": "70"}), out, append=True, update=True)
+    assert captions(out) == [0, 70]
+
+
+def urls_in(dataset, version):
+    return sorted({int(sample["url"]) for sample in Dataset(dataset, fields=["url"], version=version)})
+
+
+def test_a_pruned_row_is_removed_after_the_row_that_took_its_position(out):
+    build(as_items(None, [0, 1, 2]), out, size=16)
+    build(as_items(None, [0, 1, 3]), out, update=True, prune=True)
+    remove(out, 3)
+    assert remove(out, 2).pruned == 1
+    assert remove(out, 2).removed_before == remove(out, 3).removed_before == 1
+    build(as_items(None, [0, 1, 4, 2, 3]), out, update=True)
+    assert urls(out) == [0, 1, 4]
+
+
+@pytest.mark.parametrize("size", [16, 24])
+def test_an_older_version_keeps_the_row_that_had_a_removed_position(out, size):
+    build(as_items(None, [0, 1, 2, 3]), out, size=32)
+    build(as_items(None, [0, 1, 2, 3]), out, update=True, size=16)
+    build(as_items(None, [1, 2, 3]), out, update=True, prune=True, size=size)
+    remove(out, 2)
+    assert urls_in(out, 1) == urls_in(out, 2) == [0, 1, 3]
+    remove(out, 1)  # The pruned row at its position may have been the same picture, compressed again.
+    assert urls_in(out, 1) == urls_in(out, 2) == [3]
+
+
+def test_no_older_version_delivers_a_kept_duplicate_that_was_removed_later(out):
+    items = as_items(None, [0, 1, 1, 2])
+    items[2]["url"] = "11"
+    build(items, out, size=32)
+    build(items, out, update=True, size=16)
+    remove(out, 1)
+    assert urls_in(out, 1) == urls_in(out, 2) == [0, 2, 11]
+    remove(out, 11)
+    assert urls_in(out, 1) == urls_in(out, 2) == urls_in(out, 3) == [0, 2]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Counting, build, jpeg, members, photo_folder, rejects, stored, tarred, tree, write
+from helpers import Counting, build, jpeg, members, photo_folder, rejects, spoiled, stored, tarred, tree, write
 from kills import attempt, kill, killed_command
 
 import shardwriter
@@ -382,3 +382,11 @@ def test_no_older_version_delivers_a_renamed_one_without_a_stored_image(photos, 
     build(write(photos, {"001.jpg": jpeg(99)}), out, update=True, **options)
     assert sources(out) == all_but()
     assert shardwriter.clean(out, keep=5).with_removed == [1, 2]
+
+
+def test_a_removal_by_key_reads_no_other_tar(dataset):
+    remove(dataset, "003.jpg")
+    opened = StoredDataset.open(dataset)
+    with spoiled(*(dataset / name for name in opened.table.names()[1:])):
+        assert shardwriter.remove(dataset, opened.index(0).keys()[:1]).manifest.samples == 10
+    assert shardwriter.verify(dataset)

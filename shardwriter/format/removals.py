@@ -1,10 +1,13 @@
 """The file of removals: what is known of every sample that `remove` has ever taken from a dataset.
 
-A sample is removed if it has the key of a removed sample, or its image. The second rule catches a file that was
-renamed. It would also catch an exact duplicate that the user kept, so the keys of those are listed as *spared*.
+A sample is removed if it has the key or the picture of a removed sample. One that has only one of the two, such as an
+exact duplicate that the user kept, stays if that pair of key and picture is *spared*.
 
-A key may be only a position, which another picture can take. A build then gives that picture a new key. In other
-people's shards the keys are not ours to choose, so there the key is *released*, and the image alone tells.
+A *picture* is any checksum by which an image can be known again: that of the stored image, or that of the source image.
+Where the original file was never seen, as in a copy of a dataset, the checksum of its path stands in.
+
+A key may be only a position, which another picture can take. A build then gives that picture a new key. Where the key
+is not ours to choose, it is *released*, and the picture alone tells.
 
 The file holds keys and checksums only, and so nothing of an image or a caption. Each `remove` writes a new file with
 all the earlier entries in it, and the manifest names the one that holds for its version.
@@ -21,7 +24,7 @@ from shardwriter.format.index import Index, read_index_bytes
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.names import is_sample_number, revised_index_name
 from shardwriter.format.packing import pack, unpack
-from shardwriter.format.sample import IMAGE_MEMBERS
+from shardwriter.format.sample import IMAGE_MEMBERS, string_code
 from shardwriter.format.table import ShardEntry, count_sizes
 from shardwriter.storage import Store
 
@@ -29,7 +32,7 @@ _PREFIX, _SUFFIX = "removed-", ".index"
 _NOTE = "samples removed for good"
 
 
-def _no_texts() -> np.ndarray:
+def _no_keys() -> np.ndarray:
     return np.empty(0, "S1")
 
 
@@ -37,20 +40,19 @@ def _no_checksums() -> np.ndarray:
     return np.empty(0, "<u8")
 
 
+def _no_pairs() -> np.ndarray:
+    return np.empty(0, "S16")
+
+
 @dataclass(frozen=True, eq=False)
 class Removals:
     """Each array is sorted and has no repeats. The names of these attributes are those in the stored file."""
 
-    keys: np.ndarray = field(default_factory=_no_texts)
-    images: np.ndarray = field(default_factory=_no_checksums)  # of the image members, as an index has them
-    digests: np.ndarray = field(default_factory=_no_texts)  # of the source images, as a ledger has them
-    spared: np.ndarray = field(default_factory=_no_texts)  # the keys of kept samples that have one of these images
+    keys: np.ndarray = field(default_factory=_no_keys)
+    pictures: np.ndarray = field(default_factory=_no_checksums)
+    spared: np.ndarray = field(default_factory=_no_pairs)  # each made by `_pairs`
+    released: np.ndarray = field(default_factory=_no_keys)  # former keys, which only count as removed samples
     ids: np.ndarray = field(default_factory=_no_checksums)  # of their sources and metadata, to know them in a list
-    traced: np.ndarray = field(default_factory=_no_texts)  # those keys whose digest is an original's, and not a copy's
-    spared_digests: np.ndarray = field(default_factory=_no_texts)  # of the source images of the spared samples
-    released: np.ndarray = field(default_factory=_no_texts)  # former keys, which other pictures have taken
-    rows: np.ndarray = field(default_factory=_no_checksums)  # the `row_codes` of those without a stored image
-    spared_pairs: np.ndarray = field(default_factory=_no_checksums)  # in other people's shards, each `pair_code`
 
     def __len__(self) -> int:
         return len(self.keys) + len(self.released)
@@ -58,41 +60,45 @@ class Removals:
     @classmethod
     def union(cls, several: Iterable[Self]) -> Self:
         every = [vars(cls()), *map(vars, several)]
-        arrays = {name: np.unique(np.concatenate([one[name] for one in every])) for name in every[0]}
-        arrays["spared"] = np.setdiff1d(arrays["spared"], arrays["keys"])
-        return cls(**arrays)
+        return cls(**{name: np.unique(np.concatenate([one[name] for one in every])) for name in every[0]})
+
+    def are_removed(self, keys: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+        """The rule, for samples that each have a key and a picture."""
+        has_key, has_picture = is_among(keys, self.keys), is_among(pictures, self.pictures)
+        removed: np.ndarray = has_key & has_picture
+        has_one = has_key ^ has_picture
+        removed[has_one] = ~is_among(_pairs(keys[has_one], pictures[has_one]), self.spared)
+        return removed
 
     def removed_rows(self, index: Index) -> np.ndarray:
         """For each row of a shard's index, in any version of the dataset, whether its sample is removed."""
-        keys, has_image = index.rows["key"], self.rows_with_image(index)
-        removed = is_among(keys, self.keys)
-        removed[has_image] |= ~np.array([self.spares(*pair) for pair in keys_and_images(index, has_image)], bool)
-        return np.asarray(removed | is_among(row_codes(index), self.rows) if len(self.rows) else removed)
+        return self.are_removed(index.rows["key"], pictures_in(index))
 
-    def spares(self, key: bytes, image: int) -> bool:
-        """In other people's shards, another removed picture may have moved to the number of a spared one."""
-        is_as_before = not len(self.spared_pairs) or contains(self.spared_pairs, pair_code(key, image))
-        return is_as_before and contains(self.spared, key)
+    def has_picture(self, picture: int) -> bool:
+        return contains(self.pictures, np.uint64(picture))
 
-    def rows_with_image(self, index: Index) -> np.ndarray:
-        """For each row, whether it has the image of a removed sample."""
-        member = image_member(index)
-        if member is None:
-            return np.zeros(len(index.rows), bool)
-        return is_among(index.checksums(member), self.images)
+    def spares(self, key: bytes, picture: int) -> bool:
+        """Whether this is a removed picture, and the sample that has it under this key stays all the same."""
+        return self.has_picture(picture) and not self.are_removed(np.array([key]), np.array([picture], "<u8"))[0]
+
+    def sparing(self, keys: np.ndarray, pictures: np.ndarray) -> Self:
+        return replace(self, spared=np.union1d(self.spared, _pairs(keys, pictures)))
 
     def keys_taken_over(self, index: Index) -> np.ndarray:
         """The removed sample numbers that another picture has in this whole index of another tool's shard."""
         if image_member(index) is None:
-            return _no_texts()
+            return _no_keys()
         keys = index.rows["key"]
-        others = keys[is_among(keys, self.keys) & ~self.rows_with_image(index)]
+        others = keys[is_among(keys, self.keys) & ~is_among(pictures_in(index), self.pictures)]
         return np.array([key for key in others.tolist() if is_sample_number(key.decode())], keys.dtype)
 
     def releasing(self, keys: np.ndarray) -> Self:
+        """What was spared under these keys has been removed since, and must not come back with their release."""
         if not len(keys):
             return self
-        return replace(self, keys=np.setdiff1d(self.keys, keys), released=np.union1d(self.released, keys))
+        spared = self.spared[~np.isin(self.spared.view("<u8")[::2], _key_checksums(keys))]
+        released = np.union1d(self.released, keys)
+        return replace(self, keys=np.setdiff1d(self.keys, keys), spared=spared, released=released)
 
     def to_file(self) -> tuple[str, bytes]:
         """The name and the content. The name has the content's checksum in it."""
@@ -105,7 +111,12 @@ class Removals:
         if name is None:
             return cls()
         expected = checksum_in_name(name)
-        return cls(**unpack(read_checked(lambda: store.read(name), expected, store.describe(name))))
+        stored = unpack(read_checked(lambda: store.read(name), expected, store.describe(name)))
+        if "pictures" in stored:
+            return cls(**stored)
+        # The first files of format 2 had an array for each kind of picture.
+        pictures = np.union1d(stored["images"], pictures_of_digests(stored["digests"]))
+        return cls(stored["keys"], pictures, ids=stored["ids"])
 
 
 def with_removals(manifest: Manifest, removals: Removals) -> tuple[Manifest, dict[str, bytes]]:
@@ -138,21 +149,33 @@ def checksum_in_name(name: str) -> int:
     return int(name.removeprefix(_PREFIX).removesuffix(_SUFFIX), 16)
 
 
-def row_codes(index: Index) -> np.ndarray:
-    """A number for each row of this very index. Unlike a key, it never passes to another sample."""
-    return np.uint64(checksum(index.rows.tobytes())) + np.arange(len(index.rows), dtype="<u8")
+def pictures_in(index: Index) -> np.ndarray:
+    """Each row's stored picture. Without an image, all members together stand for it."""
+    if image := image_member(index):
+        return index.checksums(image)
+    return np.asarray(np.sum([index.checksums(member) for member in index.members], axis=0, dtype="<u8"))
 
 
-def keys_and_images(index: Index, is_wanted: np.ndarray) -> list[tuple[bytes, int]]:
-    """The key and the image's checksum of some rows."""
-    member = image_member(index)
-    if member is None:
-        return []
-    return list(zip(index.rows["key"][is_wanted].tolist(), index.checksums(member)[is_wanted].tolist()))
+def pictures_of_digests(digests: np.ndarray) -> np.ndarray:
+    """The picture of a source image is the first half of its digest."""
+    return digests.astype("S8").view("<u8")
 
 
-def pair_code(key: bytes, image: int) -> np.uint64:
-    return np.uint64(checksum(key) ^ image)
+def picture_of_digest(digest: bytes) -> int:
+    return int(pictures_of_digests(np.array([digest]))[0])
+
+
+def picture_of_path(path: str) -> int:
+    return string_code(f"path\0{path}")
+
+
+def _pairs(keys: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+    """16 bytes for each: the checksum of the key, and then the picture."""
+    return np.column_stack([_key_checksums(keys), pictures]).astype("<u8").view("S16").ravel()
+
+
+def _key_checksums(keys: np.ndarray) -> np.ndarray:
+    return np.array([checksum(key) for key in keys.tolist()], "<u8")
 
 
 def image_member(index: Index) -> str | None:

@@ -13,7 +13,8 @@ import numpy as np
 
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.key_clashes import origins_in
-from shardwriter.format.removals import Removals, contains, is_among
+from shardwriter.building.inputs.removed import is_known_only_by_path
+from shardwriter.format.removals import Removals, contains, is_among, picture_of_digest, pictures_in
 from shardwriter.sources import Content, Source
 from shardwriter.sources.kinds.own import OwnSource, digest_of_row, has_original
 
@@ -49,7 +50,7 @@ class Namesakes:
         removed_originals = {one.original for one in of_every_source if one.is_copy and one.original}
         if namesake.original in removed_originals:
             return None
-        if not namesake.original or not (removed_originals or contains(self._removals.traced, key)):
+        if not namesake.original or (not removed_originals and is_known_only_by_path(self._removals, _path_of(job))):
             _warn_of(job)
             return None
         if job.key == job.record.key:
@@ -59,7 +60,7 @@ class Namesakes:
     def _warn_if_it_differs(self, job: Job) -> None:
         """For a plain file that is merged with our datasets. It may be the removed picture, compressed again."""
         digest = job.image_digest()
-        if digest and not contains(self._removals.digests, digest):
+        if digest and not self._removals.has_picture(picture_of_digest(digest)):
             _warn_of(job)
 
 
@@ -69,19 +70,24 @@ def _namesakes_in(source: OwnSource, removals: Removals) -> dict[bytes, _Namesak
     originals = dict(origins[["key", "digest"]].tolist())
     namesakes = {}
     for index in dataset.map_shards(dataset.index):
-        has_image = removals.rows_with_image(index)
+        stored = pictures_in(index)
         for row in np.flatnonzero(is_among(index.rows["key"], removals.keys)).tolist():
             key = bytes(index.rows["key"][row])
             digests = filter(None, [digest_of_row(index, row), originals.get(key)])
-            is_copy = bool(has_image[row]) or any(contains(removals.digests, digest) for digest in digests)
+            is_copy = any(map(removals.has_picture, [int(stored[row]), *map(picture_of_digest, digests)]))
             namesakes[key] = _Namesake(is_copy, originals.get(key))
     return namesakes
 
 
-def _warn_of(job: Job) -> None:
+def _path_of(job: Job) -> str:
+    """In the source that it was first built from."""
     content = job.preloaded().loaded
-    path = content.finished.path if isinstance(content, Content) and content.finished else job.record.path
+    return content.finished.path if isinstance(content, Content) and content.finished else job.record.path
+
+
+def _warn_of(job: Job) -> None:
     _log.warning(
-        f"Left out {path} of {job.source}, which has the key of a removed sample, {job.record.key or job.key}. "
+        f"Left out {_path_of(job)} of {job.source}, which has the key of a removed sample, "
+        f"{job.record.key or job.key}. "
         "Nothing tells whether it is a copy or another picture. If it is another, append its file under a new name"
     )

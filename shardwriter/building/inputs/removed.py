@@ -8,17 +8,17 @@ A key that is only a position may have passed to another picture. So such an inp
 """
 
 import logging
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from shardwriter.building.inputs.job import Job
+from shardwriter.building.stored.pictures import samples_where, sparing
 from shardwriter.errors import Rejected
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.removals import Removals, contains, is_among, with_removals
+from shardwriter.format.removals import Removals, contains, is_among, picture_of_digest, picture_of_path, with_removals
 from shardwriter.messages import counted
 from shardwriter.sources import Source
 from shardwriter.sources.kinds.own import OwnSource
@@ -38,38 +38,50 @@ def removals_for(store: Store, old: Manifest | None, sources: Iterable[Source]) 
 
 def with_free_key(removals: Removals, job: Job) -> Job:
     """For an input at the position of a removed sample, the key that any other picture has there."""
-    while job.record.is_position and contains(removals.traced, job.key.encode()):
+    while job.record.is_position and contains(removals.keys, job.key.encode()):
+        if is_known_only_by_path(removals, job.record.path):
+            break
         job = job.with_new_key()._replace(succeeds_removed=True)
     return job
 
 
+def is_known_only_by_path(removals: Removals, path: str) -> bool:
+    """Whether a sample of this path was removed from a copy of a dataset, which never saw its original image."""
+    return removals.has_picture(picture_of_path(path))
+
+
 def is_removed(removals: Removals, job: Job) -> bool:
     """What the listing can tell. It reads only an input at a removed position, which may have been blanked."""
-    if _has_key_among(removals.keys, job):
+    if any(contains(removals.keys, key) for key in _keys_of(job)):
         return True
     if not job.succeeds_removed:
         return False
     digest = job.image_digest()
-    return not digest or (contains(removals.digests, digest) and not _is_spared(removals, job, digest))
+    return not digest or _shows_removed(removals, job, [picture_of_digest(digest)])
 
 
 def refuse_removed_image(removals: Removals, job: Job, digest: bytes, stored_image: bytes | None) -> None:
     """Raises Rejected. The stored image tells of a file whose bytes differ, say because its EXIF was edited."""
-    is_same_file = contains(removals.digests, digest)
-    is_same_picture = stored_image is not None and contains(removals.images, np.uint64(checksum(stored_image)))
-    if (is_same_file or is_same_picture) and not _is_spared(removals, job, digest):
+    pictures = [picture_of_digest(digest), *([checksum(stored_image)] if stored_image else [])]
+    if _shows_removed(removals, job, pictures):
         raise Rejected(REMOVED, "`remove` has taken this image from the dataset, under another name")
+    is_original = job.record.key is None
+    if is_original and _shows_removed(removals, job, [picture_of_path(job.record.path)]):
+        raise Rejected(
+            REMOVED,
+            "`remove` has taken a copy of a file of this path from the dataset; if this is another picture, rename it",
+        )
 
 
-def _is_spared(removals: Removals, job: Job, digest: bytes) -> bool:
-    """Another removed picture may have moved to the position of a spared one."""
-    is_as_before = not job.record.is_position or contains(removals.spared_digests, digest)
-    return is_as_before and _has_key_among(removals.spared, job)
+def _shows_removed(removals: Removals, job: Job, pictures: Sequence[int]) -> bool:
+    """`pictures` are all of the job's one image, so it is enough that one of them is spared."""
+    removed = [picture for picture in pictures if removals.has_picture(picture)]
+    return bool(removed) and not any(removals.spares(key, picture) for key in _keys_of(job) for picture in removed)
 
 
-def _has_key_among(keys: np.ndarray, job: Job) -> bool:
+def _keys_of(job: Job) -> list[bytes]:
     """A sample of one of our datasets may get a new key, and is known by its old one too."""
-    return any(contains(keys, key.encode()) for key in (job.key, job.record.key) if key)
+    return [key.encode() for key in (job.key, job.record.key) if key]
 
 
 def with_removals_kept(
@@ -87,16 +99,12 @@ def _sparing_what_is_held(dataset: StoredDataset, removals: Removals) -> Removal
 
     Such samples are the duplicates that the source has kept, and whatever an append has found in its destination.
     """
-    held = [
-        index.rows["key"][removals.removed_rows(index)] for index in map(dataset.index, range(dataset.manifest.shards))
-    ]
-    keys = np.unique(np.concatenate(held))
-    by_key = keys[is_among(keys, removals.keys)]
+    held = samples_where(dataset, lambda samples: removals.are_removed(samples["key"], samples["stored"]))
+    by_key = np.unique(held["key"][is_among(held["key"], removals.keys)])
     if len(by_key):
         _log.warning(
             f"{dataset.shards} still has {counted(len(by_key), 'sample')} that a source has removed, such as "
             f"{by_key[0].decode()}: `shardwriter remove` takes them out of it too. Look at them first, since another "
             "picture from a folder of the same name has the same key"
         )
-    gone, traced = np.setdiff1d(removals.keys, keys), np.setdiff1d(removals.traced, keys)
-    return replace(removals, keys=gone, traced=traced, spared=np.union1d(removals.spared, keys))
+    return sparing(removals.releasing(by_key), held)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -80,7 +80,7 @@ def _match(
     earlier: Removals,
 ) -> Choice:
     """`name` is what a message calls the list."""
-    sample_ids = SampleIds.read(dataset, field)
+    sample_ids = SampleIds(dataset, field)
     is_chosen = np.zeros(dataset.manifest.samples, bool)
     pruned = _Pruned(dataset, field, earlier)
     removed_before = unmatched = 0
@@ -112,28 +112,38 @@ def _match(
 
 
 class _Pruned:
-    """The samples that only older versions have, and that no `remove` has taken yet."""
+    """The samples that only older versions have and no `remove` has taken yet. They are read when first asked for."""
 
     def __init__(self, newest: StoredDataset, field: str, earlier: Removals) -> None:
+        self._newest, self._field, self._earlier = newest, field, earlier
         self._shards: list[OlderRows] = []
-        self._by_id: dict[str, list[tuple[OlderRows, int]]] = {}
         self._keys_seen: set[bytes] = set()
-        for version, shard, is_pruned in pruned_rows(newest, earlier):
-            with suppress(NotFoundError, DamagedError):  # A damaged history must not hold up a removal.
-                self._add(version, shard, field, is_pruned)
 
-    def _add(self, version: StoredDataset, shard: int, field: str, is_pruned: np.ndarray) -> None:
-        values = version.shard_values(shard)[field]
-        older = OlderRows(version, shard, np.zeros(len(is_pruned), bool))
-        keys = version.index(shard).rows["key"].tolist()
-        self._shards.append(older)
+    @cached_property
+    def _by_id(self) -> dict[str, list[tuple[OlderRows, int]]]:
+        by_id: dict[str, list[tuple[OlderRows, int]]] = {}
+        for version, shard, is_pruned in pruned_rows(self._newest):
+            older = OlderRows(version, shard, np.zeros(len(is_pruned), bool))
+            self._shards.append(older)
+            with suppress(NotFoundError, DamagedError):  # A damaged history must not hold up a removal.
+                for id, row in self._ids_in(version, shard, is_pruned):
+                    by_id.setdefault(id, []).append((older, row))
+        return by_id
+
+    def _ids_in(self, version: StoredDataset, shard: int, is_pruned: np.ndarray) -> Iterator[tuple[str, int]]:
+        field, earlier = self._field, self._earlier
+        values, index = version.shard_values(shard)[field], version.index(shard)
+        keys = index.rows["key"].tolist()
+        seems_removed = earlier.removed_rows(index) | is_among(index.rows["key"], earlier.keys)
         for row in np.flatnonzero(is_pruned).tolist():
             # Several pictures may have had a position in turn. It names the last of them, which comes first here.
             if field in ("key", "source") and keys[row] in self._keys_seen:
                 continue
             self._keys_seen.add(keys[row])
-            if id := spelled(values[row], field):
-                self._by_id.setdefault(id, []).append((older, row))
+            id = spelled(values[row], field)
+            # The key alone may be that of another picture, which took this one's position and was removed.
+            if id and not (seems_removed[row] and is_among(_codes([(field, id)]), earlier.ids)[0]):
+                yield id, row
 
     def choose(self, id: str) -> bool:
         """Whether any of them has this id."""

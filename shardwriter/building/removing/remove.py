@@ -1,37 +1,30 @@
 """The outline of `remove`."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from shardwriter.building.adding.refresh import files_still_needed, refresh
-from shardwriter.building.joining.ids import shard_starts
-from shardwriter.building.removing.choose import Choice, Chooser, OlderRows, id_codes
-from shardwriter.building.removing.history import former_selves, ledger_rows, present_keys, successors
+from shardwriter.building.removing.choose import Choice, Chooser
+from shardwriter.building.removing.history import successors
+from shardwriter.building.removing.record import keys_and_sources, record, with_what_stays
 from shardwriter.building.removing.rewrite import Rewriter
-from shardwriter.errors import DamagedError, NotFoundError, OptionError
+from shardwriter.building.stored.pictures import (
+    samples_of,
+)
+from shardwriter.errors import OptionError
 from shardwriter.format import versions
 from shardwriter.format.catalog_repair import write_catalog
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Change, Manifest
 from shardwriter.format.publishing import with_table
-from shardwriter.format.removals import (
-    Removals,
-    contains,
-    image_member,
-    keys_and_images,
-    pair_code,
-    with_removals,
-    without_removed,
-)
+from shardwriter.format.removals import Removals, with_removals, without_removed
 from shardwriter.format.table import ShardEntry, ShardTable
 from shardwriter.messages import counted, printable
 from shardwriter.options import RefreshOptions
-from shardwriter.sources.kinds.own import digest_of_stored, has_original
 from shardwriter.storage import Store
 
 _log = logging.getLogger(__name__)
@@ -106,68 +99,40 @@ def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool
         raise OptionError(
             f"this would remove every sample of {old.shards}, and a dataset cannot be empty: delete its folder instead"
         )
-    by_shard = np.split(choice.is_chosen, shard_starts(old)[1:-1])
+    by_shard = np.split(choice.is_chosen, old.table.shard_starts()[1:-1])
     doomed = {shard: rows for shard, rows in enumerate(by_shard) if rows.any()}
-    found = Removals.union(old.map_reads(lambda shard: _record(old, shard, doomed[shard]), doomed))
-    if choice.pruned:
-        _refuse_renamed(old, choice)
-        found = _with_pruned(old, found, choice.pruned)
-    manifest = _commit(old, doomed, earlier, found, quiet) if found and not dry_run else old.manifest
-    keys = [key.decode() for key in np.union1d(found.keys, found.released).tolist()]
-    pruned = len(keys) - int(choice.is_chosen.sum())
+    present = Removals.union(old.map_reads(lambda shard: record(old, shard, doomed[shard]), doomed))
+    _refuse_renamed(old, choice, present.keys)
+    found = Removals.union([present, *(record(*rows) for rows in choice.pruned)])
+    manifest = old.manifest
+    if found and not dry_run:
+        removals, duplicates = with_what_stays(old, earlier, found, present.keys)
+        manifest = _commit(old, doomed, removals, quiet)
+        if len(duplicates):
+            _log.warning(
+                f"{counted(len(duplicates), 'other sample has', 'other samples have')} the same image as a removed one "
+                f"and will stay, such as {min(duplicates['key']).decode()}"
+            )
+    keys = [key.decode() for key in found.keys.tolist()]
+    pruned = len(keys) - len(present.keys)
     return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run, pruned)
 
 
-def _refuse_renamed(newest: StoredDataset, choice: Choice) -> None:
+def _refuse_renamed(newest: StoredDataset, choice: Choice, going: np.ndarray) -> None:
     """An old name would take a picture from the older versions only, and leave it in the newest."""
-    for shard, row in successors(newest, ~choice.is_chosen, choice.pruned):
-        values = newest.values(shard, ["key", "source"])
-        raise OptionError(
-            f"the list names a sample of an older version whose picture is now {values['source'][row]!r}, with the key "
-            f"{values['key'][row]}, so nothing was removed. To remove it, list it as it is now"
-        )
+    for version, old_shard, rows in choice.pruned:
+        renamed = np.setdiff1d(successors(newest, version, samples_of(version, old_shard)[rows]), going)
+        if len(renamed):
+            key = renamed[0].decode()
+            source = next(source for one, source in keys_and_sources(newest) if one == key)
+            raise OptionError(
+                f"the list names a sample of an older version whose picture is now {source!r}, with the key "
+                f"{key}, so nothing was removed. To remove it, list it as it is now"
+            )
 
 
-def _with_pruned(newest: StoredDataset, found: Removals, pruned: Sequence[OlderRows]) -> Removals:
-    """A pruned sample's key may have passed to a sample that stays. Then only its picture is recorded."""
-    every = Removals.union([found, *(_record(*rows) for rows in pruned)])
-    taken = np.intersect1d(every.keys, np.setdiff1d(present_keys(newest), found.keys))
-    return replace(every.releasing(taken), traced=np.setdiff1d(every.traced, taken))
-
-
-def _record(dataset: StoredDataset, shard: int, is_doomed: np.ndarray) -> Removals:
-    """All that the shard, its index and its ledger tell of the samples that go."""
-    index = dataset.index(shard)
-    record = Removals(keys=index.rows["key"][is_doomed])
-    with suppress(NotFoundError, DamagedError):  # An older version's shard may be one that another tool has replaced.
-        record = replace(record, ids=id_codes(dataset, shard, np.flatnonzero(is_doomed)))
-    if (origins := ledger_rows(dataset, shard)) is not None:
-        traced = origins["key"][is_doomed & has_original(dataset.manifest, origins["source"])]
-        record = replace(record, digests=origins["digest"][is_doomed], traced=traced)
-    member = image_member(index)
-    if member is None:
-        return record
-    images = index.checksums(member)[is_doomed]
-    # A build from a copy of this dataset knows an image by these digests, and not by that of its source.
-    of_stored = [digest_of_stored([image]) for image in images]
-    return replace(record, images=images, digests=np.concatenate([record.digests, of_stored]))
-
-
-def _commit(
-    old: StoredDataset, doomed: Mapping[int, np.ndarray], earlier: Removals, found: Removals, quiet: bool
-) -> Manifest:
+def _commit(old: StoredDataset, doomed: Mapping[int, np.ndarray], removals: Removals, quiet: bool) -> Manifest:
     rewriter = None if old.manifest.foreign else Rewriter(old, doomed)
-    if rewriter:
-        found = replace(found, spared=np.setdiff1d(rewriter.keys_with(found.digests), found.keys))
-        found = Removals.union([found, former_selves(old, found)])
-    same_image = [index.rows["key"][found.rows_with_image(index)] for index in old.map_shards(old.index)]
-    spared = np.setdiff1d(np.concatenate([found.spared, *same_image]), found.keys)
-    if rewriter and len(spared):
-        found = replace(found, spared_digests=rewriter.digests_of(spared))
-    removals = Removals.union([earlier, replace(found, spared=spared)])
-    if not rewriter:
-        removals = replace(removals, spared_pairs=_spared_pairs(old, removals))
-
     manifest, entries = rewriter.write(quiet) if rewriter else (old.manifest, _hide(old, doomed, removals))
     table = ShardTable.of(entries, manifest.mean_aspect_error is not None, old.table.empty_caption)
     manifest, table_files = with_table(manifest, table)
@@ -182,23 +147,7 @@ def _commit(
     )
     if rewriter:
         rewriter.end(manifest)
-    if len(spared):
-        _log.warning(
-            f"{counted(len(spared), 'other sample has', 'other samples have')} the same image as a removed one and "
-            f"will stay, such as {spared[0].decode()}"
-        )
     return manifest
-
-
-def _spared_pairs(dataset: StoredDataset, removals: Removals) -> np.ndarray:
-    """Those of earlier removals stay, so that a number whose duplicate has gone spares no other picture."""
-    pairs = [
-        pair_code(key, image)
-        for index in dataset.map_shards(dataset.index)
-        for key, image in keys_and_images(index, removals.rows_with_image(index))
-        if contains(removals.spared, key)
-    ]
-    return np.union1d(removals.spared_pairs, np.array(pairs, "<u8"))
 
 
 def _hide(dataset: StoredDataset, doomed: Mapping[int, np.ndarray], removals: Removals) -> list[ShardEntry]:

@@ -9,14 +9,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from shardwriter.building.pipeline.prepare import REPEATS, copy_of
 from shardwriter.building.pipeline.write import OpenShard
-from shardwriter.building.removing.history import source_digests
 from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import Ledger
+from shardwriter.building.stored.pictures import ledger_of
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.errors import BuildError
 from shardwriter.format import names
@@ -39,23 +41,15 @@ class Rewriter:
     def __init__(self, dataset: StoredDataset, doomed: Mapping[int, np.ndarray]) -> None:
         self._dataset = dataset.for_scanning()
         self._doomed = doomed
-        _require_ledgers(dataset)
-        self._destination = Destination(dataset.indexes)
-        self._ledgers = [self._destination.ledgers[_number_of(name)] for name in dataset.table.names()]
+        self._destination = destination = Destination(dataset.indexes)
+        self._standing = [shard for shard in range(dataset.manifest.shards) if shard not in doomed]
+        unread = {destination.published_numbers[shard] for shard in self._standing}
+        self._ledgers = dict(zip(sorted(doomed), destination.published_ledgers(unread)))
         self._written: list[Ledger] = []
         for shard in doomed:
             if not self._ledgers[shard].recipe:
                 lost = dataset.shards.describe(dataset.table.name(shard))
                 raise BuildError(f"{lost} is missing or cut short: `shardwriter build --update` makes it again")
-
-    def digests_of(self, keys: np.ndarray) -> np.ndarray:
-        """Those of the source images of these samples."""
-        return np.concatenate([ledger.rows["digest"][np.isin(ledger.rows["key"], keys)] for ledger in self._ledgers])
-
-    def keys_with(self, digests: np.ndarray) -> np.ndarray:
-        """Those of all samples that were made from one of these source images."""
-        rows = np.concatenate([ledger.rows for ledger in self._ledgers])
-        return np.asarray(rows["key"][np.isin(rows["digest"], digests)])
 
     def write(self, quiet: bool) -> tuple[Manifest, list[ShardEntry]]:
         """The manifest but for its shard table, and the entries for that."""
@@ -68,9 +62,10 @@ class Rewriter:
                 self._written.append(ledger)
                 progress.advance()
 
-        standing = [ledger for shard, ledger in enumerate(self._ledgers) if shard not in self._doomed]
-        ledgers = sorted(standing + self._written, key=lambda ledger: ledger.number)
-        return self._describe(ledgers), [ledger.entry for ledger in ledgers if ledger.entry]
+        entries = {self._destination.published_numbers[at]: self._dataset.table.entry(at) for at in self._standing}
+        entries |= {ledger.number: ledger.entry for ledger in self._written if ledger.entry}
+        numbers_in_use = sorted(entries)
+        return self._describe(numbers_in_use), [entries[number] for number in numbers_in_use]
 
     def end(self, committed: Manifest) -> None:
         self._destination.end_change(committed, self._written)
@@ -78,9 +73,7 @@ class Rewriter:
     def _take_finished(self, survivors: dict[int, np.ndarray]) -> list[Ledger]:
         """The shards that an interrupted run of this command wrote. Their work is taken out of `survivors`."""
         unpublished = {
-            ledger.rows.tobytes(): ledger
-            for ledger in self._destination.ledgers.values()
-            if ledger.entry and ledger.number >= self._destination.published_below
+            ledger.rows.tobytes(): ledger for ledger in self._destination.unpublished_ledgers.values() if ledger.entry
         }
         finished = []
         for shard in list(survivors) if unpublished else ():
@@ -110,34 +103,33 @@ class Rewriter:
     def _is_bucketed(self) -> bool:
         return self._dataset.manifest.mean_aspect_error is not None
 
-    def _describe(self, ledgers: Sequence[Ledger]) -> Manifest:
+    def _describe(self, numbers: Sequence[int]) -> Manifest:
         manifest = self._dataset.manifest
         notes = Counter(manifest.notes)
         for shard, rows in self._doomed.items():
             notes -= Counter({note: int(counts[rows].sum()) for note, counts in self._ledgers[shard].notes.items()})
-        aspect_error = sum(ledger.aspect_error for ledger in ledgers) / sum(ledger.samples for ledger in ledgers)
         return replace(
             manifest,
-            pattern=names.brace_pattern([ledger.number for ledger in ledgers]),
-            next_shard=self._destination.next_shard_after(ledgers),
-            mean_aspect_error=round(aspect_error, 6) if self._is_bucketed else None,
+            pattern=names.brace_pattern(numbers),
+            next_shard=self._destination.next_shard_after(self._written),
+            mean_aspect_error=self._mean_aspect_error() if self._is_bucketed else None,
             notes=dict(notes),
             repeats=notes[REPEATS] > 0,
         )
 
+    def _mean_aspect_error(self) -> float:
+        """The manifest's own is rounded, so the sums come from the ledgers."""
+        standing = self._dataset.map_reads(partial(ledger_of, self._dataset), self._standing)
+        errors, samples = 0.0, 0
+        for ledger in chain(filter(None, standing), self._written):
+            errors += ledger.aspect_error
+            samples += ledger.samples
+        return round(errors / samples, 6)
 
-def _require_ledgers(dataset: StoredDataset) -> None:
+
+def lost_ledger_error(dataset: StoredDataset, shard: int) -> BuildError:
     """The advice is not to build from the source, since that would bring back all that was removed before."""
-    for shard, is_lost in enumerate(dataset.map_shards(lambda shard: source_digests(dataset, shard) is None)):
-        if is_lost:
-            raise BuildError(
-                f"{dataset.shards} has no sound ledger for {dataset.table.name(shard)}, so nothing was removed. Copy "
-                f"it with `shardwriter build {dataset.shards} NEW_FOLDER`, run `remove` on the copy, and delete the "
-                "original"
-            )
-
-
-def _number_of(shard: str) -> int:
-    number = names.shard_number(shard)
-    assert number is not None
-    return number
+    return BuildError(
+        f"{dataset.shards} has no sound ledger for {dataset.table.name(shard)}, so nothing was removed. Copy "
+        f"it with `shardwriter build {dataset.shards} NEW_FOLDER`, run `remove` on the copy, and delete the original"
+    )

@@ -14,7 +14,7 @@ from shardwriter.format.checksum import unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.parts import INPUT, part_index_name
-from shardwriter.format.removals import Removals, is_among
+from shardwriter.format.removals import Removals
 
 _CHECKSUM = "[0-9a-f]{16}"
 _ARRAYS_PART = re.compile(rf"columns/{_CHECKSUM}\.arrays")
@@ -88,6 +88,5 @@ def _holds_removed(newest: StoredDataset, name: str, is_there: bool, removals: R
         return True
     rows = index.rows
     if INPUT in (rows.dtype.names or ()):
-        has_image = is_among(rows[INPUT], removals.images) & ~is_among(rows["key"], removals.spared)
-        return bool((is_among(rows["key"], removals.keys) | has_image).any())
+        return bool(removals.are_removed(rows["key"], rows[INPUT]).any())
     return bool(removals.removed_rows(index).any())

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from shardwriter.errors import Rejected
 from shardwriter.format.checksum import checksum
 from shardwriter.format.names import indexed_key, is_sample_number
@@ -36,5 +34,5 @@ def _is_removed(removals: Removals, shard: str, sample: ShardSample) -> bool:
         return False
     with suppress(Rejected):  # It becomes a reject when it is loaded.
         image = checksum(sample.image.read())
-        return contains(removals.images, np.uint64(image)) and not removals.spares(key, image)
+        return removals.has_picture(image) and not removals.spares(key, image)
     return False
