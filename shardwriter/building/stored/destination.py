@@ -7,6 +7,7 @@ A change to a published dataset first writes a marker, which says that a tar wit
 """
 
 import json
+import logging
 import re
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,14 +21,16 @@ import numpy as np
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.building.stored.recipe import revision_of
 from shardwriter.building.stored.revision import PRESENT
+from shardwriter.building.stored.set_aside import bring_back, set_aside
 from shardwriter.building.stored.source_records import InputsLedger
 from shardwriter.building.stored.survey import Survey, survey
-from shardwriter.errors import BuildError, DatasetError
+from shardwriter.errors import BuildError, ChangedError, DatasetError, OptionError, ShardwriterError
 from shardwriter.format import followers, migration, names, versions
 from shardwriter.format.checksum import unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
+from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.store import LEASE
@@ -35,6 +38,9 @@ from shardwriter.storage.store import LEASE
 _START_OF_OUR_TARS = re.compile(rb"[0-9a-f]{24}\.json\0")  # the name of the first member
 _START_BYTES = 30
 _LEDGER_READERS = 16
+_REFUSALS = (BuildError, ChangedError, DatasetError, OptionError)  # Unlike after other errors, the store still works.
+
+_log = logging.getLogger(__name__)
 
 
 class Destination:
@@ -190,6 +196,7 @@ class Destination:
     def claim(self) -> Iterator[int]:
         """Make ready to write, and give the free shard numbers. The caller holds the lock."""
         committed = self.unpublished_ledgers.keys()
+        self.bring_back_tars()
         if names.MARKER not in self._sizes:
             self.store.write(names.MARKER, names.MARKER_TEXT)
         if self.manifest:
@@ -198,6 +205,28 @@ class Destination:
         for number in sorted(cut_short):
             delete_shard(self.store, number)
         return self._free_numbers(committed, in_the_way=self._unpublished.difference(committed, cut_short))
+
+    def bring_back_tars(self) -> None:
+        """Those that a refused change has set aside. The caller holds the lock."""
+        tars = map(names.shard_name, sorted(self._unpublished))
+        aside = [tar for tar in tars if names.history_name(tar) in self._sizes]
+        for tar in aside:
+            if self._tar_size(tar) != self._sizes[names.history_name(tar)]:  # Someone has put another in its place.
+                raise self._in_the_way(tar)
+        bring_back(self.store, aside)
+        for tar in aside:
+            self._sizes[tar] = self._sizes.pop(names.history_name(tar))
+
+    def set_tars_aside(self) -> None:
+        """Those that a change has written and not published. The caller holds the lock."""
+        tars = map(names.shard_name, filter(self._is_whole, sorted(self._unpublished)))
+        in_sight = [tar for tar in tars if tar in self._sizes]
+        set_aside(self.store, in_sight)
+        if in_sight:
+            _log.warning(
+                f"{self.store} keeps {counted(len(in_sight), 'new shard')} in {names.HISTORY_FOLDER} for the next run, "
+                "where other tools do not look; `shardwriter clean` frees that space"
+            )
 
     def _free_numbers(self, committed: Collection[int], in_the_way: Collection[int]) -> Iterator[int]:
         for number in count(self.published_below):
@@ -282,13 +311,17 @@ class Destination:
 
     def _is_whole(self, number: int) -> bool:
         tar = names.shard_name(number)
-        return self._has_ledger(number) and tar in self._sizes and names.index_name(tar) in self._sizes
+        return self._has_ledger(number) and self._tar_size(tar) is not None and names.index_name(tar) in self._sizes
 
     def _has_ledger(self, number: int) -> bool:
         return names.ledger_name(number) in self._sizes
 
     def _has_shard(self, name: str, size: int) -> bool:
-        return self._sizes.get(name) == size and names.index_name(name) in self._sizes
+        return self._tar_size(name) == size and names.index_name(name) in self._sizes
+
+    def _tar_size(self, tar: str) -> int | None:
+        """That of an unpublished tar, which may have been set aside."""
+        return self._sizes.get(tar, self._sizes.get(names.history_name(tar)))
 
     def _in_the_way(self, name: str) -> BuildError:
         return BuildError(f"{self.store.describe(name)} is not one of this dataset's files: move it away")
@@ -296,11 +329,30 @@ class Destination:
 
 @contextmanager
 def locked(store: Store) -> Generator[Destination]:
-    """Takes the lock, finishes what a killed writer left, and surveys the folder."""
+    """Takes the lock, finishes what a killed writer left, and surveys the folder.
+
+    If a change to a published dataset is refused meanwhile, its new tars are set aside.
+    """
     with store.lock():
         store.clear_unfinished()
         versions.repair(store)
-        yield Destination(store)
+        destination = Destination(store)
+        destination.bring_back_tars()
+        try:
+            yield destination
+        except _REFUSALS:
+            if destination.manifest:
+                _set_aside_after_refusal(store, destination.manifest)
+            raise
+
+
+def _set_aside_after_refusal(store: Store, published: Manifest) -> None:
+    try:
+        destination = Destination(store)
+        if destination.manifest == published:  # If not, another writer has taken over.
+            destination.set_tars_aside()
+    except ShardwriterError as error:  # It must not hide the refusal.
+        _log.warning(f"Other tools may see shards in {store} that are no part of the dataset: {error}")
 
 
 def repaired(store: Store) -> Destination:

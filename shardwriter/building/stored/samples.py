@@ -20,6 +20,7 @@ from shardwriter.building.stored.totals import ShardSum
 from shardwriter.errors import DamagedError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.index import Index
+from shardwriter.format.names import moved_to
 from shardwriter.format.sample import Sample, string_code
 from shardwriter.storage import Store
 
@@ -79,7 +80,7 @@ class StoredSamples:
         self.codes_by_shard = read.codes_by_shard
         self.unread = unread
         self.recipe = recipe
-        self._store = store.for_scanning()
+        self._store = store.following(moved_to).for_scanning()  # A dry run reads tars that are set aside.
         self._published_below = published_below
         self._index = lru_cache(maxsize=64)(self._read_index)
         self._digest_order: np.ndarray | None = None
