@@ -4,7 +4,7 @@ A decoded photo or a layer's activations would otherwise be mapped afresh each t
 costs a tenth or more of the work that is done on them.
 
 The allocator belongs to the whole process, and its settings cannot be read back. So only the command line and Ray's
-workers call `allow_tuning`. In anyone else's program, `reusing_memory` does nothing.
+workers call `allow_tuning`. In anyone else's program, the functions here do nothing.
 """
 
 import ctypes
@@ -25,10 +25,21 @@ def allow_tuning() -> None:
     _tuning_allowed = True
 
 
+def _glibc_if_allowed() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None)
+    return libc if _tuning_allowed and hasattr(libc, "gnu_get_libc_version") else None
+
+
+def release_freed_memory() -> None:
+    """Hands the gaps that freed arrays have left to the kernel. A larger array could not use them."""
+    if libc := _glibc_if_allowed():
+        libc.malloc_trim(0)
+
+
 @contextmanager
 def reusing_memory() -> Generator[None]:
-    libc = ctypes.CDLL(None)
-    if not _tuning_allowed or not hasattr(libc, "gnu_get_libc_version"):
+    libc = _glibc_if_allowed()
+    if not libc:
         yield
         return
     for parameter, value in _DURING.items():

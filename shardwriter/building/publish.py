@@ -215,7 +215,7 @@ def _changes(
     stored: StoredSamples, standing: Sequence[int], written: Sequence[Ledger], reread: Sequence[str]
 ) -> Changes:
     """How a dataset of these shards differs from the published one. All samples of the `reread` sources are new."""
-    stands = np.isin(stored.shards, standing)
+    stands = stored.is_in(standing)
     may_differ = ~(stands & stored.in_published_shard)[stored.has_published_key]
     before = stored.published_rows[may_differ]
     after = np.concatenate([stored.rows[stands & ~stored.in_published_shard], *(ledger.rows for ledger in written)])

@@ -16,7 +16,7 @@ from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.key_clashes import KeyClashes
 from shardwriter.building.inputs.listing import Listing
-from shardwriter.building.stored.samples import StoredSamples
+from shardwriter.building.stored.samples import StoredSamples, pieces
 from shardwriter.format.sample import string_code
 
 
@@ -127,15 +127,20 @@ class Differ:
         is_left = np.ones(len(listing), bool)
         if not len(listing.stamps) or not len(self._stored):
             return np.flatnonzero(is_left)
-        # A stamp is made from the whole key, so the two keys are equal if the stamps are.
-        rows = self._stored.first_rows_from(listing.key_starts)
-        is_unchanged = (self._stamps[rows] == listing.stamps) & self._may_keep[rows]
-        is_unchanged[list(listing.duplicates)] = False
-        for source_number, (source, _) in enumerate(listing.listed):
-            is_own = self._stored.rows["source"] == self._codes[source.name]
-            is_kept = is_unchanged & (listing.source_numbers == source_number) & is_own[rows]
-            self._keep(rows[is_kept], source.name)
-            is_left &= ~is_kept
+        may_be_kept = np.ones(len(listing), bool)
+        may_be_kept[list(listing.duplicates)] = False
+        names = [source.name for source, _ in listing.listed]
+        codes = np.array([self._codes[name] for name in names], np.uint64)
+        for piece in pieces(len(listing)):
+            rows = self._stored.first_rows_from(listing.key_starts[piece])
+            source_numbers = listing.source_numbers[piece]
+            # A stamp is made from the whole key, so the two keys are equal if the stamps are.
+            is_unchanged = self._stamps[rows] == listing.stamps[piece]
+            is_own = self._stored.rows["source"][rows] == codes[source_numbers]
+            is_kept = is_unchanged & is_own & self._may_keep[rows] & may_be_kept[piece]
+            for source_number in np.unique(source_numbers).tolist():
+                self._keep(rows[is_kept & (source_numbers == source_number)], names[source_number])
+            is_left[piece] = ~is_kept
         return np.flatnonzero(is_left)
 
     def may_keep_all_of(self, source: str) -> bool:
@@ -180,7 +185,7 @@ class Differ:
         standing = [
             shard for shard, kept in zip(shards.tolist(), counts.tolist()) if kept == stored.ledgers[shard].samples
         ]
-        to_copy = np.flatnonzero(is_kept & ~np.isin(stored.shards, standing))
+        to_copy = np.flatnonzero(is_kept & ~stored.is_in(standing))
         partial = set(np.unique(stored.rows["source"][is_kept & ~has_input]).tolist())
         return Diff(
             is_kept=is_kept,

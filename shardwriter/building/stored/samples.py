@@ -22,10 +22,11 @@ from shardwriter.format.checksum import checksum
 from shardwriter.format.index import Index
 from shardwriter.format.names import moved_to
 from shardwriter.format.sample import Sample, string_code
+from shardwriter.memory import release_freed_memory
 from shardwriter.storage import Store
 
 _NO_ROWS = np.empty(0, ROW)
-_KEYS_AT_A_TIME = 1 << 16
+_PIECE_ROWS = 1 << 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,15 +56,19 @@ class ReadLedgers(NamedTuple):
 
     @classmethod
     def of(cls, ledgers: Iterable[Ledger]) -> "ReadLedgers":
+        release_freed_memory()  # The listing has left gaps, and the rows are the largest array of a build.
         by_number, rows = {}, bytearray()
         codes_by_shard: dict[int, Collection[int]] = {}
         last = None
         for ledger in ledgers:
             # Thousands of ledgers say the same of how they were made, and then share one copy of that.
             alike = last if last and (last.recipe, last.layout) == (ledger.recipe, ledger.layout) else ledger
-            last = by_number[ledger.number] = replace(ledger, rows=_NO_ROWS, recipe=alike.recipe, layout=alike.layout)
+            notes = {note: _narrowed(counts) for note, counts in ledger.notes.items()}
+            last = replace(ledger, rows=_NO_ROWS, recipe=alike.recipe, layout=alike.layout, notes=notes)
+            by_number[ledger.number] = last
             rows += ledger.rows.tobytes()
             codes_by_shard[ledger.number] = tuple(set(ledger.rows["source"].tolist()))
+        release_freed_memory()  # So has their growing.
         return cls(by_number, np.frombuffer(rows, ROW), codes_by_shard)
 
 
@@ -88,13 +93,15 @@ class StoredSamples:
 
         ledgers, rows = list(read.ledgers.values()), read.rows
         sizes = np.array([ledger.samples for ledger in ledgers], np.int64)
-        order = np.argsort(rows["key"], kind="stable")
-        for words in rows.view(np.uint64).reshape(len(rows), ROW.itemsize // 8).T:  # in place, 8 bytes at a time
+        order = _order_of_keys(rows)
+        for words in _words_of(rows).T:  # in place, 8 bytes at a time
             words[:] = words[order]
-        ledger_of_row = np.repeat(np.arange(len(ledgers), dtype=np.int32), sizes)[order]
-        positions = (order - (np.cumsum(sizes) - sizes)[ledger_of_row]).astype(np.int32)
-        shards = np.array([ledger.number for ledger in ledgers], np.int32)[ledger_of_row]
-        is_current = np.array([ledger.recipe == recipe for ledger in ledgers], bool)[ledger_of_row]
+        positions = np.arange(len(rows), dtype=np.int32)
+        positions -= np.repeat((np.cumsum(sizes) - sizes).astype(np.int32), sizes)
+        positions = positions[order]
+        shards = np.repeat(np.array([ledger.number for ledger in ledgers], np.int32), sizes)[order]
+        is_current = np.repeat(np.array([ledger.recipe == recipe for ledger in ledgers], bool), sizes)[order]
+        del order
         is_published = shards < published_below
 
         chosen = _one_row_per_key(rows["key"], shards, is_current, among=np.ones(len(rows), bool))
@@ -135,16 +142,23 @@ class StoredSamples:
 
     def is_from(self, sources: Iterable[str]) -> np.ndarray:
         """For each row, whether it came from one of these sources."""
-        return np.isin(self.rows["source"], _codes_of(sources))
+        is_from, codes = np.empty(len(self), bool), _codes_of(sources)
+        for piece in pieces(len(self)):
+            is_from[piece] = np.isin(self.rows["source"][piece], codes)
+        return is_from
+
+    def is_in(self, shards: Sequence[int]) -> np.ndarray:
+        """For each row, whether it lies in a shard with one of these numbers."""
+        is_among = np.zeros(max(self.ledgers, default=0) + 1, bool)
+        is_among[list(shards)] = True
+        return np.asarray(is_among[self.shards])
 
     def find(self, key: str) -> int | None:
         return _search(self._keys, key.encode())
 
     def first_rows_from(self, key_starts: np.ndarray) -> np.ndarray:
         """For each start of a key, the first row whose key has it, or else any row. There must be some."""
-        parts = np.array_split(key_starts, len(key_starts) // _KEYS_AT_A_TIME + 1)
-        rows = [self._keys.searchsorted(part.astype(self._keys.dtype)).astype(np.uint32) for part in parts]
-        return np.concatenate(rows).clip(max=len(self) - 1)
+        return np.asarray(self._keys.searchsorted(key_starts.astype(self._keys.dtype)).clip(max=len(self) - 1))
 
     def with_image(self, digest: bytes, key: str) -> StoredSample | None:
         """A sample of this source image. The one under `key` is preferred, since its captions may match too."""
@@ -206,6 +220,33 @@ def positions_among(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
         return np.empty(0, int)
     at = ordered.searchsorted(values).clip(max=len(ordered) - 1)
     return np.asarray(at[ordered[at] == values])
+
+
+def pieces(rows: int) -> Iterator[slice]:
+    """For going through so many rows without temporary arrays of their whole length."""
+    return (slice(start, start + _PIECE_ROWS) for start in range(0, rows, _PIECE_ROWS))
+
+
+def _narrowed(counts: np.ndarray) -> np.ndarray:
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
+
+
+def _words_of(rows: np.ndarray) -> np.ndarray:
+    """A view of each row as numbers of 8 bytes, which compare as their bytes do."""
+    return rows.view(">u8").reshape(len(rows), ROW.itemsize // 8)
+
+
+def _order_of_keys(rows: np.ndarray) -> np.ndarray:
+    """A stable argsort by key. It copies only the first 8 bytes of each, which tell nearly all keys apart."""
+    starts = _words_of(rows)[:, 0].astype(np.uint64)
+    order = np.argsort(starts)
+    starts.sort()
+    before_equal = np.flatnonzero(starts[:-1] == starts[1:])
+    del starts
+    tied = np.union1d(before_equal, before_equal + 1)
+    tied_rows = np.sort(order[tied])
+    order[tied] = tied_rows[np.argsort(rows["key"][tied_rows], kind="stable")]
+    return order.astype(np.int32)
 
 
 def _one_row_per_key(keys: np.ndarray, shards: np.ndarray, is_current: np.ndarray, among: np.ndarray) -> Any:

@@ -131,7 +131,7 @@ class FilesSource(Source):
         self._join_tables(files.tables, named)
         self._choice = Chooser(tree, files, self._joined, options, count, self.notes).choose(self.name, self._own_name)
         self._taken, self.split = self._choice.taken, self._choice.split
-        self.claimed = {table: np.flatnonzero(use.matched) for table, use in self.table_uses.items()}
+        self.claimed = {table: np.flatnonzero(use.matched).astype(np.int32) for table, use in self.table_uses.items()}
         self._pair_sidecars(files.sidecars, count)
         self._pair_folders(count)
         count.check(self._own_name)

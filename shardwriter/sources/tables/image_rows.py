@@ -5,13 +5,14 @@ image is loaded. A listing needs no more than its label and its checksum.
 """
 
 import json
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwriter.format.sample import string_code
-from shardwriter.sources.packed import PackedTexts
+from shardwriter.sources.packed import PackedTexts, appended
 
 Label = int | str | None
 
@@ -47,14 +48,15 @@ class ImageRows:
 
     def __init__(self, images: int) -> None:
         self._entries = PackedTexts()
-        self._labels: list[Label] = []  # by entry
-        self._distinct_labels: dict[Label, Label] = {}  # Millions of entries then share a few objects.
+        self._labels: list[Label] = [None]  # each only once
+        self._place_of_label: dict[Label, int] = {None: 0}
+        self._label_places = array("b")  # by entry
         self._entry_of = np.full(images, _NO_ENTRY, np.int32)  # one of each image's entries
         self._merged: dict[int, str] = {}  # by image, where that entry does not say it all
 
     @property
     def entry_count(self) -> int:
-        return len(self._labels)
+        return len(self._entries)
 
     def add_entry(self, captions: Sequence[str], label: Label, metadata: Mapping[str, Any]) -> None:
         if len(captions) == 1 and label is None and not metadata:
@@ -62,7 +64,10 @@ class ImageRows:
         else:
             text = json.dumps([list(dict.fromkeys(captions)), label, metadata, {}])
         self._entries.append(text)
-        self._labels.append(self._distinct_labels.setdefault(label, label))
+        place = self._place_of_label.setdefault(label, len(self._labels))
+        if place == len(self._labels):
+            self._labels.append(label)
+        self._label_places = appended(self._label_places, place)
 
     def entry(self, number: int) -> RowContent:
         return RowContent.parse(self._text_of(number))
@@ -72,7 +77,7 @@ class ImageRows:
         return text if text[0] == "[" else f"[[{text}], null, {{}}, {{}}]"
 
     def labels_of(self, entries: np.ndarray) -> list[Label]:
-        return [self._labels[number] for number in entries.data]
+        return [self._labels[self._label_places[number]] for number in entries.data]
 
     def are_without_row(self, images: np.ndarray) -> np.ndarray:
         return np.asarray(self._entry_of[images] == _NO_ENTRY)
@@ -92,7 +97,7 @@ class ImageRows:
             return _NO_ROW
         if at not in self._merged:
             text = self._text_of(entry)
-            return Row(text, self._labels[entry], _NO_ROW.companions, string_code(text))
+            return Row(text, self._labels[self._label_places[entry]], _NO_ROW.companions, string_code(text))
         text = self._merged[at]
         content = RowContent.parse(text)
         return Row(text, content.label, content.companions, string_code(text))

@@ -13,6 +13,7 @@ from shardwriter.format.captions import SIDECAR_EXTENSIONS, check_caption_size
 from shardwriter.format.sample import string_code
 from shardwriter.format.tar_reader import TarMember, TarReader
 from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
+from shardwriter.sources.packed import Runs
 from shardwriter.sources.trees.tree import (
     HIDDEN_IMAGES,
     Read,
@@ -49,7 +50,7 @@ class TarTree(Tree):
         # A record that is sent to a worker takes its store along, so each store pins only one archive.
         self._stores = [store.pinned(archive) for archive in archives]
         self._name_encoding = name_encoding
-        self._archive_of, self._offsets = array("I"), array("q")
+        self._archive_of, self._offsets = Runs(), array("q")
         self._texts = bytearray()  # the captions and tables of compressed tars, end to end
         self._is_in_texts = bytearray()  # for each file, whether its offset is one into `_texts`
         self._refused: dict[int, Read] = {}
@@ -57,6 +58,7 @@ class TarTree(Tree):
         links: dict[str, list[int]] = {}  # by the path of their target
         # A file's stamp is its archive's, because tars that are made to be reproducible give every member one time.
         stamps = [string_code(archive.stamp) for archive in archives]
+        self.stamps = Runs()
         for archive, path, member, reader in self._walk(self.notes):
             self.add(path, member.size, stamps[archive])
             self._archive_of.append(archive)

@@ -17,7 +17,7 @@ import numpy as np
 
 from shardwriter.errors import Rejected
 from shardwriter.imaging.formats import MAX_FILE_BYTES, is_image_name
-from shardwriter.sources.packed import PackedTexts
+from shardwriter.sources.packed import PackedTexts, Runs, appended
 from shardwriter.storage.hidden import is_system_file
 
 Read = Callable[[], bytes]
@@ -81,8 +81,8 @@ class Tree(ABC):
     def __init__(self) -> None:
         self._names = PackedTexts()
         self._all_clean = True  # whether `clean_path` leaves every name as it is
-        self.sizes = array("q")
-        self.stamps = array("Q")  # Each changes when its file's content does.
+        self.sizes = array("i")
+        self.stamps: array[int] | Runs = array("Q")  # Each changes when its file's content does.
         self.notes: Counter[str] = Counter()  # files that the listing leaves out
         self.has_garbled_names = False  # names that are not UTF-8, where no option says what they are
         self.archive_folders: set[str] = set()  # the folders that are tars
@@ -93,7 +93,7 @@ class Tree(ABC):
     def add(self, name: str, size: int, stamp: int) -> None:
         self._names.append(name)
         self._all_clean &= clean_path(name) == name
-        self.sizes.append(size)
+        self.sizes = appended(self.sizes, size)
         self.stamps.append(stamp)
 
     def note_garbled(self) -> None:

@@ -28,6 +28,7 @@ class ZipTree(Tree):
     """A file's stamp has its CRC in the upper 32 bits, and its size in the lower."""
 
     kind = "zip"
+    stamps: "array[int]"
 
     def __init__(self, store: Store, archive: File, name_encoding: str | None = None) -> None:
         super().__init__()
