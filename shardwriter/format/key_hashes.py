@@ -27,7 +27,7 @@ RUN_SAMPLES = 1 << 15  # on average
 RUN_SHARDS = 64  # on average, where shards are too small to make up so many samples
 LEAST_SAMPLES = 256  # A shorter run has no file, since its indexes are read just as quickly.
 REMOTE_THREADS = 16
-SCANS_BEFORE_SORTING = 20  # Together they take about as long as the sort.
+SCANS_BEFORE_SORTING = 40  # Together they take about as long as the sort.
 
 _PIECE_SAMPLES = 1 << 18
 _HASH = np.dtype("<u4")

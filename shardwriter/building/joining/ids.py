@@ -59,10 +59,6 @@ class Matches(NamedTuple):
         return np.flatnonzero(np.bincount(self.ids, minlength=asked) == 0)
 
 
-def shard_starts(dataset: StoredDataset) -> np.ndarray:
-    return dataset.table.shard_starts()
-
-
 def spelled(value: Any, field: str) -> str:
     """An id in its one spelling. It is empty for a value that can be no id."""
     if isinstance(value, str):
@@ -148,10 +144,6 @@ class SampleIds:
             raise OptionError(f"no sample of {dataset.shards} has text or a number for {field}: choose another --on")
         self.example = seen.example  # for messages
         self.are_numbers = seen.are_numbers
-
-    @classmethod
-    def read(cls, dataset: StoredDataset, field: str) -> "SampleIds":
-        return cls(dataset, field)
 
     def spell(self, ids: Sequence[Any], table: str) -> list[str]:
         """A table's ids in their one spelling."""

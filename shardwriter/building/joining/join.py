@@ -111,7 +111,7 @@ def _read_table(dataset: StoredDataset, id_field: str, reader: TableReader, fiel
     """Puts each matched row into `spill`, once for each of its samples."""
     table = str(reader.store)
     batches = reader.batches()
-    sample_ids = SampleIds.read(dataset, id_field)
+    sample_ids = SampleIds(dataset, id_field)
     has_row = np.zeros(dataset.manifest.samples, bool)
     rows = unmatched = 0
     first_unmatched = None
