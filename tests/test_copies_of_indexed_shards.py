@@ -172,8 +172,21 @@ def test_an_update_never_forgets_its_filter(theirs, out, harm):
 def test_shards_without_an_index_are_appended_to_a_filtered_copy(theirs, tmp_path, out):
     build(theirs, out, where="number == 1")
     more = write(tmp_path / "more", {"0.tar": shard([4, 5])})
-    with pytest.raises(OptionError, match="--append it by itself with --where none"):
-        build(more, out, append=True)
-    build(more, out, append=True, where="none")
+    build(more, out, append=True)
     build(None, out, update=True)
     assert held(out).keys() == {1, 4, 5}
+
+
+def test_a_filtered_copy_follows_an_index_that_reads_other_captions(tmp_path, out):
+    members = {
+        "0.jpg": jpeg(0),
+        "0.json": '{"a": "cat", "b": "dog"}',
+        "1.jpg": jpeg(1),
+        "1.json": '{"a": "dog", "b": "cat"}',
+    }
+    theirs = write(tmp_path / "theirs", {"0.tar": tarred(members)})
+    shardwriter.index(theirs, caption_column="a")
+    build(theirs, out, where="caption == 'cat'")
+    shardwriter.index(theirs, caption_column="b", update=True)
+    build(None, out, update=True, prune=True)
+    assert [one["source"] for one in shardwriter.ls(out)] == ["0.tar/1.jpg"]

@@ -19,6 +19,7 @@ from shardwriter.format.sample import COMPANIONS
 from shardwriter.options import LABEL_WORDS, RunOptions, flag_of
 from shardwriter.sources import check_tables
 from shardwriter.sources.files import FilesSource
+from shardwriter.sources.kinds.webdataset import WebDatasetSource
 
 
 def with_tables_checked(sources: GivenSources, request: Request) -> GivenSources:
@@ -37,7 +38,9 @@ def with_tables_checked(sources: GivenSources, request: Request) -> GivenSources
 
 
 def _with_options_in_use(given: GivenSource, options: RunOptions) -> GivenSource:
-    in_use = given.source.options_in_use() if isinstance(given.source, FilesSource) else []
+    in_use = given.source.options_in_use() if isinstance(given.source, FilesSource | WebDatasetSource) else []
+    if given.earlier and given.options.where and "where" in given.earlier.in_use and "where" not in in_use:
+        raise OptionError(f"--where needs an index of every shard of {given.name}: {given.source.advice_on('where')}")
     if given.earlier and options.update:
         _refuse_unused(given, [name for name in given.earlier.in_use if name not in in_use])
     elif given.earlier and options.append:  # The samples that it keeps still need what has served them.

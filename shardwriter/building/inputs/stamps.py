@@ -26,7 +26,7 @@ _CHUNK_BYTES = 1 << 20
 
 def stamp_of_source(name: str, archives: Archives | None, options: BuildOptions) -> str | None:
     """`options` are the source's own. Take this before the tables are read, so that a later edit cannot hide."""
-    if archives is None:
+    if archives is None or options.where:  # What a filter takes depends on the shards' index too.
         return None
     folder, files = archives
     if not all(file.version for file in files):  # A web server may give no ETag and no time.

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
 
-from shardwriter.errors import DamagedError, OptionError, Rejected
+from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.foreign import LABEL_MEMBERS, Description, Reading, json_without_places
 from shardwriter.format.metadata_keys import added_types, indexable_types
 from shardwriter.format.names import is_sample_number
@@ -82,17 +82,15 @@ class WebDatasetSource(FileByFileSource):
     def other_paths(self) -> list[str]:
         return self._other_splits
 
+    def options_in_use(self) -> list[str]:
+        return ["where"] if self._where else []
+
     def advice_on(self, option: str) -> str:
         if option == "where":
             return f"run `shardwriter index {self._store}` first, with --update if it has an index"
         return "--source-type tar reads its shards as plain tars" if option in FilesSource.follows else ""
 
     def records(self) -> Iterator[Record]:
-        if self._options.where and not self._where:  # An update must not take every sample once the index is gone.
-            raise OptionError(
-                f"--where needs an index of every shard of {self.name}: {self.advice_on('where')}. "
-                "To take all of its samples, --append it by itself with --where none"
-            )
         if self._options.labels != "none" and self._has_class_names():
             unknown = [shard for shard in self._every_shard if shard.name not in self.files_with_known_classes]
             labels = labels_in(self._store, unknown, self._options)
