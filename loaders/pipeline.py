@@ -16,6 +16,7 @@ import numpy as np
 from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Field, Kind
+from shardwriter.format.opened_version import OpenedVersion
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.added_geometry import fields_made_with, geometry_of_fields, refuse_without_geometry
 from shardwriter.loaders.config import DataConfig
@@ -34,7 +35,6 @@ from shardwriter.loaders.io.shard_rows import RowMaker
 from shardwriter.loaders.plan.mix import Mix
 from shardwriter.loaders.plan.selection import Selection
 from shardwriter.loaders.transforms.adapters import as_transform
-from shardwriter.loaders.versions import OpenedVersion
 
 
 class Pipeline:

@@ -17,13 +17,11 @@ from shardwriter.format.checksum import checksum, read_checked
 from shardwriter.format.names import index_name
 from shardwriter.format.packing import pack, unpack
 from shardwriter.format.sample import Facts, Sample
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.coalesce import Cover, coalesce
 
 MOST_GAP_BYTES = 16 << 10  # A sample's members are read in one go if no more than this lies between them in all.
 _REMOTE_GAP_BYTES = 128 << 10  # Reading through this much of a remote file costs about as much as one more request.
-_REMOTE_READERS = 16
 
 
 class MemberColumns(NamedTuple):
@@ -100,7 +98,7 @@ class Index:
         contents = [b""] * len(self.rows)
         positions = np.flatnonzero(self.sizes(member)).tolist() if member in self.members else []
         reads = self.reads_of(store, member, positions)
-        for found in map_on_threads(call, reads, _REMOTE_READERS) if store.remote else map(call, reads):
+        for found in store.map_requests(call, reads):
             for position, data in found.items():
                 contents[position] = data
         return contents
