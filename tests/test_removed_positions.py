@@ -211,3 +211,13 @@ def test_no_older_version_delivers_a_kept_duplicate_that_was_removed_later(out):
     assert urls_in(out, 1) == urls_in(out, 2) == [0, 2, 11]
     remove(out, 11)
     assert urls_in(out, 1) == urls_in(out, 2) == urls_in(out, 3) == [0, 2]
+
+
+def test_a_row_that_has_moved_is_removed_though_its_duplicate_has_moved_too(out):
+    items = as_items(None, [1, 1, 2, 3])
+    items[1]["url"] = "11"
+    build(items, out, size=16)
+    build(items[2:] + items[:2], out, update=True)
+    remove(out, 2)
+    remove(out, 1)
+    assert urls(out) == [3, 11]

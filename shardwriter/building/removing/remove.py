@@ -12,9 +12,7 @@ from shardwriter.building.removing.choose import Choice, Chooser
 from shardwriter.building.removing.history import successors
 from shardwriter.building.removing.record import keys_and_sources, record, with_what_stays
 from shardwriter.building.removing.rewrite import Rewriter
-from shardwriter.building.stored.pictures import (
-    samples_of,
-)
+from shardwriter.building.stored.pictures import has_picture_among, samples_of
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
 from shardwriter.format.catalog_repair import write_catalog
@@ -102,7 +100,7 @@ def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool
     by_shard = np.split(choice.is_chosen, old.table.shard_starts()[1:-1])
     doomed = {shard: rows for shard, rows in enumerate(by_shard) if rows.any()}
     present = Removals.union(old.map_reads(lambda shard: record(old, shard, doomed[shard]), doomed))
-    _refuse_renamed(old, choice, present.keys)
+    _refuse_renamed(old, choice, present)
     found = Removals.union([present, *(record(*rows) for rows in choice.pruned)])
     manifest = old.manifest
     if found and not dry_run:
@@ -118,10 +116,11 @@ def _remove_from(old: StoredDataset, choose: Chooser, dry_run: bool, quiet: bool
     return Removal(keys, choice.removed_before, choice.unmatched, manifest, dry_run, pruned)
 
 
-def _refuse_renamed(newest: StoredDataset, choice: Choice, going: np.ndarray) -> None:
+def _refuse_renamed(newest: StoredDataset, choice: Choice, going: Removals) -> None:
     """An old name would take a picture from the older versions only, and leave it in the newest."""
     for version, old_shard, rows in choice.pruned:
-        renamed = np.setdiff1d(successors(newest, version, samples_of(version, old_shard)[rows]), going)
+        gone = samples_of(version, old_shard)[rows]
+        renamed = successors(newest, version, gone[~has_picture_among(gone, going.pictures)])
         if len(renamed):
             key = renamed[0].decode()
             source = next(source for one, source in keys_and_sources(newest) if one == key)
