@@ -113,7 +113,7 @@ class Removals:
         expected = checksum_in_name(name)
         stored = unpack(read_checked(lambda: store.read(name), expected, store.describe(name)))
         if "pictures" in stored:
-            return cls(**stored)
+            return cls(**{name: stored[name] for name in vars(cls())})
         # The first files of format 2 had an array for each kind of picture.
         pictures = np.union1d(stored["images"], pictures_of_digests(stored["digests"]))
         return cls(stored["keys"], pictures, ids=stored["ids"])
