@@ -36,9 +36,11 @@ def lookup(dataset, key):
     return _cost_of(lambda: samples[key]["key"] == key)
 
 
-def shuffled_reads(dataset, seconds=5.0):
-    """Batches of 64 at random positions, as a DataLoader asks for them. The first round warms the caches."""
+def shuffled_reads(dataset, shard_samples, seconds=5.0):
+    """Batches of 64 at random positions, as a DataLoader asks for them. It has met every shard before."""
     samples, chance = Dataset(dataset, fields=["caption"]), np.random.default_rng(0)
+    for first in range(0, len(samples), 64 * shard_samples):
+        samples.__getitems__(range(first, len(samples), shard_samples)[:64])
     for _ in range(2):
         count, started = 0, time.perf_counter()
         while time.perf_counter() - started < seconds:

@@ -84,7 +84,8 @@ def _readers(bench: Bench, dataset: Path, key: str, total: int) -> None:
         name, value = next(iter(selection.items()))
         _show(f'A rank starts with {name}="{value}"', result, f"{result['bytes'] / total:.1f} read")
     _show("First lookup by key", run("lookup", key=key))
-    print(f"  Shuffled Dataset reads: {run('shuffled_reads')['rate']:,.0f} a second", flush=True)
+    rate = run("shuffled_reads", shard_samples=SHARD_SAMPLES)["rate"]
+    print(f"  Shuffled Dataset reads: {rate:,.0f} a second", flush=True)
 
 
 def _show(title: str, result: dict, per_sample: str = "") -> None:
