@@ -271,9 +271,9 @@ class LocalStore(Store):
 
     def clear_unfinished(self) -> None:
         def clear() -> None:
-            for path in Path(self.root).rglob("*.unfinished"):
-                if STAGED_NAME.fullmatch(path.name):
-                    path.unlink(missing_ok=True)
+            for folder, _, names in os.walk(self.root):
+                for name in filter(STAGED_NAME.fullmatch, names):
+                    Path(folder, name).unlink(missing_ok=True)
 
         self._check_lease()
         self._retry("clear", "", clear)
