@@ -18,6 +18,7 @@ from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Field
 from shardwriter.format.index import Index, member_columns, row_type
+from shardwriter.format.packing import narrowed
 from shardwriter.format.parts import part_index_from_bytes, part_index_name
 from shardwriter.format.removals import Removals
 from shardwriter.format.sample import Facts
@@ -45,7 +46,7 @@ class PackedValues(NamedTuple):
     def of(cls, fields: Sequence[Sequence[Any]]) -> Self:
         packed = list(map(marshal.dumps, zip(*fields, strict=True)))
         bounds = running_totals(np.fromiter(map(len, packed), np.int64, len(packed)))
-        return cls(b"".join(packed), _narrowed(bounds))
+        return cls(b"".join(packed), narrowed(bounds))
 
     def at(self, rows: np.ndarray) -> list[tuple[Any, ...]]:
         starts, stops = self.bounds[rows].tolist(), self.bounds[rows + 1].tolist()
@@ -170,7 +171,7 @@ class RowMaker:
     def _selected(self, dataset: StoredDataset, shard: int, index: Index) -> np.ndarray | None:
         if not self._selection.needs_counting(dataset.manifest):
             return None
-        return _narrowed(self._selection.apply(dataset, shard, index).rows)
+        return narrowed(self._selection.apply(dataset, shard, index).rows)
 
     def _added(self, dataset: StoredDataset, shard: int, index: Index) -> PackedValues | None:
         found = dataset.added_values(shard, [name for name in self.added_names if name not in self._without_json])
@@ -179,7 +180,3 @@ class RowMaker:
         if not found:
             return None
         return PackedValues.of([found.get(name) or [None] * len(index.rows) for name in self.added_names])
-
-
-def _narrowed(numbers: np.ndarray) -> np.ndarray:
-    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))

@@ -19,14 +19,12 @@ from shardwriter.errors import AccessError, NotFoundError
 from shardwriter.format.checksum import checksum, sealed, unsealed
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.table import ShardTable
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 
 FOLDER = "keys/"
 RUN_SAMPLES = 1 << 15  # on average
 RUN_SHARDS = 64  # on average, where shards are too small to make up so many samples
 LEAST_SAMPLES = 256  # A shorter run has no file, since its indexes are read just as quickly.
-REMOTE_THREADS = 16
 SCANS_BEFORE_SORTING = 40  # Together they take about as long as the sort.
 
 _PIECE_SAMPLES = 1 << 18
@@ -65,7 +63,7 @@ class KeyHashes:
         self._shard_starts = dataset.table.shard_starts()
         self._scans = 0
         hashes = np.empty(self._shard_starts[-1], _HASH)
-        stored = map_on_threads(partial(_from_file, store), runs, _threads(store))
+        stored = store.map_requests(partial(_from_file, store), runs)
         for run, some in zip(runs, stored, strict=True):
             start = self._shard_starts[run.shards.start]
             hashes[start : start + run.samples] = _from_indexes(dataset, run) if some is None else some
@@ -156,8 +154,4 @@ def _from_indexes(dataset: StoredDataset, run: Run) -> np.ndarray:
         keys = dataset.index(shard).rows["key"].tolist()
         return np.fromiter(map(checksum, keys), np.uint64, len(keys)).astype(_HASH)
 
-    return np.concatenate(list(map_on_threads(hashes_of, run.shards, _threads(dataset.indexes))))
-
-
-def _threads(store: Store) -> int:
-    return REMOTE_THREADS if store.remote else 1
+    return np.concatenate(list(dataset.indexes.map_requests(hashes_of, run.shards)))

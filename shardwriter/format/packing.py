@@ -28,6 +28,11 @@ def _unpack_array(item: dict[str, Any]) -> Any:
     return np.frombuffer(item["bytes"], dtype).reshape(item["shape"])
 
 
+def narrowed(numbers: np.ndarray) -> np.ndarray:
+    """These numbers, none of which is negative, in the smallest type that holds them."""
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
 def _struct_code(column: np.dtype) -> str:
     if column.kind == "S":
         return f"{column.itemsize}s"

@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.building.adding.encoders import maker_of
-from shardwriter.building.adding.plan import readers_for
 from shardwriter.building.adding.sink import first_matches
 from shardwriter.building.adding.source import NO_IMAGE, image_checksums
 from shardwriter.building.joining.ids import spelled
@@ -32,7 +31,6 @@ from shardwriter.format.columns import CAPTIONS, JOINED_ON, Column, Part, captio
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.followers import write_all
 from shardwriter.format.parts import ValuesPart, read_values_part, write_values_part
-from shardwriter.parallel import map_on_threads
 
 _NOWHERE = -1
 _PARTS_AT_HAND = 64  # A new shard's samples come from a few old ones, which the next new shard mostly shares.
@@ -68,7 +66,7 @@ def with_values_carried(old: StoredDataset, new: StoredDataset) -> StoredDataset
         if column in untouched:
             read_old = lru_cache(_PARTS_AT_HAND)(partial(_old_part, old, column))
             carry = partial(_carried_part, old, new, column, read_old, origins)
-            for shard, part in zip(origins, map_on_threads(carry, origins, readers_for(new))):
+            for shard, part in zip(origins, new.map_reads(carry, origins)):
                 parts.pop(new.table.index_checksum(shard), None)
                 if part:
                     parts[new.table.index_checksum(shard)] = part
@@ -107,7 +105,7 @@ def _samples_of(dataset: StoredDataset, shards: list[int]) -> _Samples:
         images, files = image_checksums(index), _file_checksums(dataset, shard)
         return _Samples(keys, images if files is None else files, images, numbers, np.arange(len(keys), dtype=np.int32))
 
-    return _Samples(*map(np.concatenate, zip(*map_on_threads(read, shards, readers_for(dataset)))))
+    return _Samples(*map(np.concatenate, zip(*dataset.map_reads(read, shards))))
 
 
 def _file_checksums(dataset: StoredDataset, shard: int) -> np.ndarray | None:

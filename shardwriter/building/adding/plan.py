@@ -10,11 +10,8 @@ import numpy as np
 from shardwriter.building.adding.encoders import AddedEncoder, added_encoders
 from shardwriter.building.adding.sink import Parts, recorded_inputs
 from shardwriter.building.adding.source import LEFT_OUT, ShardInputs
-from shardwriter.building.pipeline.stages import reader_count
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
-
-_MOST_READERS = 16  # Each holds a whole index.
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,3 @@ def _borrow(
         to_make[shard] = [lenders[owner] for owner in np.unique(owners[at[is_lent]]).tolist()]
         needs_model |= not is_lent.all()
     return to_make, needs_model
-
-
-def readers_for(dataset: StoredDataset) -> int:
-    return min(_MOST_READERS, reader_count(dataset.indexes.remote, None))

@@ -31,13 +31,11 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.rejects import Reject, parse_rejects
 from shardwriter.messages import counted
-from shardwriter.parallel import map_on_threads
 from shardwriter.storage import Store
 from shardwriter.storage.store import LEASE
 
 _START_OF_OUR_TARS = re.compile(rb"[0-9a-f]{24}\.json\0")  # the name of the first member
 _START_BYTES = 30
-_LEDGER_READERS = 16
 _REFUSALS = (BuildError, ChangedError, DatasetError, OptionError)  # Unlike after other errors, the store still works.
 
 _log = logging.getLogger(__name__)
@@ -172,8 +170,7 @@ class Destination:
         return {one.number: one for one in ledgers if not one.entry or self._has_shard(one.entry.name, one.entry.size)}
 
     def _read_ledgers(self, numbers: Iterable[int]) -> Iterator[Ledger | None]:
-        read = partial(Ledger.read, self.store)
-        return map_on_threads(read, numbers, _LEDGER_READERS) if self.store.remote else map(read, numbers)
+        return self.store.map_requests(partial(Ledger.read, self.store), numbers)
 
     def _refuse_incomplete_shards(self) -> None:
         if not self.dataset:

@@ -21,6 +21,7 @@ from shardwriter.errors import DamagedError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.index import Index
 from shardwriter.format.names import moved_to
+from shardwriter.format.packing import narrowed
 from shardwriter.format.sample import Sample, string_code
 from shardwriter.memory import release_freed_memory
 from shardwriter.storage import Store
@@ -63,7 +64,7 @@ class ReadLedgers(NamedTuple):
         for ledger in ledgers:
             # Thousands of ledgers say the same of how they were made, and then share one copy of that.
             alike = last if last and (last.recipe, last.layout) == (ledger.recipe, ledger.layout) else ledger
-            notes = {note: _narrowed(counts) for note, counts in ledger.notes.items()}
+            notes = {note: narrowed(counts) for note, counts in ledger.notes.items()}
             last = replace(ledger, rows=_NO_ROWS, recipe=alike.recipe, layout=alike.layout, notes=notes)
             by_number[ledger.number] = last
             rows += ledger.rows.tobytes()
@@ -225,10 +226,6 @@ def positions_among(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
 def pieces(rows: int) -> Iterator[slice]:
     """For going through so many rows without temporary arrays of their whole length."""
     return (slice(start, start + _PIECE_ROWS) for start in range(0, rows, _PIECE_ROWS))
-
-
-def _narrowed(counts: np.ndarray) -> np.ndarray:
-    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
 def _words_of(rows: np.ndarray) -> np.ndarray:
