@@ -63,11 +63,16 @@ class ApplyColumns:
         dataset = self._dataset
         shard, parts = StoredShard.read(dataset, number), dataset.indexes.for_scanning()
         positions = {key: position for position, key in enumerate(shard.index.keys())}
+        # Other people's shards may use a key twice, and the index lists the first. A second sample is told by its
+        # content, since a resampled shard may follow itself.
+        first_contents: dict[str, list[int]] = {}
         for sample in samples:
-            key = sample["__key__"]
+            key, is_first = sample["__key__"], True
             if dataset.manifest.foreign:
                 key = indexed_key(shard.index.shard, key.removeprefix("./"))
-            if key in positions:
+                content = _checksums(sample)
+                is_first = first_contents.setdefault(key, content) == content
+            if is_first and key in positions:
                 yield self._with_columns(sample, Row(shard, positions[key]), parts)
             elif not _hides_samples(dataset):
                 yield sample
@@ -99,8 +104,7 @@ class ApplyColumns:
         index, image = row.shard.index, image_member(row.shard.index)
         if image is None or not row.has(image):
             return
-        found = (checksum(data) for data in sample.values() if isinstance(data, bytes))
-        if int(index.checksums(image)[row.position]) not in found:
+        if int(index.checksums(image)[row.position]) not in _checksums(sample):
             shards = self._dataset.shards
             raise DatasetError(
                 f"{shards.describe(index.shard)} has changed since it was indexed, so what `add` gave its samples may "
@@ -138,6 +142,10 @@ def _our_record(record: dict[str, Any], captions: Sequence[str] | None, values: 
         kept = {key: value for key, value in more.items() if key not in values}
         record["more_metadata"] = json.dumps(kept) if kept else ""
     return record
+
+
+def _checksums(sample: Sample) -> list[int]:
+    return [checksum(data) for data in sample.values() if isinstance(data, bytes)]
 
 
 def _name_of(sample: Sample, member: str) -> str | None:

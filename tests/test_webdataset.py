@@ -194,6 +194,26 @@ def test_indexed_shards_get_their_columns_while_they_are_as_indexed(tmp_path, pa
         keys(shardwriter.webdataset(folder))
 
 
+@pytest.mark.parametrize("keywords", [{}, {"select_files": bool}])
+def test_a_key_that_comes_again_in_a_shard_gets_no_columns(tmp_path, keywords):
+    folder = tmp_path / "theirs"
+    folder.mkdir()
+    with tarfile.open(folder / "a.tar", "w") as tar:
+        for n, key in enumerate("xyxz"):
+            tar.add(write(tmp_path / "files", {f"{n}.jpg": jpeg(n)}) / f"{n}.jpg", f"{key}.jpg")
+    shardwriter.index(folder)
+    change(folder, tmp_path, "key", "a/x")
+
+    def two_passes(count):
+        samples = shardwriter.webdataset(folder, resampled=True, **keywords).slice(2 * count)
+        return [(sample["jpg"], sample.get("txt"), "colour.npy" in sample) for sample in samples]
+
+    first, second = (jpeg(0), b"new", True), (jpeg(1), None, True)
+    assert two_passes(4) == [first, second, (jpeg(2), None, False), (jpeg(3), None, True)] * 2
+    shardwriter.remove(folder, ["a/z"])
+    assert two_passes(2) == [first, second] * 2
+
+
 def test_the_cache_keeps_datasets_apart_and_to_its_size(tmp_path):
     served, cache = tmp_path / "served", tmp_path / "cache"
     for start, name in enumerate("ab"):
