@@ -380,10 +380,10 @@ class Loader:
 
     def _warn_of_small_buckets(self) -> None:
         mix = self._pipeline.mix
-        small = [size for size, samples in zip(mix.buckets, mix.totals) if 0 < samples < self.batch_size]
+        small = [bucket for bucket, samples in zip(mix.buckets, mix.totals) if 0 < samples < self.batch_size]
         if small:
             warnings.warn(
                 f"with drop_last=True, buckets of fewer than {self.batch_size} samples never train: "
-                + ", ".join(f"{width}x{height}" for width, height in small),
+                + ", ".join(map(str, small)),
                 stacklevel=4,  # This points past `__init__` and its decorator, at the user's line.
             )

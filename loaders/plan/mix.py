@@ -9,8 +9,8 @@ planned sample back to a stored one.
 """
 
 import logging
-from bisect import bisect_right
-from collections.abc import Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from itertools import accumulate
 from typing import NamedTuple
@@ -24,8 +24,9 @@ from shardwriter.format.removals import Removals, contains
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, parts_holding
+from shardwriter.loaders.plan.bucket import NO_RESOLUTION, Bucket
 from shardwriter.loaders.plan.order import ShuffleSizes
-from shardwriter.loaders.plan.selection import ANY_SIZE_CODE, Selection, size_code, size_of_code
+from shardwriter.loaders.plan.selection import Selection
 from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads
 
@@ -39,7 +40,7 @@ _log = logging.getLogger(__name__)
 class _Selected(NamedTuple):
     """What the selection takes from one dataset."""
 
-    size_codes: list[int]  # of its buckets, ascending
+    buckets: list[Bucket]  # ascending
     counts: np.ndarray  # shards × buckets
     # For each shard, a checksum of which rows are taken and in which order. It is 0 where all are, as they are stored.
     choices: np.ndarray
@@ -58,7 +59,7 @@ class Mix:
     """The counts that an epoch is planned from.
 
     Attributes:
-        buckets: The size of each bucket, ascending.
+        buckets: The buckets of all the datasets, ascending.
         counts: The number of samples for each planned shard and bucket.
         stored_counts: The same for each stored shard, before any weights.
         totals: The number of samples in each bucket.
@@ -74,13 +75,13 @@ class Mix:
         selection: Selection,
     ) -> None:
         selected = _select_from_all(datasets, selection)
-        size_codes = sorted({code for one in selected for code in one.size_codes})
-        self.buckets: list[Size] = [size_of_code(code) for code in size_codes]
+        numbers = _numbered(one.buckets for one in selected)
+        self.buckets = list(numbers)
 
         self._first_shards = [0, *accumulate(len(one.counts) for one in selected)]  # of each dataset
-        self.stored_counts = np.zeros((self._first_shards[-1], len(size_codes)), np.uint32)
+        self.stored_counts = np.zeros((self._first_shards[-1], len(numbers)), np.uint32)
         for first, one in zip(self._first_shards, selected):
-            columns = np.searchsorted(size_codes, one.size_codes)
+            columns = [numbers[bucket] for bucket in one.buckets]
             self.stored_counts[first : first + len(one.counts), columns] = one.counts
         samples = np.array([one.counts.sum(dtype=np.int64) for one in selected])  # of each dataset
         if not samples.any() or (weights and not samples.all()):
@@ -109,8 +110,8 @@ class Mix:
 
     @property
     def any_size(self) -> bool:
-        """Whether the images keep sizes of their own, in one bucket."""
-        return self.buckets == [ANY_SIZE]
+        """Whether the images keep sizes of their own, which their buckets do not tell."""
+        return self.buckets[0].size == ANY_SIZE
 
     def datasets_of(self, stored_shards: np.ndarray) -> np.ndarray:
         """The number of each stored shard's dataset."""
@@ -199,8 +200,8 @@ def _select_from_all(datasets: Sequence[StoredDataset], selection: Selection) ->
     if selection.keys is not None:
         _check_absent_keys(datasets, set(selection.keys.tolist()) - keys_found)
     # One dataset whose images have sizes of their own makes that so for the whole mix.
-    if any(ANY_SIZE_CODE in one.size_codes for one in selected):
-        return [_in_one_bucket(one, ANY_SIZE) for one in selected]
+    if any(bucket.size == ANY_SIZE for one in selected for bucket in one.buckets):
+        return [_at_one_size(one, ANY_SIZE) for one in selected]
     return selected
 
 
@@ -215,17 +216,26 @@ def _check_absent_keys(datasets: Sequence[StoredDataset], absent: set[bytes]) ->
     _log.warning("%s been removed from the dataset", counted(len(absent), "of keys= has", "of keys= have"))
 
 
-def _in_one_bucket(selected: _Selected, size: Size) -> _Selected:
-    counts = selected.counts.sum(axis=1, keepdims=True, dtype=np.uint32)
-    return _Selected([size_code(size)], counts, selected.choices)
+def _numbered(lists_of_buckets: Iterable[list[Bucket]]) -> dict[Bucket, int]:
+    """All of these buckets in ascending order, each with its number."""
+    distinct = {bucket for buckets in lists_of_buckets for bucket in buckets}
+    return {bucket: number for number, bucket in enumerate(sorted(distinct))}
+
+
+def _at_one_size(selected: _Selected, size: Size) -> _Selected:
+    """Merges the buckets that differ only in their size."""
+    resized = [bucket._replace(size=size) for bucket in selected.buckets]
+    merged = list(dict.fromkeys(resized))
+    firsts = np.array([bisect_left(resized, bucket) for bucket in merged], np.int64)
+    return _Selected(merged, np.add.reduceat(selected.counts, firsts, axis=1, dtype=np.uint32), selected.choices)
 
 
 def _count_in_shard_table(dataset: StoredDataset, selection: Selection) -> _Selected:
     table = dataset.table
-    size_codes = [size_code(size) for size in table.buckets.tolist()]
-    selected = _Selected(size_codes, table.counts, np.zeros(len(table.counts), np.uint64))
+    buckets = [Bucket(NO_RESOLUTION, (), (width, height)) for width, height in table.buckets.tolist()]
+    selected = _Selected(buckets, table.counts, np.zeros(len(table.counts), np.uint64))
     if selection.geometry and selection.geometry.size:
-        return _in_one_bucket(selected, selection.geometry.size)
+        return _at_one_size(selected, selection.geometry.size)
     return selected
 
 
@@ -237,22 +247,21 @@ def _count_each_shard(dataset: StoredDataset, selection: Selection, keys_found: 
         except OptionError as error:
             raise OptionError(f"{dataset.shards}: {error}") from None
 
-    def count(shard: int) -> tuple[np.ndarray, np.ndarray, int]:
+    def count(shard: int) -> tuple[list[Bucket], np.ndarray, int]:
         index = None
         if selection.keys is not None:
             index = dataset.index(shard)
             keys = index.rows["key"]
             keys_found.update(keys[selection.among_keys(keys)].tolist())
         occurrences = selection.apply(dataset, shard, index)
-        its_codes, its_counts = np.unique(occurrences.size_codes, return_counts=True)
-        return its_codes, its_counts, checksum(occurrences.rows.astype("<i8").tobytes())
+        return occurrences.buckets, occurrences.counts, checksum(occurrences.rows.astype("<i8").tobytes())
 
     thread_count = REMOTE_INDEX_THREADS if dataset.indexes.remote else LOCAL_INDEX_THREADS
     shards = range(len(dataset.table.shards))
     first = count(0)  # It goes alone, or each thread would read the part tables that the filter needs.
-    codes_of_shards, counts_of_shards, choices = zip(first, *map_on_threads(count, shards[1:], thread_count))
-    size_codes = np.unique(np.concatenate(codes_of_shards))
-    counts = np.zeros((len(shards), len(size_codes)), np.uint32)
-    for shard, its_codes, its_counts in zip(shards, codes_of_shards, counts_of_shards):
-        counts[shard, np.searchsorted(size_codes, its_codes)] = its_counts
-    return _Selected(size_codes.tolist(), counts, np.array(choices, np.uint64))
+    buckets_of_shards, counts_of_shards, choices = zip(first, *map_on_threads(count, shards[1:], thread_count))
+    numbers = _numbered(buckets_of_shards)
+    counts = np.zeros((len(shards), len(numbers)), np.uint32)
+    for shard, its_buckets, its_counts in zip(shards, buckets_of_shards, counts_of_shards):
+        counts[shard, [numbers[bucket] for bucket in its_buckets]] = its_counts
+    return _Selected(list(numbers), counts, np.array(choices, np.uint64))

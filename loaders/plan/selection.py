@@ -1,11 +1,10 @@
 """Which samples of a shard are delivered, how often, and in which bucket.
 
 A sample is selected if it passes `where=`, `keys=` and `split=`. It then has one *occurrence* in an epoch for each of
-its repeats. Its bucket is its stored size, or the size that `size=` or `buckets=` fits it to as it loads.
+its repeats, at each of its resolutions. The size in an occurrence's bucket is the stored one, or the one that
+`size=` or `buckets=` fits the image to as it loads.
 
 Only the values that the selection tests are read. Where a shard has a catalog, that is a few bytes a sample.
-
-A bucket travels as one number, its *size code*, so that numpy can sort and count buckets.
 """
 
 from dataclasses import dataclass, field
@@ -19,7 +18,7 @@ from shardwriter.format.checksum import fingerprint
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.table import ANY_SIZE, ShardTable
+from shardwriter.format.table import ShardTable
 from shardwriter.format.value_names import KEY_HASH
 from shardwriter.format.values import ShardValues
 from shardwriter.format.where import Filter
@@ -27,29 +26,34 @@ from shardwriter.imaging.buckets import Buckets, Size
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.config import DataConfig
 from shardwriter.loaders.plan.arithmetic import numbered_within
+from shardwriter.loaders.plan.bucket import (
+    ANY_SIZE_CODE,
+    NO_RESOLUTION,
+    Bucket,
+    bucket_codes,
+    count_buckets,
+    size_code,
+    size_of_code,
+)
 
 DEFAULT_VAL_SHARE = 0.05
 DEFAULT_BUCKET_STEP = 64
 MOST_REPEATS = 1 << 24  # occurrences beyond the first, in one shard. Each takes a row in memory.
 
 
-def size_code(size: Size) -> int:
-    width, height = size
-    return width << 32 | height
-
-
-def size_of_code(code: int) -> Size:
-    return code >> 32, code & 0xFFFFFFFF
-
-
-ANY_SIZE_CODE = size_code(ANY_SIZE)
-
-
 class Occurrences(NamedTuple):
-    """What a selection takes from one shard, grouped by bucket. Each array has an entry per occurrence."""
+    """What a selection takes from one shard, bucket after bucket."""
 
-    rows: np.ndarray  # the number of its sample's row in the index
-    size_codes: np.ndarray
+    rows: np.ndarray  # for each occurrence, the number of its sample's row in the index
+    buckets: list[Bucket]  # ascending
+    counts: np.ndarray  # of the occurrences in each of those
+
+
+class _AtResolution(NamedTuple):
+    """A shard's samples at one resolution. Each array has an entry per row of the index."""
+
+    present: np.ndarray  # whether the sample has this resolution
+    codes: np.ndarray  # its `bucket_codes`
 
 
 @dataclass(frozen=True)
@@ -121,13 +125,21 @@ class Selection:
                 f"shard's repeats may add up to {MOST_REPEATS:,}: build with fewer, or pass "
                 f"where='repeats < {repeats.max()}'"
             )
-        row_numbers = np.repeat(np.arange(len(values)), repeats)
-        size_codes = self._size_codes(dataset.table, shard, values)[row_numbers]
+        parts = []
+        for present, codes_of_rows in self._at_each_resolution(dataset, shard, values):
+            times = repeats * present
+            rows = np.repeat(np.arange(len(values)), times)
+            parts.append((rows, codes_of_rows[rows], numbered_within(times)))
+        rows, codes, repeat_numbers = map(np.concatenate, zip(*parts))
         # Within a bucket, all first occurrences come before all second ones, and so on. Those of one sample then lie
         # far apart, and fall into different blocks of the shuffle.
-        repeat_numbers = numbered_within(repeats)
-        order = np.lexsort((repeat_numbers, size_codes))
-        return Occurrences(row_numbers[order], size_codes[order])
+        order = np.lexsort((repeat_numbers, *codes.T[::-1]))
+        return Occurrences(rows[order], *count_buckets(codes[order]))
+
+    def _at_each_resolution(self, dataset: StoredDataset, shard: int, values: ShardValues) -> list[_AtResolution]:
+        """The buckets of a shard's samples, for each resolution that is delivered."""
+        codes = bucket_codes(NO_RESOLUTION, self._size_codes(dataset.table, shard, values))
+        return [_AtResolution(np.ones(len(values), bool), codes)]
 
     def _selected(self, dataset: StoredDataset, values: ShardValues) -> np.ndarray:
         selected = np.ones(len(values), bool)
@@ -142,7 +154,7 @@ class Selection:
         return selected
 
     def _size_codes(self, table: ShardTable, shard: int, values: ShardValues) -> np.ndarray:
-        """The bucket of each row."""
+        """The size in each row's bucket."""
         if self.geometry and self.geometry.size:
             return np.full(len(values), size_code(self.geometry.size), np.int64)
         # A shard's rows are grouped by their stored bucket, so the shard table tells it without any read.

@@ -75,6 +75,7 @@ class Prefetcher:
         if self._decodes_pictures:
             channels = 3 * max(1, len(schema.pictures))
             self._bytes_per_pixel = channels * np.dtype(np.float32 if schema.floats else np.uint8).itemsize
+        self._bucket_pixels = np.array([bucket.pixels for bucket in pipeline.mix.buckets])
         self._growth = 1.0  # how many times larger than expected batches have turned out
         self._growth_known = not pipeline.assembler.transforms
 
@@ -142,12 +143,11 @@ class Prefetcher:
 
     def _pixels(self, located: LocatedChunk) -> np.ndarray:
         """How many pixels the images of each step have, once they are decoded."""
-        mix = self.pipeline.mix
-        if mix.any_size:
+        pixels = self._bucket_pixels[located.chunk.buckets] * located.chunk.sizes
+        if self.pipeline.mix.any_size:
             of_samples = located.rows["width"].astype(np.int64) * located.rows["height"]
-            return np.add.reduceat(of_samples, located.step_starts[:-1])
-        of_buckets = np.prod(mix.buckets, axis=1)
-        return np.asarray(of_buckets[located.chunk.buckets] * located.chunk.sizes)
+            pixels += np.add.reduceat(of_samples, located.step_starts[:-1])
+        return np.asarray(pixels)
 
     def _within_budget(
         self, run_task: Callable[[_Task], _Result], tasks: Iterable[_Task], pool: Executor, most_tasks: int
