@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
 from shardwriter.errors import OptionError
 from shardwriter.format.checksum import fingerprint
@@ -52,17 +53,51 @@ def tokenizer_beside(folder: str | Path) -> Path | None:
     return sibling if sibling.is_dir() else None
 
 
+def variant_of(model: str, subfolder: str) -> str | None:
+    """Such as "fp16", where a folder or a hub id has no plain weights. The libraries load a variant only by name."""
+    if is_local(model):
+        return only_variant(Path(model, subfolder).expanduser())
+    cached = _snapshot(model)[1] / subfolder
+    if None in _variants(path.name for path in cached.glob("*")):
+        return None
+
+    from huggingface_hub import HfApi
+
+    try:
+        files = [PurePosixPath(file.rfilename) for file in HfApi().model_info(model).siblings or ()]
+    except Exception:  # Without the hub, the cache is all there is. If that does not do, loading reports why.
+        return only_variant(cached)
+    names = [file.name for file in files if file.parent == PurePosixPath(subfolder)]
+    return _the_variant(_variants(names), f"{model}/{subfolder}")
+
+
 def only_variant(folder: Path) -> str | None:
-    """Such as "fp16", where a local folder has no plain weights. The libraries load a variant only by its name."""
-    matches = (_WEIGHTS.fullmatch(path.name) for path in folder.glob("*"))
-    variants = {match[1] or match[2] for match in matches if match}
+    return _the_variant(_variants(path.name for path in folder.glob("*")), str(folder))
+
+
+def _variants(file_names: Iterable[str]) -> set[str | None]:
+    """None stands for the plain weights."""
+    matches = map(_WEIGHTS.fullmatch, file_names)
+    return {match[1] or match[2] for match in matches if match}
+
+
+def _the_variant(variants: set[str | None], where: str) -> str | None:
     if not variants or None in variants:
         return None
     if len(variants) > 1:
-        raise OptionError(
-            f"{folder} has weights only in the variants {', '.join(sorted(variants))}: move all but one elsewhere"
-        )
+        names = ", ".join(sorted(map(str, variants)))
+        raise OptionError(f"{where} has weights only in the variants {names}: name a folder that has just one of them")
     return variants.pop()
+
+
+def _snapshot(hub_id: str) -> tuple[str, Path]:
+    """The commit that the hub's cache has of a model, or "", and the folder of its files."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "models--" + hub_id.replace("/", "--"))
+    reference = repository / "refs" / "main"
+    commit = reference.read_text() if reference.is_file() else ""
+    return commit, repository / "snapshots" / commit
 
 
 def weights_stamp(model: str) -> str:
@@ -80,12 +115,7 @@ def weights_stamp(model: str) -> str:
     elif architecture and "/" not in weights and architecture not in TEXT_PRESETS:
         return ""  # open_clip's tags name fixed weights
     else:
-        from huggingface_hub.constants import HF_HUB_CACHE
-
-        repository = Path(HF_HUB_CACHE, "models--" + weights.replace("/", "--"))
-        commit = repository / "refs" / "main"
-        stamp = commit.read_text() if commit.is_file() else ""
-        root = repository / "snapshots" / stamp
+        stamp, root = _snapshot(weights)
     return stamp if _has_one_reading(root) else f"{stamp} revision {_REVISION}"
 
 

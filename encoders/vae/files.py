@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwriter.encoders.locate import is_local, only_variant, pipeline_above
+from shardwriter.encoders.locate import is_local, pipeline_above, variant_of
 from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
 from shardwriter.encoders.vae.autoencoders import CLASSES
@@ -38,7 +38,7 @@ def read_vae(model: str, family: str | None, decoder: bool = False) -> Any:
             raise OptionError(f"--vae-family is for a single file, and --vae {model} has a config of its own")
         else:
             kind, _, subfolder = _config(where)
-            variant = only_variant(Path(where, subfolder or ""))
+            variant = variant_of(where, subfolder or "")
             vae = kind.from_pretrained(where, subfolder=subfolder, variant=variant, torch_dtype=torch.float32)
     if not decoder:
         # An empty layer, since the Qwen-Image VAE looks through its decoder's layers even to encode.
