@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -173,3 +174,11 @@ def tiny_pipeline(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def saved_pipeline(tmp_path_factory):
+    """Gives the folder of a whole tiny pipeline, such as "FluxPipeline". Tests must not change it."""
+    import tiny_pipelines
+
+    return functools.cache(lambda name: tiny_pipelines.save(name, tmp_path_factory.mktemp("pipelines") / name))
