@@ -28,7 +28,7 @@ from shardwriter.errors import AccessError, NotFoundError
 from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.described import Described
 from shardwriter.format.index import Index
-from shardwriter.format.sample import Facts
+from shardwriter.format.sample import Facts, fact_column
 from shardwriter.format.value_names import KEY_HASH, name_of
 from shardwriter.storage import Store
 
@@ -87,7 +87,7 @@ def catalog_bytes(index: Index, stamp: int, described: Mapping[str, bytes]) -> b
     blocks = dict(described)
     blocks["key"] = _pack([0, count, index.keys()])
     blocks[KEY_HASH] = _pack([0, count, list(map(checksum, index.rows["key"].tolist()))])
-    for name in Facts._fields:
+    for name in (*Facts._fields, *map(fact_column, index.more_facts)):
         values = index.rows[name]
         is_constant = np.array_equal(values[1:], values[:-1])
         blocks[name] = _pack([0, count, (values[:1] if is_constant else values).tolist()])

@@ -16,7 +16,7 @@ import numpy as np
 from shardwriter.format.checksum import checksum, read_checked
 from shardwriter.format.names import index_name
 from shardwriter.format.packing import pack, unpack
-from shardwriter.format.sample import Facts, Sample
+from shardwriter.format.sample import FACT, Facts, Sample, fact_column
 from shardwriter.storage import Store
 from shardwriter.storage.coalesce import Cover, coalesce
 
@@ -37,11 +37,14 @@ def member_columns(member: str) -> MemberColumns:
     return MemberColumns(f"offset:{member}", f"size:{member}", f"checksum:{member}")
 
 
-def row_type(members: Sequence[str], key_bytes: int, metadata: Iterable[str]) -> np.dtype:
+def row_type(
+    members: Sequence[str], key_bytes: int, metadata: Iterable[str], more_facts: Iterable[str] = ()
+) -> np.dtype:
     """The type of an index's rows. `metadata` names columns, of which a "string:" one holds hashes of texts."""
     columns = [("key", f"S{key_bytes}")]
     columns += [(name, "<i8" if name == "label" else "<i4") for name in Facts._fields]
     columns += [(name, "<u8" if name.startswith("string:") else "<f8") for name in metadata]
+    columns += [(fact_column(name), "<i4") for name in more_facts]
     for member in members:
         names = member_columns(member)
         columns += [(names.offset, "<i8"), (names.size, "<u4"), (names.checksum, "<u8")]
@@ -76,6 +79,11 @@ class Index:
     @classmethod
     def read(cls, store: Store, shard: str, expected: int) -> Self:
         return cls.from_bytes(shard, read_index_bytes(store, index_name(shard), expected))
+
+    @property
+    def more_facts(self) -> list[str]:
+        """The names of the samples' `more_facts`."""
+        return [name.removeprefix(FACT) for name in self.rows.dtype.names or () if name.startswith(FACT)]
 
     def keys(self) -> list[str]:
         return [key.decode() for key in self.rows["key"].tolist()]
@@ -149,4 +157,5 @@ class Index:
                 data = read_member(store, self.shard, key, member, row[names.offset], row[names.size], expected)
             contents[member] = data
         metadata = {name: value for name, value in row.items() if name.startswith(("number:", "string:"))}
-        return Sample(key, Facts(*[row[name] for name in Facts._fields]), contents, metadata)
+        more_facts = {name: row[fact_column(name)] for name in self.more_facts}
+        return Sample(key, Facts(*[row[name] for name in Facts._fields]), contents, metadata, more_facts)

@@ -3,12 +3,13 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardwriter.format.checksum import checksum
 
 NO_LABEL = -1
+FACT = "fact:"
 IMAGE_MEMBERS = ("jpg", "png", "webp")
 JSON_CAPTIONS = "caption_json"  # in indexed shards, a JSON member that --caption-column names
 COMPANIONS = ("conditioning", "mask")  # pictures that are resized, cropped and flipped with the image
@@ -41,6 +42,14 @@ class Sample:
     facts: Facts
     members: dict[str, bytes]  # by suffix: "jpg", "txt", "latent.npy"
     columns: Mapping[str, float | int]  # the metadata that the index repeats, for filters
+    # Whole numbers about its other pictures, such as "512.width". All samples of a dataset have the same names, in the
+    # same order, and 0 for a picture that they lack.
+    more_facts: Mapping[str, int] = field(default_factory=dict)
+
+
+def fact_column(name: str) -> str:
+    """What the index and the catalog call one of `more_facts`."""
+    return f"{FACT}{name}"
 
 
 def caption_count(captions: Sequence[str]) -> int:
@@ -94,7 +103,12 @@ def even_keys(samples: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def text_members(
-    facts: Facts, source: str, captions: Sequence[str], metadata: Mapping[str, Any], even: Mapping[str, str]
+    facts: Facts,
+    source: str,
+    captions: Sequence[str],
+    metadata: Mapping[str, Any],
+    even: Mapping[str, str],
+    more_facts: Mapping[str, int] | None = None,
 ) -> dict[str, bytes]:
     """The txt, cls and json members.
 
@@ -111,6 +125,8 @@ def text_members(
         else:
             more[key] = value
     described = {"source": source, **facts._asdict(), "captions": captions or [""]}
+    if more_facts:
+        described["more_facts"] = more_facts
     if typed:
         described["metadata"] = typed
     described["more_metadata"] = _to_json(more) if more else ""

@@ -49,7 +49,7 @@ class ShardWriter:
         self._starts = array("q", [0])  # of each sample in the scratch file, and of the next one
 
     def add(self, sample: Sample) -> None:
-        row: list[Any] = [sample.key.encode(), *sample.facts, *sample.columns.values()]
+        row: list[Any] = [sample.key.encode(), *sample.facts, *sample.columns.values(), *sample.more_facts.values()]
         parts: list[bytes] = []
         offset = self._starts[-1]
         for member in self._members:
@@ -60,7 +60,7 @@ class ShardWriter:
             offset += tar.BLOCK + len(data) + len(padding)
         self._write(b"".join(parts))
         if self._rows is None:
-            self._rows = RowBuffer(row_type(self._members, KEY_LENGTH, sample.columns))
+            self._rows = RowBuffer(row_type(self._members, KEY_LENGTH, sample.columns, sample.more_facts))
         self._rows.append(row)
         self._ranks.append(shuffle_rank(sample.key, self._seed))
         self._starts.append(offset)

@@ -18,7 +18,7 @@ from shardwriter.format.columns import CAPTIONS, Column
 from shardwriter.format.described import Described, describe_shard
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.sample import NO_LABEL, as_float, caption_count, string_code
+from shardwriter.format.sample import NO_LABEL, as_float, caption_count, fact_column, string_code
 from shardwriter.format.table import ShardTable
 from shardwriter.format.value_names import IN_INDEX, KEY_HASH, metadata_key, name_of
 from shardwriter.storage import Store
@@ -75,6 +75,13 @@ class ShardValues:
         if set(map(type, values)) <= {float, type(None)} or name in IN_INDEX:
             return np.array(values, np.float64)  # numpy makes NaN of None.
         return np.array([as_float(value) if isinstance(value, int | float) else np.nan for value in values], np.float64)
+
+    def fact(self, name: str) -> np.ndarray:
+        """One of the samples' `more_facts`, which the dataset must have."""
+        column = fact_column(name)
+        if self._index is None and self._catalog and (values := self._catalog.values(column, len(self))) is not None:
+            return np.array(values, np.int32)
+        return self.index.rows[column]
 
     def has_text(self, name: str, texts: Collection[str] | None = None) -> np.ndarray:
         """For each row, whether its value is text, and one of `texts` if they are given."""

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from shardwriter.building.adding.encoders import AddedEncoder
+from shardwriter.building.pipeline.encode import Unencoded
 from shardwriter.building.pipeline.prepare import not_finite, prepared_for
 from shardwriter.encoders.protocol import Encoder, Fields
 from shardwriter.errors import Rejected
@@ -109,12 +110,12 @@ class RowDraft:
     position: int
     caption_count: int
     notes: Counter[str] = field(default_factory=Counter)
-    unencoded: dict[str, Any] = field(default_factory=dict)  # by encoder, what that has still to run on
+    unencoded: Unencoded = field(default_factory=dict)
     outputs: dict[str, Fields | Rejected] = field(default_factory=dict)  # by encoder
 
     takes_values = True
 
-    def with_fields(self, encoder: Encoder, fields: Fields) -> Self:
+    def with_fields(self, encoder: Encoder, fields: Fields, prefix: str) -> Self:
         self.outputs[encoder.name] = not_finite(fields) or fields
         return self
 
@@ -138,9 +139,10 @@ class RowPreparer:
             try:
                 if encoder.reads == "pixels" and geometry not in rendered:
                     rendered[geometry] = _pixels(job.image, geometry)
-                draft.unencoded[name] = prepared_for(
+                prepared = prepared_for(
                     encoder, rendered.get(geometry), job.captions, draft.notes, name in self.users_encoders
                 )
+                draft.unencoded[name] = {"": prepared}
             except Rejected as rejected:
                 draft.outputs[name] = rejected
         return draft

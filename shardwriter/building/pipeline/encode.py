@@ -10,11 +10,15 @@ from shardwriter.format.rejects import Reject
 # To keep the order, drafts that need no encoding are held back too while a chunk fills. This bounds how many.
 MOST_HELD = 256
 
+# By encoder, what that has still to run on. A sample may have several pictures for one encoder, so each prepared input
+# stands under the prefix that the members of its outputs get. That of the sample's own image or captions is "".
+Unencoded = dict[str, dict[str, Any]]
+
 
 class Encodable(Protocol):
     """What this stage asks of a draft, be it that of a whole sample or of a row for some columns."""
 
-    unencoded: dict[str, Any]  # by encoder, what that has still to run on
+    unencoded: Unencoded
 
     @property
     def takes_values(self) -> bool:
@@ -23,8 +27,8 @@ class Encodable(Protocol):
     @property
     def caption_count(self) -> int: ...
 
-    def with_fields(self, encoder: Encoder, fields: Fields) -> Self | Reject:
-        """Takes what the encoder gave for it."""
+    def with_fields(self, encoder: Encoder, fields: Fields, prefix: str) -> Self | Reject:
+        """Takes what the encoder gave for the input with this prefix."""
 
 
 D = TypeVar("D", bound=Encodable)
@@ -60,8 +64,8 @@ def encode_stage(drafts: Iterable[D | Reject], encoder: Encoder) -> Iterator[D |
         yield from finish()
 
 
-def _waits(draft: Encodable | Reject, encoder: Encoder) -> bool:
-    return not isinstance(draft, Reject) and encoder.name in draft.unencoded
+def _inputs_waiting(draft: Encodable | Reject, encoder: Encoder) -> int:
+    return 0 if isinstance(draft, Reject) else len(draft.unencoded.get(encoder.name, ()))
 
 
 def _chunks(drafts: Iterable[D | Reject], encoder: Encoder) -> Iterator[list[D | Reject]]:
@@ -69,7 +73,7 @@ def _chunks(drafts: Iterable[D | Reject], encoder: Encoder) -> Iterator[list[D |
     waiting = 0
     for draft in drafts:
         chunk.append(draft)
-        waiting += _waits(draft, encoder)
+        waiting += _inputs_waiting(draft, encoder)
         if not waiting or waiting >= encoder.chunk_size or len(chunk) >= max(MOST_HELD, encoder.chunk_size):
             yield chunk
             chunk, waiting = [], 0
@@ -79,18 +83,24 @@ def _chunks(drafts: Iterable[D | Reject], encoder: Encoder) -> Iterator[list[D |
 
 def _start(chunk: list[D | Reject], encoder: Encoder) -> Callable[[], list[D | Reject]]:
     """Begin to encode, and give a function that waits for the chunk with its new fields."""
-    drafts = {at: one for at, one in enumerate(chunk) if not isinstance(one, Reject) and _waits(one, encoder)}
-    if not drafts:
+    owners: list[tuple[int, D, str]] = []  # for each input: its place in the chunk, its draft and its prefix
+    prepared = []
+    for at, draft in enumerate(chunk):
+        if not isinstance(draft, Reject):
+            for prefix, one in draft.unencoded.pop(encoder.name, {}).items():
+                owners.append((at, draft, prefix))
+                prepared.append(one)
+    if not prepared:
         return lambda: chunk
-    prepared = [draft.unencoded.pop(encoder.name) for draft in drafts.values()]
-    caption_counts = [draft.caption_count for draft in drafts.values()]
-    takes_values = all(draft.takes_values for draft in drafts.values())
+    caption_counts = [draft.caption_count for _, draft, _ in owners]
+    takes_values = all(draft.takes_values for _, draft, _ in owners)
     results = encoder.start(prepared) if isinstance(encoder, QueueingEncoder) else lambda: encoder.encode(prepared)
 
     def finish() -> list[D | Reject]:
         checked = checked_fields(encoder, results(), caption_counts, takes_values)
-        for (at, draft), fields in zip(drafts.items(), checked):
-            chunk[at] = draft.with_fields(encoder, fields)
+        for (at, draft, prefix), fields in zip(owners, checked):
+            if not isinstance(chunk[at], Reject):
+                chunk[at] = draft.with_fields(encoder, fields, prefix)
         return chunk
 
     return finish

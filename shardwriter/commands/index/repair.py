@@ -8,6 +8,7 @@ import json
 import logging
 from functools import partial
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -72,25 +73,30 @@ def _has_sound_index(dataset: StoredDataset, shard: int) -> bool:
 def _rebuild(store: Store, shard: str, manifest: Manifest) -> Index:
     where = store.describe(shard)
     rows = []
+    more_facts: dict[str, int] = {}
     with store.open(shard) as file:
         tar = TarReader(file, where)
         # A member is called KEY.SUFFIX, and those of one sample follow each other.
         for key, group in groupby(tar, lambda member: member.name.partition(".")[0]):
             members = {member.name.partition(".")[2]: (member.offset, tar.read(member)) for member in group}
             try:
-                rows.append(_row(key, members, manifest))
+                _, json_member = members["json"]
+                described = json.loads(json_member)
+                more_facts = described.get("more_facts", {})
+                rows.append(_row(key, described, members, manifest))
             except (KeyError, ValueError) as error:
                 raise DamagedError(f"sample {key} in {where} is damaged") from error
-    dtype = row_type(manifest.members, names.KEY_LENGTH, metadata_columns({}, manifest.metadata))
+    dtype = row_type(manifest.members, names.KEY_LENGTH, metadata_columns({}, manifest.metadata), more_facts)
     return Index(shard, manifest.members, np.array(rows, dtype))
 
 
-def _row(key: str, members: dict[str, tuple[int, bytes]], manifest: Manifest) -> tuple[object, ...]:
+def _row(
+    key: str, described: dict[str, Any], members: dict[str, tuple[int, bytes]], manifest: Manifest
+) -> tuple[object, ...]:
     """`members` has each one's offset and bytes, by suffix."""
-    _, json_member = members["json"]
-    described = json.loads(json_member)
     row = [key.encode(), *(described[name] for name in Facts._fields)]
     row += metadata_columns(user_metadata(described), manifest.metadata).values()
+    row += described.get("more_facts", {}).values()
     for suffix in manifest.members:
         offset, data = members[suffix]
         row += [offset, len(data), checksum(data)]
