@@ -14,6 +14,7 @@ import numpy as np
 
 from shardwriter.encoders.protocol import Encoder, checked_fields, with_spatial_fields
 from shardwriter.errors import OptionError
+from shardwriter.format.array_storage import from_bfloat16_bits, is_bfloat16
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import ClipOptions, EncoderOptions, TextEncoderOptions, VaeOptions
 
@@ -105,11 +106,22 @@ def load_encoders(options: EncoderOptions, geometry: Geometry | None) -> list[En
 def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, Any]]:
     """Run an encoder outside a build, and give the fields that would be stored for each item.
 
+    numpy has no bfloat16, so a field of that type is given as float32 with the same values.
+
     Args:
         encoder: A built-in encoder or your own.
         items: For an encoder of pixels, uint8 arrays of height × width × 1 or 3. For one of captions, a list of
             captions for each sample.
     """
+    results = _as_stored(encoder, items)
+    for fields in results:
+        for name, value in fields.items():
+            if is_bfloat16(encoder.identity, name) and isinstance(value, np.ndarray):
+                fields[name] = from_bfloat16_bits(value)
+    return results
+
+
+def _as_stored(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, Any]]:
     for item in items:
         _check_item(encoder, item)
     results = []
@@ -134,5 +146,5 @@ def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
     fields: dict[str, np.ndarray] = {}
     for encoder in encoders:
         if encoder.reads == "captions":
-            fields |= encode(encoder, [[""]])[0]
+            fields |= _as_stored(encoder, [[""]])[0]
     return fields

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardwriter.errors import BuildError, OptionError
+from shardwriter.format.array_storage import Padding, is_bfloat16, padding_of, stack_padded, to_bfloat16_bits
 from shardwriter.messages import counted
 
 Fields = Mapping[str, Any]  # one sample's arrays by the name of their field, or for `add` also numbers and text
@@ -34,6 +35,10 @@ class Encoder(Protocol):
 
     An encoder may also have `spatial`: a list of the fields that are laid out like the image, or True for all of them.
     The loader then refuses to crop or flip the image away from them.
+
+    Two keys of the identity say how fields are stored. `"dtypes": {"states": "bfloat16"}` stores the floats that it
+    gives as bfloat16. With `"padded": {"states": {"axis": 0, "length": 512}}` it may leave out the zeros at the end of
+    that axis, and give a list with an array for each caption. The loader puts the zeros back.
 
     Attributes:
         name: What the manifest and the summary call the encoder.
@@ -114,7 +119,7 @@ def _checked_array_or_value(encoder: Encoder, fields: Any, name: str, caption_co
         value = value.item()
     if isinstance(value, Value):
         return value
-    if not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray) and not padding_of(encoder.identity, name):
         raise BuildError(
             f"the encoder {encoder.name} must give a dict with a numpy array, a number or a text under {name!r}"
         )
@@ -123,6 +128,9 @@ def _checked_array_or_value(encoder: Encoder, fields: Any, name: str, caption_co
 
 def _checked_array(encoder: Encoder, arrays: Any, name: str, caption_count: int) -> np.ndarray:
     array = arrays.get(name) if isinstance(arrays, Mapping) else None
+    padding = padding_of(encoder.identity, name)
+    if padding:
+        array = _checked_unpadded(encoder, array, name, padding)
     if not isinstance(array, np.ndarray):
         raise BuildError(f"the encoder {encoder.name} must give a dict with a numpy array under {name!r}")
     if array.dtype.kind not in "biufc":
@@ -132,7 +140,36 @@ def _checked_array(encoder: Encoder, arrays: Any, name: str, caption_count: int)
             f"the encoder {encoder.name} gave {name!r} the shape {array.shape} for "
             f"{counted(caption_count, 'caption')}: its first axis must have a row for each caption"
         )
+    if is_bfloat16(encoder.identity, name) and array.dtype != np.uint16:
+        if array.dtype.kind != "f":
+            raise BuildError(
+                f"the encoder {encoder.name} declares {name!r} as bfloat16, so it must give floats, not {array.dtype}"
+            )
+        return to_bfloat16_bits(array)
     return array
+
+
+def _checked_unpadded(encoder: Encoder, given: Any, name: str, padding: Padding) -> Any:
+    """The array of a field whose padding is left out. A list with a row for each caption is made into one."""
+    is_list = encoder.reads == "captions" and isinstance(given, list | tuple) and len(given) > 0
+    if not is_list and not isinstance(given, np.ndarray):
+        return given
+    rows = given if encoder.reads == "captions" and (is_list or given.ndim) else [given]
+    axis, length = padding
+    if not all(isinstance(row, np.ndarray) and axis in range(row.ndim) for row in rows):
+        raise BuildError(
+            f"the encoder {encoder.name} declares {name!r} as padded along the axis {axis!r}, so it must give numpy "
+            "arrays that have that axis, counted from 0"
+        )
+    if len({(row.dtype, row.shape[:axis], row.shape[axis + 1 :]) for row in rows}) > 1:
+        raise BuildError(f"the encoder {encoder.name} gave rows of {name!r} that differ in more than their length")
+    longest = max((row.shape[axis] for row in rows), default=0)
+    if length is not None and not (isinstance(length, int) and longest <= length):
+        raise BuildError(
+            f"the encoder {encoder.name} gave {name!r} the length {longest}, and declares that it is padded to "
+            f"{length!r}: cut it to that, or declare a greater length or None"
+        )
+    return stack_padded(rows, axis) if is_list else given
 
 
 def with_spatial_fields(encoder: Encoder) -> Encoder:

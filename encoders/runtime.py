@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import xxhash
 
@@ -83,6 +84,13 @@ def _kept_in_float32(network: torch.nn.Module, dtype: torch.dtype) -> list[torch
         return []
     names = {name for module in network.modules() for name in getattr(module, "_keep_in_fp32_modules", None) or ()}
     return [module for path, module in network.named_modules() if path.rpartition(".")[2] in names]
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A view of a tensor on the CPU as an encoder hands it over. numpy has no bfloat16, so that gives its bits."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(np.uint16)
+    return tensor.numpy()
 
 
 def weights_hash(tensors: Iterable[tuple[str, torch.Tensor]]) -> str:

@@ -247,10 +247,10 @@ def test_unknown_keys_are_ignored_and_unknown_needs_are_refused(photos, out):
     assert plain(Loader(out, 4)) == expected
     assert is_whole(out)
 
-    rewrite_manifest(out, needs=["bfloat16"])
+    rewrite_manifest(out, needs=["holograms"])
     before = tree(out)
     for use in (lambda: Loader(out, 4), lambda: shardwriter.clean(out), lambda: build(photos, out, update=True)):
-        with pytest.raises(DatasetError, match="needs bfloat16, which this release lacks: upgrade shardwriter"):
+        with pytest.raises(DatasetError, match="needs holograms, which this release lacks: upgrade shardwriter"):
             use()
     assert tree(out) == before
     assert column(out, "caption")["001.jpg"] == "photo 1"

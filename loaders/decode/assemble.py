@@ -19,6 +19,7 @@ from shardwriter.loaders.decode import columns
 from shardwriter.loaders.decode.added import Added, AddedFields, overridden, replaced_captions, whole_metadata
 from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.buffers import Buffers
+from shardwriter.loaders.decode.padding import set_padded, with_type
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.decode.transform import Choices, Transform
 from shardwriter.loaders.rng import Draws
@@ -58,6 +59,7 @@ class Assembler:
         loaded = self._spec.loaded.values()
         self._pictures = [field.name for field in loaded if field.is_picture]
         self._other_fields = [field for field in loaded if not field.is_picture and field.name not in SIZE_FIELDS]
+        self._padded = [field.name for field in loaded if field.padding]
         self.added = AddedFields(datasets, loaded)
         self._reads_metadata = any(_is_user_metadata(field) and self.added.needs_json(field.name) for field in loaded)
 
@@ -129,6 +131,8 @@ class Assembler:
             columns.load_pictures(batch, members, raw.rows, foreign, self._geometry)
         for field in self._other_fields:
             batch.fields[field.name] = self._column(batch, field, raw, parsed)
+        if self._padded:
+            set_padded(batch, {name: batch.fields[name] for name in self._padded})
         batch.load_size_fields()
         return batch
 
@@ -136,10 +140,12 @@ class Assembler:
         name = field.name
         if field.encoder is not None and field.origin is Origin.MEMBER:
             columns.require_encoded(batch, name, raw.members[name])
+        if field.padding:
+            return columns.unpadded_rows(field, raw.members[name], raw.choices)
         if field.per_caption:
-            return columns.decode_caption_rows(name, raw.members[name], raw.choices)
+            return with_type(batch, name, columns.decode_caption_rows(name, raw.members[name], raw.choices))
         if field.origin is Origin.MEMBER:
-            return columns.decode_members(batch, field, raw.members[name])
+            return with_type(batch, name, columns.decode_members(batch, field, raw.members[name]))
         if field.origin is Origin.METADATA:
             return self.added.metadata_key(name, raw.added, parsed)
 

@@ -130,6 +130,14 @@ def _all_start_with(files: Sequence[bytes], header: Header) -> bool:
     return all(map(bytes.startswith, files, repeat(header.raw)))
 
 
+def unpadded_rows(field: Field, files: Sequence[bytes], choices: Choices) -> list[np.ndarray]:
+    """Read-only views of each sample's array, or of its chosen caption's row, for `padding.set_padded`."""
+    arrays = list(map(from_npy, files))
+    if not field.per_caption:
+        return arrays
+    return [array[row] for array, row in zip(arrays, choices.caption.tolist())]
+
+
 def decode_caption_rows(name: str, files: Sequence[bytes], choices: Choices) -> Column:
     """Each sample's row for its chosen caption: one array if the rows agree in shape, and a list if not."""
     headers = _distinct_headers(files, choices.caption_counts.tolist())
@@ -146,7 +154,10 @@ def decode_caption_rows(name: str, files: Sequence[bytes], choices: Choices) -> 
     header, caption_count = headers.pop()
     row_bytes = (header.size - len(header.raw)) // caption_count
     starts = (len(header.raw) + row_bytes * choices.caption).tolist()
-    joined = bytearray().join([file[start : start + row_bytes] for file, start in zip(files, starts)])
+    sliceable: Sequence[bytes | memoryview] = files
+    if row_bytes > _COPIED_BYTES:
+        sliceable = [memoryview(file) for file in files]
+    joined = bytearray().join([file[start : start + row_bytes] for file, start in zip(sliceable, starts)])
     return np.frombuffer(joined, header.dtype).reshape(len(files), *header.shape[1:])
 
 

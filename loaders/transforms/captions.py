@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwriter.errors import OptionError
+from shardwriter.format.array_storage import is_finite
 from shardwriter.loaders.decode.batch import Batch
+from shardwriter.loaders.decode.padding import replace_rows
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.decode.transform import Choices, Transform, check_probability
 from shardwriter.loaders.rng import Draws
@@ -39,7 +41,9 @@ class DropCaption(Transform):
         unknown = schema.names_where(lambda field: field.encodes_caption and not field.per_caption)
         schema.refuse(unknown, self, "since no encoder of ours made it and the empty prompt's is not known")
         per_caption = schema.names_where(lambda field: field.per_caption)
-        unusable = [name for name in per_caption if not np.isfinite(schema.empty_caption[name]).all()]
+        unusable = [
+            name for name in per_caption if not is_finite(schema.empty_caption[name], schema.present[name].bfloat16)
+        ]
         schema.refuse(unusable, self, "since its encoder gave NaN or infinity for the empty prompt")
         schema.refuse_tokens(self)
 
@@ -48,14 +52,9 @@ class DropCaption(Transform):
         if "caption" in batch.fields:
             captions = zip(batch.fields["caption"], dropped.tolist())
             batch.fields["caption"] = ["" if is_dropped else caption for caption, is_dropped in captions]
-        for name in batch.empty_caption.keys() & batch.fields.keys():
-            column = batch.fields[name]
-            empty = batch.empty_caption[name][0, ...]  # It is stored like a sample's, with a row for its one caption.
-            if isinstance(column, np.ndarray) and column.shape[1:] == empty.shape:
-                column[dropped] = empty
-            elif dropped.any():  # The field's length varies with the caption.
-                rows = zip(column, dropped.tolist())
-                batch.fields[name] = [empty.copy() if is_dropped else row for row, is_dropped in rows]
+        # The empty caption is stored like a sample's, with a row for its one caption.
+        empty = {name: value[0, ...] for name, value in batch.empty_caption.items() if name in batch.fields}
+        replace_rows(batch, dropped, {name: [row] * int(dropped.sum()) for name, row in empty.items()})
 
 
 @dataclass(frozen=True)

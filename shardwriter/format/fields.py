@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from shardwriter.format.array_storage import Padding, is_bfloat16, padding_of
 from shardwriter.format.columns import CAPTIONS, Column, columns_of
 from shardwriter.format.columns import array_member as array_member
 from shardwriter.format.manifest import Manifest
@@ -61,6 +62,8 @@ class Field:
         std: The field that holds its standard deviation.
         encodes_caption: It was computed from the caption, so it no longer fits once the caption changes.
         per_caption: It is stored with a row for each caption, and the dataset has its value for the empty one.
+        bfloat16: Its values are bfloat16, whose bits are stored as uint16.
+        padding: The axis whose zeros at the end are not stored, and the length to which the loader puts them back.
         embedding: It is a vector in the space that CLIP's images and texts share.
         is_mask: It is a picture with one channel. Other pictures have three.
         signed: It is a picture whose floats run from -1 to 1. Those of other pictures run from 0 to 1.
@@ -82,6 +85,8 @@ class Field:
     std: str | None = None
     encodes_caption: bool = False
     per_caption: bool = False
+    bfloat16: bool = False
+    padding: Padding | None = None
     embedding: bool = False
     is_mask: bool = False
     signed: bool = False
@@ -247,6 +252,8 @@ def _with_encoder(field: Field, manifest: Manifest) -> Field:
             encoder=encoder,
             spatial=field.spatial or declared_spatial,
             per_caption=per_caption,
+            bfloat16=is_bfloat16(identity, field.name),
+            padding=padding_of(identity, field.name),
             encodes_caption=field.encodes_caption or per_caption,
         )
     return field

@@ -22,13 +22,13 @@ from shardwriter.format.names import (
     rejects_name,
     version_name,
 )
+from shardwriter.format.needs import KNOWN_NEEDS
 from shardwriter.storage import Store
 
 T = TypeVar("T")
 
 FORMAT = "shardwriter"
 FORMAT_VERSION = 2
-KNOWN_NEEDS: frozenset[str] = frozenset()  # the features beyond plain format 2 that this release can read
 _NEW_IN_FORMAT_2 = ("dataset_version", "change", "columns", "removed", "needs", "inputs", "previous_table")
 
 
@@ -266,7 +266,7 @@ def _parse(store: Store, name: str) -> Manifest | Cleaned:
     stored_checksum = content.pop("checksum", None)
     if stored_checksum != fingerprint(content):
         raise DamagedError(f"{where} is damaged or was edited: its checksum does not match")
-    if unknown := sorted(set(content.get("needs", ())) - KNOWN_NEEDS):
+    if unknown := sorted(set(content.get("needs", ())) - KNOWN_NEEDS.keys()):
         raise DatasetError(f"{store} needs {', '.join(unknown)}, which this release lacks: upgrade shardwriter")
 
     content["change"] = _from_known_keys(Change, content.get("change", {}))

@@ -19,6 +19,7 @@ from shardwriter.format import followers, migration, names
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.key_hashes import key_files, write_key_files
 from shardwriter.format.manifest import FORMAT_VERSION, Change, Cleaned, Manifest, find_manifest, read_version
+from shardwriter.format.needs import needs_of
 from shardwriter.format.table import ShardTable
 from shardwriter.storage import Store
 
@@ -65,6 +66,7 @@ def commit(old: StoredDataset | Store, manifest: Manifest, files: Mapping[str, b
         return earlier.manifest
 
     manifest = _numbered(manifest, change, earlier.manifest if earlier else None)
+    manifest = replace(manifest, needs=needs_of(manifest))
     followers.write_all(store, files)
     if earlier and earlier.manifest.format_version == 1:
         migration.keep_as_version_1(earlier)
@@ -85,7 +87,8 @@ def commit(old: StoredDataset | Store, manifest: Manifest, files: Mapping[str, b
 def is_same_dataset(old: Manifest, new: Manifest) -> bool:
     """Whether the two differ in nothing but the record of how they came about."""
     record = ("format_version", "dataset_version", "change", "inputs", "previous_table", "next_shard")
-    return replace(new, **{name: getattr(old, name) for name in record}) == old
+    # `needs` follows from the rest, and a manifest has it only once it is committed.
+    return replace(new, needs=old.needs, **{name: getattr(old, name) for name in record}) == old
 
 
 def _mend(dataset: StoredDataset, files: Mapping[str, bytes]) -> None:

@@ -116,7 +116,7 @@ class RowDraft:
     takes_values = True
 
     def with_fields(self, encoder: Encoder, fields: Fields, prefix: str) -> Self:
-        self.outputs[encoder.name] = not_finite(fields) or fields
+        self.outputs[encoder.name] = not_finite(encoder, fields) or fields
         return self
 
 

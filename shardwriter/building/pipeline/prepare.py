@@ -23,6 +23,7 @@ from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
 from shardwriter.encoders.protocol import Fields
 from shardwriter.errors import DamagedError, Rejected
+from shardwriter.format.array_storage import is_bfloat16, is_finite
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
 from shardwriter.format.removals import Removals
@@ -58,7 +59,7 @@ class Draft:
     def with_fields(self, encoder: Encoder, fields: Fields, prefix: str) -> "Draft | Reject":
         for name, array in fields.items():
             self.sample.members[f"{prefix}{name}.npy"] = to_npy(array)
-        if problem := not_finite(fields):
+        if problem := not_finite(encoder, fields):
             return Reject(self.source, self.path, problem.reason, problem.detail, self.sample.key)
         return self
 
@@ -70,10 +71,10 @@ def prepared_for(encoder: Encoder, pixels: Any, captions: list[str], notes: Coun
     return encoder.prepare(item, notes)
 
 
-def not_finite(fields: Fields) -> Rejected | None:
+def not_finite(encoder: Encoder, fields: Fields) -> Rejected | None:
     """Why these outputs of an encoder must not be stored, if there is a reason."""
     for name, value in fields.items():
-        if isinstance(value, np.ndarray | float) and not np.isfinite(value).all():
+        if isinstance(value, np.ndarray | float) and not is_finite(value, is_bfloat16(encoder.identity, name)):
             return Rejected("not finite", f"its {name} holds NaN or a value too large to store")
     return None
 

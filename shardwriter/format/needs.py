@@ -1,0 +1,39 @@
+"""The features that a release must know to read or change a version, and how to tell that a version uses each.
+
+A manifest lists them in `needs`, and a release refuses a dataset that needs what it does not know. Every commit works
+the list out anew, so a dataset that has dropped such a feature opens in older releases again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from shardwriter.format.array_storage import is_bfloat16, padding_of
+
+if TYPE_CHECKING:
+    from shardwriter.format.manifest import Manifest
+
+
+def _encoded_fields(manifest: "Manifest") -> Iterator[tuple[Mapping[str, Any], str]]:
+    """Each with its encoder's identity. Those that a column hides count too, since dropping it would uncover them."""
+    hidden = [column["made_from"].get("in_shards") for column in manifest.columns.values()]
+    for identity in [*manifest.encoders.values(), *filter(None, hidden)]:
+        for field in identity["fields"]:
+            yield identity, field
+
+
+def _has_bfloat16(manifest: "Manifest") -> bool:
+    return any(is_bfloat16(identity, field) for identity, field in _encoded_fields(manifest))
+
+
+def _has_varying_length(manifest: "Manifest") -> bool:
+    return any(padding_of(identity, field) for identity, field in _encoded_fields(manifest))
+
+
+KNOWN_NEEDS: Mapping[str, Callable[["Manifest"], bool]] = {
+    "bfloat16": _has_bfloat16,
+    "varying-length": _has_varying_length,
+}
+
+
+def needs_of(manifest: "Manifest") -> list[str]:
+    return sorted(name for name, is_used in KNOWN_NEEDS.items() if is_used(manifest))
