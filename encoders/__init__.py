@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.encoders.protocol import Encoder, checked_fields, with_spatial_fields
+from shardwriter.encoders.protocol import CaptionsAndReferences, Encoder, checked_fields, with_spatial_fields
 from shardwriter.errors import OptionError
 from shardwriter.format.array_storage import from_bfloat16_bits, is_bfloat16
+from shardwriter.format.manifest import sees_references
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import ClipOptions, EncoderOptions, TextEncoderOptions, VaeOptions
 
 __all__ = [
+    "CaptionsAndReferences",
     "ClipOptions",
     "Encoder",
     "TextEncoderOptions",
@@ -103,7 +105,9 @@ def load_encoders(options: EncoderOptions, geometry: Geometry | None) -> list[En
     return encoders
 
 
-def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+def encode(
+    encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]] | Sequence[CaptionsAndReferences]
+) -> list[dict[str, Any]]:
     """Run an encoder outside a build, and give the fields that would be stored for each item.
 
     numpy has no bfloat16, so a field of that type is given as float32 with the same values.
@@ -111,7 +115,7 @@ def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str
     Args:
         encoder: A built-in encoder or your own.
         items: For an encoder of pixels, uint8 arrays of height × width × 1 or 3. For one of captions, a list of
-            captions for each sample.
+            captions for each sample, or a `CaptionsAndReferences` if it sees references.
     """
     results = _as_stored(encoder, items)
     for fields in results:
@@ -121,19 +125,23 @@ def encode(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str
     return results
 
 
-def _as_stored(encoder: Encoder, items: Sequence[np.ndarray] | Sequence[Sequence[str]]) -> list[dict[str, Any]]:
+def _as_stored(encoder: Encoder, items: Sequence[Any]) -> list[dict[str, Any]]:
     for item in items:
         _check_item(encoder, item)
     results = []
     for first in range(0, len(items), encoder.chunk_size):
         chunk = items[first : first + encoder.chunk_size]
         encoded = encoder.encode([encoder.prepare(item, Counter()) for item in chunk])
-        results += checked_fields(encoder, encoded, [len(item) for item in chunk], takes_values=True)
+        counts = [len(item.captions) - 1 if isinstance(item, CaptionsAndReferences) else len(item) for item in chunk]
+        results += checked_fields(encoder, encoded, counts, takes_values=True)
     return results
 
 
 def _check_item(encoder: Encoder, item: object) -> None:
-    if encoder.reads == "captions":
+    if sees_references(encoder.identity):
+        if not isinstance(item, CaptionsAndReferences):
+            raise OptionError(f"the encoder {encoder.name} takes a CaptionsAndReferences for each sample")
+    elif encoder.reads == "captions":
         if not isinstance(item, list | tuple) or not item or not all(isinstance(caption, str) for caption in item):
             raise OptionError(f"the encoder {encoder.name} takes a list of captions for each sample, not {item!r:.60}")
     elif not isinstance(item, np.ndarray) or item.dtype != np.uint8 or item.shape[2:] not in ((1,), (3,)):
@@ -142,9 +150,9 @@ def _check_item(encoder: Encoder, item: object) -> None:
 
 
 def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
-    """What each text field holds for the empty prompt."""
+    """What each text field holds for the empty prompt, unless that depends on a sample's references."""
     fields: dict[str, np.ndarray] = {}
     for encoder in encoders:
-        if encoder.reads == "captions":
+        if encoder.reads == "captions" and not sees_references(encoder.identity):
             fields |= _as_stored(encoder, [[""]])[0]
     return fields

@@ -3,16 +3,29 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format.array_storage import Padding, is_bfloat16, padding_of, stack_padded, to_bfloat16_bits
+from shardwriter.format.manifest import sees_references
 from shardwriter.messages import counted
 
 Fields = Mapping[str, Any]  # one sample's arrays by the name of their field, or for `add` also numbers and text
 Value = bool | int | float | str
+
+
+class CaptionsAndReferences(NamedTuple):
+    """One sample, for an encoder of captions that has `"sees_references": True` in its identity.
+
+    Attributes:
+        captions: The sample's captions, and last the empty one, which caption dropout takes. Each gets a row.
+        references: The sample's references as the VAE sees them, each uint8 of height × width × 3.
+    """
+
+    captions: list[str]
+    references: list[np.ndarray]
 
 
 class Encoder(Protocol):
@@ -39,6 +52,8 @@ class Encoder(Protocol):
     Two keys of the identity say how fields are stored. `"dtypes": {"states": "bfloat16"}` stores the floats that it
     gives as bfloat16. With `"padded": {"states": {"axis": 0, "length": 512}}` it may leave out the zeros at the end of
     that axis, and give a list with an array for each caption. The loader puts the zeros back.
+
+    An encoder of captions whose identity has `"sees_references": True` gets a `CaptionsAndReferences` for each sample.
 
     Attributes:
         name: What the manifest and the summary call the encoder.
@@ -95,6 +110,8 @@ def checked_fields(
             f"the encoder {encoder.name} gave {counted(len(results), 'result')} "
             f"for {counted(len(caption_counts), 'input')}"
         )
+    if sees_references(encoder.identity):
+        caption_counts = [count + 1 for count in caption_counts]  # The last row is the empty caption's.
     check = _checked_array_or_value if takes_values else _checked_array
     return [
         {name: check(encoder, fields, name, count) for name in encoder.fields}
