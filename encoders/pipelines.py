@@ -28,6 +28,7 @@ class Convention(Enum):
     FLUX2 = auto()  # 2×2 patches become channels, which the VAE's batch norm then normalises
     ERNIE = auto()  # FLUX2 with an epsilon of its own
     IDEOGRAM = auto()  # FLUX2 with the channels ordered by their place in the patch first
+    BRIA_FIBO2 = auto()  # FLUX2, after which the channels become patches again
     UNSUPPORTED = auto()
 
 
@@ -46,8 +47,8 @@ _CONVENTIONS = {
     Convention.FLUX2: "Flux2 Flux3",
     Convention.ERNIE: "ErnieImage",
     Convention.IDEOGRAM: "Ideogram4 Ideogram46",
-    # The first two train on codebook indices. The third has a scale for each place in a patch, not for each channel.
-    Convention.UNSUPPORTED: "Amused VQDiffusion BriaFibo2",
+    Convention.BRIA_FIBO2: "BriaFibo2",
+    Convention.UNSUPPORTED: "Amused VQDiffusion",  # They train on codebook indices.
 }
 _TEXT_PRESETS: dict[str | None, str] = {
     "sd": """StableDiffusion StableUnCLIP LatentConsistencyModel AnimateDiff CycleDiffusion PIA TextToVideo

@@ -289,9 +289,10 @@ class VaeOptions(ModelOptions):
     )
     vae_family: str | None = option(
         ENCODERS,
-        "sd|sdxl|sd3|flux|MODEL",
+        "FAMILY|MODEL",
         values.path,
-        "read a VAE that is a single file as one of this family, or with this model's config",
+        "read a VAE that is a single file as one of a family (sd, sdxl, sd3, flux, flux2, qwen-image or wan), "
+        "or with this model's config",
         needs="vae",
     )
     vae_scale: float | None = option(

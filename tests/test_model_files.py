@@ -347,10 +347,15 @@ def test_a_part_or_a_file_of_a_pipeline_is_read_like_the_whole(two, tmp_path, ou
         {"vae": tmp_path / "vae.safetensors", "vae_family": pipeline},
     ]
     for number, way in enumerate(ways):
-        assert build(two, out / str(number), size=32, **way).encoders["latent"]["packing"] == autoencoders.PATCH_FIRST
+        assert (
+            build(two, out / str(number), size=32, **way).encoders["latent"]["packing"]
+            == autoencoders.Packing.PATCH_FIRST
+        )
     pixels = torch.rand(1, 3, 32, 32)
-    (packed,) = autoencoders.encode(model, pixels, False, autoencoders.PATCH_FIRST)
-    assert torch.allclose(autoencoders.decode(model, packed, autoencoders.PATCH_FIRST), model(pixels).sample, atol=1e-5)
+    (packed,) = autoencoders.encode(model, pixels, False, autoencoders.Packing.PATCH_FIRST)
+    assert torch.allclose(
+        autoencoders.decode(model, packed, autoencoders.Packing.PATCH_FIRST), model(pixels).sample, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", ["KandinskyV22Pipeline", None])
@@ -369,7 +374,6 @@ def test_kandinskys_movq_has_no_scale(two, tmp_path, out, name):
         ("Flux9Pipeline", "AutoencoderKL", STATISTICS, "pass --vae-scale", {"vae_scale": 1}),
         (None, "AutoencoderKL", dict.fromkeys(STATISTICS, (1, 2)) | {"latent_channels": 2}, "GLM", {"vae_scale": 1}),
         ("NewPipeline", "AutoencoderKLFlux2", {}, "cannot make", None),
-        ("BriaFibo2Pipeline", "AutoencoderKLFlux2", {}, "cannot make", None),
         ("AmusedPipeline", "VQModel", {}, "cannot make", None),
         (None, "VQModel", {"lookup_from_codebook": True}, "codebook indices", None),
         ("AudioLDM2Pipeline", "AutoencoderKL", {"in_channels": 1}, "an image has 3", None),

@@ -20,7 +20,7 @@ from shardwriter.building.settings.local_paths import local_path
 from shardwriter.encoders.clip import towers as clip_towers
 from shardwriter.encoders.model import Model
 from shardwriter.encoders.runtime import Runtime
-from shardwriter.encoders.vae.files import _FAMILIES
+from shardwriter.encoders.vae import single_file
 from shardwriter.errors import OptionError
 
 BLOCKS = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
@@ -167,7 +167,7 @@ def test_the_folder_of_a_local_family_is_found_again_and_stays_out_of_the_manife
 
 def test_the_name_of_a_family_is_no_path_although_a_folder_has_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for family in _FAMILIES:
+    for family in single_file.FAMILIES:
         (tmp_path / family).mkdir()
         assert local_path("vae_family", family) is None
 

@@ -1,1 +1,5 @@
-"""Latents from diffusers' autoencoders. `files` reads one, `normalisation` scales it, and `encoder` runs it."""
+"""Latents from diffusers' autoencoders.
+
+`files` reads one, with `single_file` for weights that have no config. `autoencoders` knows how each class is called,
+`normalisation` finds its shift and scale, and `encoder` runs it.
+"""

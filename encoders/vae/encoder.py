@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,12 +31,14 @@ def load(model: str, options: VaeOptions, geometry: Geometry | None) -> list[Enc
     runtime = Runtime.choose(options)
     read = partial(read_vae, model, options.vae_family)
     vae = read()
-    channels, stride = autoencoders.input_channels(vae), autoencoders.stride_of(vae)
-    if channels != 3:
-        raise OptionError(f"--vae {model} takes {channels} channels, and an image has 3")
+    stride = autoencoders.stride_of(vae)
+    if not autoencoders.takes_images(vae):
+        raise OptionError(f"--vae {model} takes {autoencoders.input_channels(vae)} channels, and an image has 3")
+    if autoencoders.needs_float32(vae):
+        runtime = replace(runtime, precision="fp32")
     if geometry:
         _check_geometry(geometry, stride)
-    if options.latent_std and type(vae).__name__ not in autoencoders.WITH_POSTERIOR:
+    if options.latent_std and not autoencoders.kind_of(vae).has_posterior:
         raise OptionError(f"--latent-std needs a variational autoencoder, and --vae {model} is {type(vae).__name__}")
     identity = {
         "model": public_name(model),
@@ -103,12 +106,17 @@ class LatentEncoder(QueueingEncoder):
         def finish() -> list[Fields]:
             results: dict[int, Fields] = {}
             for batch, (mean, *std) in zip(batches, outputs()):
-                arrays = [(tensor * self._scale).half().numpy() for tensor in (mean - self._shift, *std)]
+                arrays = [self._as_stored(tensor * self._scale) for tensor in (mean - self._shift, *std)]
                 for row, position in enumerate(batch):
                     results[position] = {name: array[row] for name, array in zip(self.fields, arrays)}
             return [results[position] for position in range(len(images))]
 
         return finish
+
+    def _as_stored(self, normalised: torch.Tensor) -> np.ndarray:
+        if self.identity.get("packing") == autoencoders.Packing.UNPACKED:
+            normalised = torch.nn.functional.pixel_shuffle(normalised, 2)
+        return normalised.half().numpy()
 
     def _batches(self, images: Sequence[np.ndarray]) -> list[list[int]]:
         """The positions of the images, in batches of one shape each."""

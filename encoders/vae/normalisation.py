@@ -3,11 +3,12 @@
 from typing import Any
 
 from shardwriter.encoders.pipelines import Convention, Pipeline
-from shardwriter.encoders.vae.autoencoders import PATCH_FIRST, WITH_TIME_AXIS
+from shardwriter.encoders.vae.autoencoders import Packing, kind_of
 from shardwriter.errors import OptionError
 from shardwriter.options import VaeOptions
 
-_BY_BATCH_NORM = (Convention.FLUX2, Convention.ERNIE, Convention.IDEOGRAM)
+_BY_BATCH_NORM = (Convention.FLUX2, Convention.ERNIE, Convention.IDEOGRAM, Convention.BRIA_FIBO2)
+_PACKINGS = {Convention.IDEOGRAM: Packing.PATCH_FIRST, Convention.BRIA_FIBO2: Packing.UNPACKED}
 _UPSCALER_SCALE = 0.08333
 _ERNIE_EPSILON = 1e-5
 
@@ -29,15 +30,15 @@ def normalisation_of(vae: Any, pipeline: Pipeline | None, options: VaeOptions) -
         elif convention is Convention.SHIFT_AND_SCALE:
             shift = config.get("shift_factor") or 0.0
     normalisation: dict[str, Any] = {"shift": shift if options.vae_shift is None else options.vae_shift, "scale": scale}
-    if convention is Convention.IDEOGRAM:
-        normalisation["packing"] = PATCH_FIRST
+    if convention in _PACKINGS:
+        normalisation["packing"] = _PACKINGS[convention].value
     return normalisation
 
 
 def _convention(vae: Any, pipeline: Pipeline | None, options: VaeOptions) -> Convention:
     kind, config = type(vae).__name__, vae.config
-    if kind in WITH_TIME_AXIS:  # all of their pipelines agree
-        return Convention.STATISTICS
+    if agreed := kind_of(vae).convention:
+        return agreed
     if pipeline is None:
         return _usual_convention(vae, options)
     convention, packs = pipeline.convention, kind == "AutoencoderKLFlux2"
@@ -92,7 +93,7 @@ def _scaling_factor(vae: Any, convention: Convention, options: VaeOptions) -> fl
     if convention is Convention.UPSCALER:
         return _UPSCALER_SCALE
     unscaled = convention in (Convention.UNSCALED, Convention.STATISTICS)
-    if (kind in WITH_TIME_AXIS or not unscaled) and _scale_is_a_guess(vae):
+    if (kind_of(vae).convention or not unscaled) and _scale_is_a_guess(vae):
         raise OptionError(
             f"the config of --vae {options.vae} states no scale, and the default of {kind} may not be the one it was "
             "trained with: pass --vae-scale (0.18215 for SD 1 and 2, 0.13025 for SDXL)"
@@ -106,8 +107,13 @@ def _scale_is_a_guess(vae: Any) -> bool:
     unstated = config.get("_use_default_values", ())
     if kind == "AutoencoderTiny":  # it is trained to give latents that are normalised already
         return False
-    if kind in WITH_TIME_AXIS:  # Wan's first configs leave them out, and the class's defaults are theirs
+    if kind_of(vae).convention is Convention.STATISTICS:
+        if "z_dim" not in config:  # These classes default to no normalisation at all.
+            return "latents_std" in unstated
+        # Wan's first configs leave them out, and the class's defaults are theirs.
         return "latents_std" in unstated and config.z_dim != len(config.latents_std)
+    if config.get("scaling_factor") is None:
+        return True
     # Before 0.13 diffusers had no such setting, and its Stable Diffusion pipelines had 0.18215 written in.
     version = tuple(int(part) for part in config.get("_diffusers_version", "99").split(".")[:2])
     early = kind == "AutoencoderKL" and version < (0, 13)
