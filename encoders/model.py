@@ -1,4 +1,4 @@
-"""Runs a network on batches, and copes with a batch that does not fit in memory and with an overflow in 16 bits."""
+"""Runs a network on batches, and copes with too little memory and with an overflow in 16 bits."""
 
 import logging
 import threading
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from shardwriter.encoders.runtime import Runtime
+from shardwriter.encoders.turns import shared_device
 from shardwriter.errors import ShardwriterError
 
 Outputs = tuple[torch.Tensor, ...]
@@ -18,20 +19,32 @@ _log = logging.getLogger(__name__)
 
 
 class Model:
-    """A network on its device.
+    """A network on its device, or in host memory while another has its turn there.
 
-    `place(network, dtype)` moves and casts a network. `read()` reads the network again in float32, and is called only
-    after an overflow, so that the weights need not be held twice.
+    `place(network, dtype)` moves and casts a network. `read()` reads the network again. That is called only after an
+    overflow or a failed `place`, so that the weights need not be held twice. After an overflow the network goes on in
+    the type `widest`. For a language model that is bfloat16, which has float32's range in half the memory.
     """
 
     def __init__(
-        self, network: Any, read: Callable[[], Any], place: Callable[[Any, torch.dtype], Any], runtime: Runtime
+        self,
+        network: Any,
+        read: Callable[[], Any],
+        place: Callable[[Any, torch.dtype], Any],
+        runtime: Runtime,
+        widest: torch.dtype = torch.float32,
     ) -> None:
         self.runtime = runtime
         self._read, self._place = read, place
-        self._network = place(network, runtime.dtype)
-        self._in_float32 = runtime.dtype == torch.float32
+        self._dtype = runtime.dtype
+        self._widest = torch.float32 if runtime.dtype == torch.float32 else widest
         self._largest_batch: int | None = None  # set once a batch has run out of memory
+        self._network: Any = None
+        self._is_on_device = False
+        self._device = shared_device(str(runtime.device))
+        with self._device.lock:
+            self._device.models.add(self)
+            self._load(network)
 
     def start(
         self, forward: Forward, batches: Iterable[torch.Tensor], floats_as: torch.dtype = torch.float32
@@ -41,45 +54,85 @@ class Model:
         On CUDA the work is only queued here, so the caller can gather the next batches while the GPU is busy. Any other
         device has finished when this returns. The outputs are on the CPU.
         """
-        runtime, in_float32 = self.runtime, self._in_float32
+        runtime, dtype = self.runtime, self._dtype
         inputs, results, are_finite = [], [], []
-        with torch.inference_mode(), _without_tf32() if in_float32 else nullcontext():
-            for batch in batches:
-                inputs.append(batch)
-                outputs = self._forward(forward, batch)
-                are_finite += [runtime.to_cpu(output.isfinite().all()) for output in outputs]
-                cast = (output.to(floats_as) if output.is_floating_point() else output for output in outputs)
-                results.append(tuple(map(runtime.to_cpu, cast)))
+        with self._device.lock:
+            self._take_turn()
+            with torch.inference_mode(), _without_tf32() if dtype == torch.float32 else nullcontext():
+                for batch in batches:
+                    inputs.append(batch)
+                    outputs = self._forward(forward, batch)
+                    are_finite += [runtime.to_cpu(output.isfinite().all()) for output in outputs]
+                    cast = (output.to(floats_as) if output.is_floating_point() else output for output in outputs)
+                    results.append(tuple(map(runtime.to_cpu, cast)))
         wait_for_device = runtime.mark()
 
         def finish() -> list[Outputs]:
             wait_for_device()
-            if in_float32 or all(are_finite):
+            if dtype == self._widest or all(are_finite):
                 return results
-            self._change_to_float32()
+            self._widen()
             return self.start(forward, inputs, floats_as)()
 
         return finish
 
-    def _change_to_float32(self) -> None:
-        """A model that overflows once does so again and again, so it does not go back to 16 bits."""
-        if self._in_float32:
+    def leave_device(self) -> None:
+        if self._is_on_device:
+            with torch.inference_mode(False):  # Another model may be running, whose mode the weights must not take on.
+                self._network.to("cpu")
+            self._is_on_device = False
+
+    def _take_turn(self) -> None:
+        self._device.make_room_for(self)
+        if not self._is_on_device:
+            self._network.to(self.runtime.device)
+            self._is_on_device = True
+            self._largest_batch = None  # It may have been set while the others were on the device too.
+
+    def _load(self, network: Any) -> None:
+        self._device.make_room_for(self)
+        try:
+            self._network = self._place(network, self._dtype)
+            self._is_on_device = True
             return
-        _log.info(f"A model overflowed in {self.runtime.precision}, and goes on in float32")
-        self._network = None  # or the device would have to hold both
-        self._network = self._place(self._read(), torch.float32)
-        self._in_float32 = True
+        except torch.OutOfMemoryError as error:
+            if not self._device.begin_turns():
+                raise ShardwriterError(
+                    f"a model does not fit in the memory of {self.runtime.device} as {_name_of(self._dtype)}: "
+                    "pass a --device with more, such as cpu"
+                ) from error
+        # Some of its weights have been moved and cast, so it cannot be placed again.
+        network.to("cpu")
+        self._load(self._read())
+
+    def _widen(self) -> None:
+        """A model that overflows once does so again and again, so it does not go back."""
+        with self._device.lock:
+            if self._dtype == self._widest:
+                return
+            _log.info(f"A model overflowed in {self.runtime.precision}, and goes on in {_name_of(self._widest)}")
+            self._network, self._is_on_device = None, False  # or the device would have to hold both
+            self._dtype = self._widest
+            self._load(self._read())
 
     def _forward(self, forward: Forward, batch: torch.Tensor) -> Outputs:
         if self._largest_batch is None or len(batch) <= self._largest_batch:
             try:
                 return forward(self._network, self.runtime.to_device(batch))
             except torch.OutOfMemoryError as error:
-                if len(batch) == 1:
+                if len(batch) > 1:
+                    self._largest_batch = len(batch) // 2
+                elif self._device.begin_turns():
+                    self._device.make_room_for(self)
+                    self._largest_batch = None
+                else:
                     raise ShardwriterError(f"one input does not fit in the memory of {self.runtime.device}") from error
-                self._largest_batch = len(batch) // 2
-        parts = [self._forward(forward, part) for part in batch.split(self._largest_batch)]
+        parts = [self._forward(forward, part) for part in batch.split(self._largest_batch or 1)]
         return tuple(torch.cat(outputs) for outputs in zip(*parts))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 # torch's switches belong to the process. Two builds at once must not put back what the other has set.

@@ -5,6 +5,9 @@ import pytest
 import torch
 from helpers import build, photo_folder, stored
 
+from shardwriter.encoders import turns
+from shardwriter.encoders.model import Model
+from shardwriter.encoders.runtime import Runtime
 from shardwriter.loaders import CannyHint, Loader, RandomFlip, ToFloat
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -76,3 +79,19 @@ def test_a_state_counts_the_batches_handed_over_and_not_the_one_copied_ahead(ful
     resumed = Loader(full, 2, device="cuda")
     resumed.load_state_dict(loader.state_dict())
     assert keys + [batch["key"] for batch in resumed] == [batch["key"] for batch in Loader(full, 2)]
+
+
+def test_models_that_do_not_fit_together_take_turns(little_memory):
+    def read():
+        layer = torch.nn.Linear(7000, 7000, bias=False)  # 196 MB
+        torch.nn.init.eye_(layer.weight)
+        return layer
+
+    runtime, inputs = Runtime(torch.device("cuda", 0), "fp32"), torch.rand(2, 7000)
+    little_memory()
+    models = [Model(read(), read, lambda layer, dtype: layer.to(runtime.device, dtype), runtime) for _ in range(2)]
+    assert turns.are_taken()
+    # Each is moved away while its work may still be queued.
+    unfinished = [model.start(lambda layer, batch: (layer(batch),), [inputs]) for model in models * 2]
+    for finish in unfinished:
+        torch.testing.assert_close(finish()[0][0], inputs)

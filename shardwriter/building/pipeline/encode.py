@@ -1,14 +1,19 @@
 """The second stage: run each encoder over the drafts that wait for it, keeping their order."""
 
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, Protocol, Self, TypeVar
 
+from shardwriter.encoders import turns
 from shardwriter.encoders.protocol import Encoder, Fields, QueueingEncoder, checked_fields
 from shardwriter.format.rejects import Reject
 
 # To keep the order, drafts that need no encoding are held back too while a chunk fills. This bounds how many.
 MOST_HELD = 256
+# Where models take turns on a device, a turn is this long. Its outputs wait in memory, so large samples get less.
+TURN_SAMPLES, TURN_SHARDS = 512, 16
 
 # By encoder, what that has still to run on. A sample may have several pictures for one encoder, so each prepared input
 # stands under the prefix that the members of its outputs get. That of the sample's own image or captions is "".
@@ -35,15 +40,38 @@ D = TypeVar("D", bound=Encodable)
 
 
 def encoded(
-    drafts: Iterator[D | Reject], encoders: Sequence[Encoder], advance: Callable[[], None], already_counted: int = 0
+    drafts: Iterator[D | Reject],
+    encoders: Sequence[Encoder],
+    advance: Callable[[], None],
+    already_counted: int = 0,
+    per_shard: int = sys.maxsize,
 ) -> Iterator[D | Reject]:
-    """Progress follows the first encoder, which is the slowest. The others work in large chunks."""
+    """Progress follows the first encoder, which is the slowest. The others work in large chunks.
+
+    A batch for an encoder never spans two shards, so a resumed build makes the same batches.
+    """
     if encoders:
-        drafts = encode_stage(drafts, encoders[0])
+        drafts = _shard_by_shard(drafts, encoders[0], per_shard)
     drafts = chain(islice(drafts, already_counted), _counting(drafts, advance))
     for encoder in encoders[1:]:
-        drafts = encode_stage(drafts, encoder)
+        drafts = _a_turn_ahead(drafts, min(TURN_SAMPLES, TURN_SHARDS * per_shard))
+        drafts = _shard_by_shard(drafts, encoder, per_shard)
     return drafts
+
+
+def _shard_by_shard(drafts: Iterator[D | Reject], encoder: Encoder, per_shard: int) -> Iterator[D | Reject]:
+    for first in drafts:
+        yield from encode_stage(chain([first], islice(drafts, per_shard - 1)), encoder)
+
+
+def _a_turn_ahead(drafts: Iterator[D | Reject], turn: int) -> Iterator[D | Reject]:
+    """The same drafts. While models take turns, the earlier stages finish many before the next stage gets one."""
+    for first in drafts:
+        finished = deque([first])
+        if turns.are_taken():
+            finished.extend(islice(drafts, turn - 1))
+        while finished:
+            yield finished.popleft()
 
 
 def _counting(drafts: Iterator[D | Reject], advance: Callable[[], None]) -> Iterator[D | Reject]:

@@ -89,6 +89,7 @@ class Pipeline:
     ) -> list[Committed]:
         preparer, per_shard = self.preparer, self.layout.inputs_per_shard
         assert per_shard
+        drafts = encoded(drafts, preparer.encoders, advance, already_counted, per_shard)
         commits: list[Future[Committed]] = []
         # Shards commit in order, one while the next fills. After an error the committer is left first, so that
         # a full shard is still committed, and only then is the one closed that was being filled.
@@ -103,11 +104,8 @@ class Pipeline:
                     self.options.seed,
                 )
                 filling.callback(shard.close)
-                # A batch for an encoder never spans two shards, so a resumed build makes the same batches.
-                own_drafts = chain([first], islice(drafts, per_shard - 1))
-                for draft in encoded(own_drafts, preparer.encoders, advance, already_counted):
+                for draft in chain([first], islice(drafts, per_shard - 1)):
                     shard.add(draft)
-                already_counted = max(0, already_counted - per_shard)
                 if commits:
                     commits[-1].result()
                 commits.append(committer.submit(shard.commit, self.returns_rows))
