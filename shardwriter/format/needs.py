@@ -5,15 +5,28 @@ the list out anew, so a dataset that has dropped such a feature opens in older r
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from shardwriter.format.array_storage import is_bfloat16, padding_of
 
-if TYPE_CHECKING:
-    from shardwriter.format.manifest import Manifest
+
+class Manifest(Protocol):
+    """What is asked of a manifest here. The real one is not imported, since reading it takes `KNOWN_NEEDS`."""
+
+    @property
+    def members(self) -> list[str]: ...
+
+    @property
+    def settings(self) -> dict[str, Any]: ...
+
+    @property
+    def encoders(self) -> dict[str, dict[str, Any]]: ...
+
+    @property
+    def columns(self) -> dict[str, dict[str, Any]]: ...
 
 
-def _encoded_fields(manifest: "Manifest") -> Iterator[tuple[Mapping[str, Any], str]]:
+def _encoded_fields(manifest: Manifest) -> Iterator[tuple[Mapping[str, Any], str]]:
     """Each with its encoder's identity. Those that a column hides count too, since dropping it would uncover them."""
     hidden = [column["made_from"].get("in_shards") for column in manifest.columns.values()]
     for identity in [*manifest.encoders.values(), *filter(None, hidden)]:
@@ -21,19 +34,19 @@ def _encoded_fields(manifest: "Manifest") -> Iterator[tuple[Mapping[str, Any], s
             yield identity, field
 
 
-def _has_bfloat16(manifest: "Manifest") -> bool:
+def _has_bfloat16(manifest: Manifest) -> bool:
     return any(is_bfloat16(identity, field) for identity, field in _encoded_fields(manifest))
 
 
-def _has_varying_length(manifest: "Manifest") -> bool:
+def _has_varying_length(manifest: Manifest) -> bool:
     return any(padding_of(identity, field) for identity, field in _encoded_fields(manifest))
 
 
-KNOWN_NEEDS: Mapping[str, Callable[["Manifest"], bool]] = {
+KNOWN_NEEDS: Mapping[str, Callable[[Manifest], bool]] = {
     "bfloat16": _has_bfloat16,
     "varying-length": _has_varying_length,
 }
 
 
-def needs_of(manifest: "Manifest") -> list[str]:
+def needs_of(manifest: Manifest) -> list[str]:
     return sorted(name for name, is_used in KNOWN_NEEDS.items() if is_used(manifest))
