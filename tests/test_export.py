@@ -174,8 +174,8 @@ class Latents:
 
     name, fields, reads, chunk_size = "latent", ("latent",), "pixels", 1
 
-    def __init__(self, channels, stride, shift, scale):
-        self.identity, self.shape = {"shift": shift, "scale": scale}, (channels, 32 // stride, 64 // stride)
+    def __init__(self, channels, stride, shift, scale, **more):
+        self.identity, self.shape = {"shift": shift, "scale": scale, **more}, (channels, 32 // stride, 64 // stride)
 
     def prepare(self, pixels, notes):
         return pixels
@@ -190,6 +190,8 @@ class Latents:
         (Latents(16, 8, 0.1159, 0.3611), ["flux", "lumina"], 2),
         (Latents(16, 8, 0.0609, 1.5305), ["sd3"], 2 / 1.5305 + 0.0609),
         (Latents(16, 8, [-0.7571] * 16, [1 / 2.8184] * 16), ["anima"], 2),
+        (Latents(64, 32, 0.0, 0.75289), ["hi"], 2 / 0.75289),
+        (Latents(16, 8, [-0.7571] * 16, [1 / 2.8184] * 16, alpha="opaque"), [], None),  # Qwen-Image-Layered
         (Latents(4, 8, 0.0, 1.0), [], None),  # TAESD
         (Latents(4, 4, 0.0, 0.08333), [], None),
         (Latents(32, 32, 0.0, 0.41407), [], None),
@@ -200,9 +202,76 @@ def test_each_familys_latents_are_where_kohya_looks(tmp_path, out, vae, suffixes
     assert exported(out, tmp_path / "kohya", "kohya") == ({} if suffixes else {"latent": 1})
     caches = sorted((tmp_path / "kohya").glob("*.npz"))
     assert [path.name for path in caches] == [f"000000_0_0064x0032_{suffix}.npz" for suffix in suffixes]
+    size = "1x2" if suffixes == ["hi"] else "4x8"
     for arrays in map(np.load, caches):
-        assert sorted(arrays) == ["crop_ltrb_4x8", "latents_4x8", "original_size_4x8"]
-        assert np.allclose(arrays["latents_4x8"], np.full((16, 4, 8), value))
+        assert sorted(arrays) == [f"crop_ltrb_{size}", f"latents_{size}", f"original_size_{size}"]
+        assert arrays[f"latents_{size}"].shape == vae.shape
+        assert np.allclose(arrays[f"latents_{size}"], value)
+
+
+class Text:
+    """Stands for a family's text encoders, at their real widths."""
+
+    name, fields, reads, chunk_size = "text_hidden", ("text_hidden", "text_mask", "text_pooled"), "captions", 1
+
+    def __init__(self, preset, tokens, width, pooled_width, **more):
+        self.identity = {"model": "org/model", "preset": preset, **more}
+        numbers = np.random.default_rng(0).integers(-100, 100, (tokens + 1, width)).astype(np.float16)
+        self.hidden, self.mask, self.pooled = numbers[1:], np.arange(tokens) < 3, numbers[0, :pooled_width]
+
+    def prepare(self, captions, notes):
+        return len(captions)
+
+    def encode(self, counts):
+        rows = dict(zip(self.fields, (self.hidden, self.mask, self.pooled)))
+        return [{field: np.stack([row] * count) for field, row in rows.items()} for count in counts]
+
+
+SDXL, FLUX = Text("sdxl", 77, 2048, 1280), Text("flux", 8, 4096, 768)
+SD3 = Text("sd3", 77 + 8, 4096, 2048, dtypes={"text_hidden": "bfloat16"})
+TEXT_CACHES = {
+    "_te_outputs.npz": (
+        SDXL,
+        {"hidden_state1": SDXL.hidden[:, :768], "hidden_state2": SDXL.hidden[:, 768:], "pool2": SDXL.pooled},
+    ),
+    "_flux_te.npz": (
+        FLUX,
+        {"l_pooled": FLUX.pooled, "t5_out": FLUX.hidden, "txt_ids": np.zeros((8, 3))}
+        | {"t5_attn_mask": FLUX.mask, "apply_t5_attn_mask": False},
+    ),
+    "_sd3_te.npz": (
+        SD3,
+        {"lg_out": SD3.hidden[:77, :2048], "lg_pooled": SD3.pooled, "t5_out": SD3.hidden[77:]}
+        | {"clip_l_attn_mask": np.ones(77), "clip_g_attn_mask": np.ones(77), "t5_attn_mask": np.ones(8)}
+        | {"apply_lg_attn_mask": False, "apply_t5_attn_mask": False},
+    ),
+}
+
+
+@pytest.mark.parametrize("suffix", TEXT_CACHES)
+def test_each_familys_text_is_where_kohya_looks_unless_it_would_encode_another(tmp_path, out, suffix):
+    encoder, expected = TEXT_CACHES[suffix]
+    captions = [["a fox"], ["a fox!"], ["two\n\nparagraphs"], []]
+    build([{"image": jpeg(n), "captions": some} for n, some in enumerate(captions)], out, encoders=[encoder])
+    summary = shardwriter.export(out, kohya := tmp_path / "kohya", to="kohya")
+    cached = ["a fox", "a fox!"] if encoder is FLUX else ["a fox"]
+    paths = [f"{kohya_files(kohya)[caption][0]}{suffix}" for caption in cached]
+    assert sorted(map(str, kohya.glob("*.npz"))) == sorted(paths)
+    assert f"{4 - len(cached)}  text_hidden, as kohya would encode that caption otherwise" in summary
+    assert ("--max_token_length" if encoder is SDXL else "_to_disk --t5xxl_max_token_length 8") in summary
+    arrays = np.load(paths[0])
+    assert sorted(arrays) == sorted(expected)
+    assert all(np.array_equal(arrays[key], expected[key]) for key in expected)
+
+
+@pytest.mark.parametrize(
+    ("encoder", "captions"),
+    [(FLUX, ["a", "b"]), (Text("sd", 77, 768, 768), ["a"]), (Text("sdxl", 40, 2048, 1280), ["a"])],
+)
+def test_text_that_kohya_would_misread_is_left_out(tmp_path, out, encoder, captions):
+    build([{"image": jpeg(0), "captions": captions}], out, encoders=[encoder])
+    assert exported(out, tmp_path / "kohya", "kohya")["text_hidden"] == 1
+    assert not list((tmp_path / "kohya").glob("*.npz"))
 
 
 def test_indexed_shards_lose_their_exif_and_an_image_that_does_not_decode_is_counted(cli, tmp_path, out):

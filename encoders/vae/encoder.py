@@ -47,6 +47,8 @@ def load(model: str, options: VaeOptions, geometry: Geometry | None) -> list[Enc
         "precision": runtime.precision,
         **normalisation_of(vae, pipeline_of(model, options.vae_family), options),
     }
+    if autoencoders.input_channels(vae) == 4:
+        identity["alpha"] = "opaque"
     network = Model(vae, read, partial(layers.place, runtime.device), runtime)
     batch_size = options.batch_size or _default_batch_size(runtime, geometry)
     flips = (False, True) if options.flip else (False,)

@@ -75,7 +75,8 @@ def add(
         text_encoder: Store the hidden states of this text encoder: a CLIP or T5 model, or an SD, SDXL or Flux pipeline.
         text_length: Cut or pad each caption to N tokens.
         vae: Store the latents of this VAE: a hub id, a pipeline, a folder or a file.
-        vae_family: Read a VAE that is a single file as one of this family, or with this model's config.
+        vae_family: Read a VAE that is a single file as one of a family (sd, sdxl, sd3, flux, flux2, qwen-image or wan),
+            or with this model's config.
         vae_scale: Scale latents by this instead of the model's own factor.
         vae_shift: Shift latents by this instead of the model's own shift.
         flip: Also store the latent of the mirrored image.

@@ -294,7 +294,8 @@ def build(source: SourceLike, dest: Location | None = None, **options: Any) -> M
         clip: Store the features of this CLIP model: ViT-B-32:openai, a hub id or a folder.
         clip_crops: Average the image feature over N random crops.
         vae: Store the latents of this VAE: a hub id, a pipeline, a folder or a file.
-        vae_family: Read a VAE that is a single file as one of this family, or with this model's config.
+        vae_family: Read a VAE that is a single file as one of a family (sd, sdxl, sd3, flux, flux2, qwen-image or wan),
+            or with this model's config.
         vae_scale: Scale latents by this instead of the model's own factor.
         vae_shift: Shift latents by this instead of the model's own shift.
         flip: Also store the latent of the mirrored image.

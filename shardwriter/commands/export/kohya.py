@@ -9,7 +9,6 @@ A mask becomes the alpha channel of its image, which is where kohya looks for it
 """
 
 import json
-import math
 import os
 import shlex
 from collections import Counter
@@ -20,6 +19,8 @@ import cv2
 import numpy as np
 
 from shardwriter.commands.export.kohya_cache import LATENT_KEYS, STRIDE, cache_files, family_of
+from shardwriter.commands.export.kohya_config import CONDITIONING_FOLDER, Config, Subset, bucket_settings
+from shardwriter.commands.export.kohya_text import TEXT_FIELDS, has_text_cache, text_cache
 from shardwriter.commands.export.layout import CROP_FIELDS, Converted, Files, numbered_name, was_fitted
 from shardwriter.commands.selected import Selected
 from shardwriter.errors import Rejected
@@ -33,8 +34,6 @@ from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.storage import Store
 
 _CONFIG, _CONTROLNET_CONFIG = "dataset.toml", "controlnet.toml"
-_CONDITIONING_FOLDER = "conditioning/"
-_BUCKET_STEPS = (64, 32, 16, 8)
 
 
 class Kohya:
@@ -47,7 +46,7 @@ class Kohya:
             self._vae_identity = {}
         self._foreign = manifest.foreign
         self._has_repeats = manifest.repeats
-        self._bucket_settings = _bucket_settings(sizes)
+        self._sizes = {0: [(width, height) for width, height in sizes]}
         # kohya would take a relative path from the folder where it is run.
         self._root = dest.name if dest.remote else os.path.abspath(dest.root)
 
@@ -64,16 +63,23 @@ class Kohya:
         fields = ["image", *(field_of(member) for member in (self._mask_member, self._conditioning_member) if member)]
         if self._vae_identity:
             fields += LATENT_KEYS
+        # Of several captions, kohya would cache all as one.
+        self._text_identity = manifest.encoders.get("text_hidden", {})
+        self._caches_text = has_text_cache(self._text_identity) and not self._several_captions
+        if self._caches_text:
+            fields += TEXT_FIELDS
         self.fields: Sequence[str] = fields
 
         # `convert` gathers these for the last files and the advice.
         self._metadata: dict[str, dict[str, Any]] = {}
-        self._repeats: set[int] = set()
+        self._subsets: set[Subset] = set()
         self._cached_for = ""  # the models that can train on the latents
+        self._text_advice = ""
 
     def convert(self, number: int, sample: StoredSample) -> Converted:
         facts, captions = sample.facts, sample.captions
-        stem = self._folder(facts.repeats) + numbered_name(number, sample)
+        subset = Subset.of(0, False, facts.repeats, self._has_repeats)
+        stem = subset.folder + numbered_name(number, sample)
         mask = _fitted_picture(sample, self._mask_member)
         if mask is not None:
             mask = mask[:, :, 0]
@@ -86,11 +92,16 @@ class Kohya:
             files[f"{stem}.txt"] = text.encode()
         conditioning = _fitted_picture(sample, self._conditioning_member)
         if conditioning is not None:
-            files[f"{_CONDITIONING_FOLDER}{stem}.png"] = codec.encode(conditioning, "png", 100)
+            files[f"{CONDITIONING_FOLDER}{stem}.png"] = codec.encode(conditioning, "png", 100)
         latents = sample.arrays(LATENT_KEYS)
         cache = self._cache(stem, sample, latents, mask)
 
-        self._repeats.add(facts.repeats)
+        cached_text = text_cache(sample, self._text_identity, text) if self._caches_text else None
+        if cached_text:
+            files[stem + cached_text.suffix] = cached_text.data
+            self._text_advice = cached_text.advice
+
+        self._subsets.add(subset)
         self._metadata[image_name] = {
             "caption": text,
             "image_size": [facts.width, facts.height],
@@ -102,6 +113,7 @@ class Kohya:
             "label": facts.label != NO_LABEL,
             "metadata": bool(sample.metadata),
             "line breaks in a caption, which became spaces": any(len(one.splitlines()) > 1 for one in captions),
+            "text_hidden, as kohya would encode that caption otherwise": self._caches_text and not cached_text,
             CROP_FIELDS: was_fitted(facts) and not cache_has_crop,
         }
         left_out = [what for what, lost in is_lost.items() if lost]
@@ -110,9 +122,10 @@ class Kohya:
         return Converted(files | cache, left_out)
 
     def last_files(self) -> Iterator[tuple[str, Iterable[bytes]]]:
-        yield _CONFIG, [self._config(controlnet=False).encode()]
+        config = Config(self._root, self._sizes, self._subsets, self._several_captions, bool(self._mask_member))
+        yield _CONFIG, [config.toml(controlnet=False).encode()]
         if self._conditioning_member:
-            yield _CONTROLNET_CONFIG, [self._config(controlnet=True).encode()]
+            yield _CONTROLNET_CONFIG, [config.toml(controlnet=True).encode()]
         yield "metadata.json", [json.dumps(self._metadata, indent=1, sort_keys=True).encode()]
 
     def left_out(self) -> Counter[str]:
@@ -122,6 +135,8 @@ class Kohya:
         lines = [self._how_to_train(self._cached_for or "a model", _CONFIG)]
         if self._conditioning_member:
             lines.append(self._how_to_train("a ControlNet", _CONTROLNET_CONFIG))
+        if self._text_advice:
+            lines.append(self._text_advice)
         if self._several_captions:
             lines.append(
                 "Images have several captions, so keep wildcards on, and leave out --cache_text_encoder_outputs, "
@@ -131,15 +146,11 @@ class Kohya:
 
     def _how_to_train(self, what: str, config: str) -> str:
         flags = f"--dataset_config {shlex.quote(os.path.join(self._root, config))}"
-        if not self._bucket_settings:
+        if not all(map(bucket_settings, self._sizes.values())):
             flags += " --resolution SIDE"
         if self._cached_for:
             flags += " --cache_latents --cache_latents_to_disk"
         return f"Train {what} with: {flags}"
-
-    def _folder(self, repeats: int) -> str:
-        """kohya reads the repeats from a folder's name. A word after them would caption the images that have none."""
-        return f"{repeats}_/" if self._has_repeats else ""
 
     def _image_file(self, sample: StoredSample, mask: np.ndarray | None) -> bytes:
         if mask is not None:
@@ -170,42 +181,6 @@ class Kohya:
             facts = facts._replace(original_width=facts.width, original_height=facts.height)
         return cache_files(stem, family, latents, self._vae_identity, mask, facts)
 
-    def _config(self, controlnet: bool) -> str:
-        settings = {"enable_bucket": True, **self._bucket_settings, "caption_extension": ".txt"}
-        if self._several_captions:
-            settings["enable_wildcard"] = True
-        sections = [_toml_section("datasets", settings)]
-        for repeats in sorted(self._repeats):
-            folder = self._folder(repeats)
-            subset = {"image_dir": self._path(folder), "num_repeats": repeats}
-            if controlnet:
-                subset["conditioning_data_dir"] = self._path(_CONDITIONING_FOLDER + folder)
-            elif self._mask_member:
-                subset["alpha_mask"] = True
-            sections.append(_toml_section("datasets.subsets", subset))
-        return "# For kohya's --dataset_config. If this folder moves, change the paths.\n" + "\n".join(sections)
-
-    def _path(self, folder: str) -> str:
-        return os.path.normpath(os.path.join(self._root, folder))
-
-
-def _bucket_settings(sizes: list[list[int]]) -> dict[str, Any]:
-    """The settings under which kohya leaves every image at its size, as the latents need. Empty if there are none."""
-    divisor = math.gcd(*(side for size in sizes for side in size))  # It is 0 for images of any size.
-    steps = [step for step in _BUCKET_STEPS if divisor and divisor % step == 0]
-    if not steps:
-        return {}
-    step = max(steps)
-    largest_area = max(width * height for width, height in sizes)
-    side = step * math.ceil(math.sqrt(largest_area) / step)
-    return {
-        "resolution": side,
-        "bucket_no_upscale": True,
-        "bucket_reso_steps": step,
-        "min_bucket_reso": step,
-        "max_bucket_reso": side,
-    }
-
 
 def _aligned_picture(manifest: Manifest, name: str) -> str | None:
     """The member of a picture field, if the dataset has one that lines up with the image."""
@@ -231,9 +206,3 @@ def _fitted_picture(sample: StoredSample, member: str | None) -> np.ndarray | No
 
 def _on_one_line(caption: str) -> str:
     return " ".join(line for line in caption.splitlines() if line)
-
-
-def _toml_section(name: str, values: dict[str, Any]) -> str:
-    """TOML writes whole numbers, booleans and strings as JSON does."""
-    lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items()]
-    return f"[[{name}]]\n" + "".join(lines)

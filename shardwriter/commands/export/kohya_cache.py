@@ -13,10 +13,12 @@ from shardwriter.format.stored_samples import unnormalised
 
 LATENT_KEYS = {"latent": "latents", "latent_flip": "latents_flipped"}  # kohya's key for each of our fields
 STRIDE = 8  # pixels for each value of a latent, along each side
+_HUNYUAN_STRIDE = 32
 
 # A VAE is recognised by these numbers. Qwen's has a pair for each channel, of which the first is enough.
 _FLUX_SHIFT, _FLUX_SCALE = 0.1159, 0.3611
 _SD3_SCALE = 1.5305
+_HUNYUAN_SCALE = 0.75289
 _QWEN_FIRST_SHIFT, _QWEN_FIRST_SCALE = -0.7571, 1 / 2.8184
 
 
@@ -32,15 +34,20 @@ _SD = Family("SD or SDXL", (), normalised=False)
 _SD3 = Family("SD3", ("sd3",), normalised=False)
 _FLUX = Family("FLUX.1 or Lumina", ("flux", "lumina"), normalised=True)
 _ANIMA = Family("Anima", ("anima",), normalised=True)
+_HUNYUAN = Family("HunyuanImage", ("hi",), normalised=False)
 
 
 def family_of(identity: Mapping[str, Any], shape: tuple[int, ...], facts: Facts) -> Family | None:
     """Tells the family by a latent's shape and normalisation. None if kohya would ignore it, or train wrongly on it."""
-    channels, size = shape[0], shape[1:]
-    if "scale" not in identity or size != (facts.height / STRIDE, facts.width / STRIDE):
+    if "scale" not in identity or "alpha" in identity:  # Qwen-Image-Layered's VAE, which takes RGBA, is not Anima's.
         return None
     shift = _first(identity.get("shift", 0))
     scale = _first(identity["scale"])
+    if shape == (64, facts.height / _HUNYUAN_STRIDE, facts.width / _HUNYUAN_STRIDE) and _near(scale, _HUNYUAN_SCALE):
+        return _HUNYUAN
+    channels, size = shape[0], shape[1:]
+    if size != (facts.height / STRIDE, facts.width / STRIDE):
+        return None
     if channels == 4:
         return None if scale == 1 else _SD  # TAESD's latents are scaled already, and kohya would scale them again.
     if channels != 16:
@@ -74,13 +81,17 @@ def cache_files(
     if family.suffixes:
         names = [f"{stem}_{facts.width:04d}x{facts.height:04d}_{suffix}.npz" for suffix in family.suffixes]
         # These files may hold several resolutions, so each key ends in the latent's size.
-        latent_size = f"{facts.height // STRIDE}x{facts.width // STRIDE}"
-        arrays = {f"{key}_{latent_size}": array for key, array in arrays.items()}
+        _, height, width = latents["latent"].shape
+        arrays = {f"{key}_{height}x{width}": array for key, array in arrays.items()}
     else:
         names = [f"{stem}.npz"]
+    return dict.fromkeys(names, npz(arrays))
+
+
+def npz(arrays: Mapping[str, Any]) -> bytes:
     file = io.BytesIO()
     np.savez(file, **arrays)
-    return dict.fromkeys(names, file.getvalue())
+    return file.getvalue()
 
 
 def crop_ltrb(facts: Facts) -> tuple[float, float, float, float]:
