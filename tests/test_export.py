@@ -217,7 +217,7 @@ class Text:
     def __init__(self, preset, tokens, width, pooled_width, **more):
         self.identity = {"model": "org/model", "preset": preset, **more}
         numbers = np.random.default_rng(0).integers(-100, 100, (tokens + 1, width)).astype(np.float16)
-        self.hidden, self.mask, self.pooled = numbers[1:], np.arange(tokens) < 3, numbers[0, :pooled_width]
+        self.hidden, self.mask, self.pooled = numbers[1:], np.arange(tokens) % 77 < 3, numbers[0, :pooled_width]
 
     def prepare(self, captions, notes):
         return len(captions)
@@ -242,7 +242,7 @@ TEXT_CACHES = {
     "_sd3_te.npz": (
         SD3,
         {"lg_out": SD3.hidden[:77, :2048], "lg_pooled": SD3.pooled, "t5_out": SD3.hidden[77:]}
-        | {"clip_l_attn_mask": np.ones(77), "clip_g_attn_mask": np.ones(77), "t5_attn_mask": np.ones(8)}
+        | {"clip_l_attn_mask": SD3.mask[:77], "clip_g_attn_mask": SD3.mask[:77], "t5_attn_mask": SD3.mask[77:]}
         | {"apply_lg_attn_mask": False, "apply_t5_attn_mask": False},
     ),
 }

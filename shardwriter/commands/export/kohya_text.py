@@ -1,8 +1,8 @@
 """Text encoders' outputs as kohya's sd-scripts caches them, for the families whose outputs are ours.
 
 kohya checks only that such a file has its keys. So a file is written only where the family, the shapes and the caption
-are all what kohya would have, and kohya encodes every other caption itself. It has no such cache for SD 1 and 2, and
-that of Lumina holds token ids, which a dataset does not.
+are all what kohya would have, and kohya encodes every other caption itself. It has no such cache for SD 1 and 2.
+That of Lumina holds token ids, which a dataset does not, and follows a system prompt of the user's.
 """
 
 from collections.abc import Callable, Mapping
@@ -46,15 +46,14 @@ def _flux(hidden: np.ndarray, pooled: np.ndarray, mask: np.ndarray) -> _Arrays |
 def _sd3(hidden: np.ndarray, pooled: np.ndarray, mask: np.ndarray) -> _Arrays | None:
     if hidden.shape[1] != _T5_WIDTH or len(pooled) != _BOTH_CLIPS_WIDTH:
         return None
-    t5_out = hidden[_CLIP_TOKENS:]
-    # The masks must be there. kohya uses none of them from a file that says, as this does, that none was applied.
+    clip_mask, t5_mask = np.split(mask.astype(np.int64), [_CLIP_TOKENS])
     return {
         "lg_out": hidden[:_CLIP_TOKENS, :_BOTH_CLIPS_WIDTH],
         "lg_pooled": pooled,
-        "t5_out": t5_out,
-        "clip_l_attn_mask": np.ones(_CLIP_TOKENS, np.int64),
-        "clip_g_attn_mask": np.ones(_CLIP_TOKENS, np.int64),
-        "t5_attn_mask": np.ones(len(t5_out), np.int64),
+        "t5_out": hidden[_CLIP_TOKENS:],
+        "clip_l_attn_mask": clip_mask,
+        "clip_g_attn_mask": clip_mask,
+        "t5_attn_mask": t5_mask,
         "apply_lg_attn_mask": False,
         "apply_t5_attn_mask": False,
     }
@@ -99,9 +98,8 @@ def text_cache(sample: StoredSample, identity: Mapping[str, Any], caption_in_fil
     if arrays is None:
         return None
 
-    advice = (
-        f"For {family.models} with the text encoders of {identity['model']}, add: --cache_text_encoder_outputs_to_disk"
-    )
+    advice = f"For {family.models} with the text encoders of {identity['model']}, add:"
+    advice += " --cache_text_encoder_outputs_to_disk"
     if "t5_out" in arrays:
         advice += f" --t5xxl_max_token_length {len(arrays['t5_out'])}"
     else:
