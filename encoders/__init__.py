@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwriter.encoders.protocol import CaptionsAndReferences, Encoder, checked_fields, with_spatial_fields
+from shardwriter.encoders.protocol import (
+    DROPPED_CAPTION,
+    CaptionsAndReferences,
+    Encoder,
+    checked_fields,
+    with_spatial_fields,
+)
 from shardwriter.errors import OptionError
 from shardwriter.format.array_storage import from_bfloat16_bits, is_bfloat16
 from shardwriter.format.manifest import sees_references
@@ -154,5 +160,5 @@ def empty_caption(encoders: Iterable[Encoder]) -> dict[str, np.ndarray]:
     fields: dict[str, np.ndarray] = {}
     for encoder in encoders:
         if encoder.reads == "captions" and not sees_references(encoder.identity):
-            fields |= _as_stored(encoder, [[""]])[0]
+            fields |= _as_stored(encoder, [[DROPPED_CAPTION]])[0]
     return fields

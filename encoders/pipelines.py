@@ -57,11 +57,30 @@ _TEXT_PRESETS: dict[str | None, str] = {
     "flux": "Flux VisualCloze",
     None: "StableDiffusionLatentUpscale",  # it takes CLIP's states before the last norm
 }
+# These go by their whole names, without "Pipeline", because some namesakes encode in another way, such as ZImageOmni.
+_LISTED_TEXT_PRESETS = {
+    "sd3": """StableDiffusion3 StableDiffusion3ControlNet StableDiffusion3ControlNetInpainting StableDiffusion3Img2Img
+        StableDiffusion3Inpaint StableDiffusion3PAG StableDiffusion3PAGImg2Img""",
+    "flux2": "Flux2",
+    "flux2-klein": "Flux2Klein Flux2KleinInpaint Flux2KleinKV",
+    "chroma": "Chroma ChromaImg2Img ChromaInpaint",
+    "hidream": "HiDreamImage",
+    "qwen-image": "QwenImage QwenImageControlNet QwenImageControlNetInpaint QwenImageImg2Img QwenImageInpaint",
+    "qwen-image-edit": "QwenImageEdit QwenImageEditInpaint",
+    "qwen-image-edit-plus": "QwenImageEditPlus",
+    "z-image": "ZImage ZImageControlNet ZImageControlNetInpaint ZImageImg2Img ZImageInpaint",
+    "wan": "Wan WanAnimate WanImageToVideo WanVACE WanVideoToVideo",
+    "sana": "Sana SanaControlNet SanaPAG SanaSprint SanaSprintImg2Img",
+    "lumina2": "Lumina2",
+    "pixart-alpha": "PixArtAlpha",
+    "pixart-sigma": "PixArtSigma PixArtSigmaPAG",
+}
 
 
 class Pipeline(NamedTuple):
     name: str  # of its class
     parts: tuple[str, ...] = ()  # such as "vae" and "text_encoder_2"
+    zeros_for_empty_prompt: bool = True  # whether SDXL's unconditional input is zeros
 
     @property
     def convention(self) -> Convention | None:
@@ -69,7 +88,12 @@ class Pipeline(NamedTuple):
 
     @property
     def text_preset(self) -> str | None:
-        return self._look_up(_TEXT_PRESETS)
+        return self.listed_text_preset or self._look_up(_TEXT_PRESETS)
+
+    @property
+    def listed_text_preset(self) -> str | None:
+        name = self.name.removesuffix("Pipeline")
+        return next((preset for preset, names in _LISTED_TEXT_PRESETS.items() if name in names.split()), None)
 
     def _look_up(self, table: dict[Value, str]) -> Value | None:
         """The longest family that the name starts with. A number after a family makes it another: Flux2 is no Flux."""
@@ -85,7 +109,8 @@ def pipeline_at(where: str) -> Pipeline | None:
         if index is not None:
             kind = index["_class_name"]  # a pipeline with code of its own gives its module first
             parts = [part for part, value in index.items() if isinstance(value, list) and any(value)]
-            return Pipeline(kind if isinstance(kind, str) else kind[-1], tuple(parts))
+            zeros = bool(index.get("force_zeros_for_empty_prompt", True))
+            return Pipeline(kind if isinstance(kind, str) else kind[-1], tuple(parts), zeros)
     return None
 
 

@@ -16,6 +16,15 @@ Fields = Mapping[str, Any]  # one sample's arrays by the name of their field, or
 Value = bool | int | float | str
 
 
+class _DroppedCaption(str):
+    """An empty text that can be told from a sample's own."""
+
+
+# What an encoder is given for the row that caption dropout takes. Some pipelines feed their denoiser something else
+# for no prompt than for an empty one.
+DROPPED_CAPTION: str = _DroppedCaption()
+
+
 class CaptionsAndReferences(NamedTuple):
     """One sample, for an encoder of captions that has `"sees_references": True` in its identity.
 

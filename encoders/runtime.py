@@ -69,7 +69,7 @@ def cast(network: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> 
         weights.data = torch.empty(0)  # or the device would have to hold them twice
     network.to(device, dtype)
     for weights, values in exact:
-        weights.data = values.to(device)
+        weights.data = values.to(device, torch.float32)
     if kept:
         # T5 hides an overflow of its residual stream by clamping it, if that stream is float16. In float32, one
         # reaches the output, and the batch is redone.

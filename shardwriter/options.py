@@ -313,7 +313,7 @@ class TextEncoderOptions(ModelOptions):
         ENCODERS,
         "MODEL",
         values.path,
-        "store the hidden states of this text encoder: a CLIP or T5 model, or an SD, SDXL or Flux pipeline",
+        "store what this diffusers pipeline makes of each caption, or the hidden states of a lone CLIP or T5",
     )
     text_length: int | None = option(
         ENCODERS, "N", values.whole(2), "cut or pad each caption to N tokens", needs="text_encoder"

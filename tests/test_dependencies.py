@@ -11,7 +11,13 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS_OF_THE_TOOLS = ("dev", "demo", "fuzz")
-IMPORTED_FOR_US = {"accelerate": "by diffusers", "s3fs": "by fsspec", "gcsfs": "by fsspec"}
+IMPORTED_FOR_US = {
+    "accelerate": "by diffusers",
+    "beautifulsoup4": "by diffusers",
+    "ftfy": "by diffusers",
+    "s3fs": "by fsspec",
+    "gcsfs": "by fsspec",
+}
 NEWER_STANDARD_MODULES = {"compression"}
 PARTS_OF_TORCH = {"triton"}  # Its builds for CUDA install the release that they need, and the others need none.
 

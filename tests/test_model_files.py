@@ -88,7 +88,7 @@ def hidden_states(model, tokenizer_folder, captions, length):
 
 @pytest.mark.parametrize(
     "name",
-    ["StableDiffusion3Pipeline", "HiDreamImagePipeline", "Flux2Pipeline", "StableDiffusionLatentUpscalePipeline"],
+    ["KolorsPipeline", "QwenImage21Pipeline", "ZImageOmniPipeline", "StableDiffusionLatentUpscalePipeline"],
 )
 @pytest.mark.parametrize("preset", ["", "sdxl:"])
 def test_no_preset_is_advised_or_taken_for_a_pipeline_that_encodes_in_another_way(
@@ -158,7 +158,7 @@ def test_a_part_of_a_pipeline_finds_its_tokenizer_and_a_bare_folder_is_refused(
     [
         ("flux", "FluxPipeline", "text_encoder_2", "name the pipeline's folder"),
         ("sdxl", "StableDiffusionXLPipeline", "text_encoder_2", "name the pipeline's folder"),
-        ("sdxl", "StableDiffusion3Pipeline", "text_encoder", "write an encoder of your own"),
+        ("sdxl", "KolorsPipeline", "text_encoder", "write an encoder of your own"),
         ("sd", "StableDiffusionPipeline", "text_encoder", None),
     ],
 )
@@ -184,7 +184,7 @@ def test_an_update_replaces_embeddings_that_were_made_without_a_vocabulary(two, 
     folder = tiny_pipeline("flux") / "text_encoder_2"
     with as_revision_1(), monkeypatch.context() as patch:
         patch.setattr(locate, "tokenizer_beside", lambda folder: None)
-        patch.setattr(text.TextModel, "read_tokenizers", lambda *_: [transformers.T5Tokenizer()])
+        patch.setattr(text.TextModel, "read_tokenizers", lambda *_: text.Tokenizers([transformers.T5Tokenizer()]))
         build(two, out, text_encoder=folder, text_length=12)
     assert np.array_equal(*(sample["text_hidden"] for sample in stored(out).values()))
     build(two, out, update=True)

@@ -30,7 +30,7 @@ _CHAT = (
     "{{ message.content if message.content is string else message.content[0].text }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% if not enable_thinking %}no{% endif %}{% endif %}"
 )
-VOCABULARY = 640
+VOCABULARY = 512
 
 
 def clip_tokenizer(length=77):

@@ -6,54 +6,63 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardwriter.encoders.locate import (
-    TEXT_PRESETS,
-    is_local,
-    only_variant,
-    pipeline_above,
-    split_architecture,
-    tokenizer_beside,
-)
+from shardwriter.encoders.locate import is_local, pipeline_above, split_architecture, tokenizer_beside, variant_of
 from shardwriter.encoders.pipelines import Pipeline, pipeline_at
 from shardwriter.encoders.runtime import loading
+from shardwriter.encoders.text.families import FAMILIES, Family
 from shardwriter.encoders.vocabulary import check_vocabulary
 from shardwriter.errors import OptionError
 
-# The class of each encoder, in the order of a pipeline's text_encoder/ and text_encoder_2/.
-CLASSES = {
-    "sd": ("CLIPTextModel",),
-    "sdxl": ("CLIPTextModel", "CLIPTextModelWithProjection"),
-    "flux": ("CLIPTextModel", "T5EncoderModel"),
-    "clip": ("CLIPTextModel",),
-    "t5": ("T5EncoderModel",),
-}
-# Other types, such as UMT5 and SigLIP, load into these classes without a missing weight, and then give wrong results.
+# Other types, such as UMT5 and SigLIP, load into CLIP's and T5's classes
+# without a missing weight, and then give wrong results.
 _LONE_PRESETS = {"clip": "clip", "clip_text_model": "clip", "t5": "t5", "mt5": "t5"}
+_SAME_TYPES = {"clip": "clip_text_model", "mt5": "t5"}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "spiece.model", "vocab.json")
+_VARIANT_DTYPES: dict[str | None, Any] = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _WRITE_YOUR_OWN = "write an encoder of your own, as docs/encoders.md shows"
+
+
+class Tokenizers(NamedTuple):
+    each: list[Any]  # one for each network
+    processor: Any = None  # what holds the only one, in a family that has a processor
 
 
 class TextModel(NamedTuple):
     given: str  # the value of --text-encoder
     where: str
-    preset: str
+    preset: str  # the name of its family
+    pipeline: Pipeline | None = None
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.preset]
+
+    @property
+    def called_as(self) -> str:
+        """The pipeline whose `__call__` has the defaults. A sibling may have a length of its own."""
+        is_listed = self.pipeline is not None and self.pipeline.listed_text_preset is not None
+        return self.pipeline.name if self.pipeline and is_listed else str(self.family.pipeline)
+
+    @property
+    def zeros_for_empty_prompt(self) -> bool:
+        return self.pipeline is None or self.pipeline.zeros_for_empty_prompt
 
     @classmethod
     def find(cls, model: str) -> "TextModel":
         preset, where = split_architecture(model)
         where = os.path.expanduser(where)
-        if preset is not None and preset not in TEXT_PRESETS:
-            raise OptionError(f"--text-encoder {model}: the preset before the colon is one of {', '.join(CLASSES)}")
+        if preset is not None and preset not in FAMILIES:
+            raise OptionError(f"--text-encoder {model}: the preset before the colon is one of {', '.join(FAMILIES)}")
         if is_local(where) and not os.path.isdir(where):
             raise OptionError(f"--text-encoder {model} is not a folder")
         if pipeline := pipeline_at(where):
             preset = _preset_of(pipeline, preset, model)
         elif preset is None:
-            kind = _model_type(where, "")
+            kind = _config(where, "").get("model_type")
             if kind not in _LONE_PRESETS:
                 raise OptionError(f"--text-encoder {model} is a {kind} model, not CLIP or T5: {_WRITE_YOUR_OWN}")
             preset = _LONE_PRESETS[kind]
-        return cls(model, where, preset)
+        return cls(model, where, preset, pipeline)
 
     def note(self) -> str | None:
         """For the summary, where a part of a pipeline is read as a lone model and that may give other values."""
@@ -70,18 +79,16 @@ class TextModel(NamedTuple):
         return f"images with hidden states from a lone model, which may not be {pipeline.name}'s: for those, {advice}"
 
     def read_networks(self) -> Any:
-        """In float32 on the CPU."""
-        networks = torch.nn.ModuleList()
+        """On the CPU, in the precision of the files. transformers then maps those into memory, and copies nothing."""
         with loading("--text-encoder", self.given):
-            for name, folder in zip(CLASSES[self.preset], _subfolders("text_encoder", self.preset)):
-                networks.append(self._read_network(name, folder).float())
-        return networks.eval()
+            networks = map(self._read_network, self.family.networks, self._subfolders("text_encoder"))
+            return torch.nn.ModuleList(networks).eval()
 
-    def read_tokenizers(self, networks: Any) -> list[Any]:
+    def read_tokenizers(self, networks: Any) -> Tokenizers:
         import transformers
 
         where = self.where
-        if self.preset in ("clip", "t5") and is_local(where):
+        if self.family.pipeline is None and is_local(where):
             has_its_own = any(Path(where, name).exists() for name in _TOKENIZER_FILES)
             found = where if has_its_own else tokenizer_beside(where)
             if found is None:
@@ -89,28 +96,46 @@ class TextModel(NamedTuple):
                     f"--text-encoder {self.given} has no tokenizer: put the files of the model's own tokenizer there"
                 )
             where = str(found)
-        tokenizers = []
-        for folder, network in zip(_subfolders("tokenizer", self.preset), networks):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(where, subfolder=folder)
-            check_vocabulary(tokenizer, network.config.vocab_size, f"--text-encoder: {os.path.join(where, folder)}")
-            tokenizers.append(tokenizer)
+        if self.family.processor:
+            folder, name = self.family.processor
+            folders = [folder]
+            processor = getattr(transformers, name).from_pretrained(where, subfolder=folder)
+            tokenizers = Tokenizers([processor.tokenizer], processor)
+        else:
+            folders = self._subfolders("tokenizer")
+            tokenizers = Tokenizers(
+                [transformers.AutoTokenizer.from_pretrained(where, subfolder=one) for one in folders]
+            )
+        for folder, tokenizer, network in zip(folders, tokenizers.each, networks):
+            embeddings = network.config.get_text_config().vocab_size
+            check_vocabulary(tokenizer, embeddings, f"--text-encoder: {os.path.join(where, folder)}")
         return tokenizers
+
+    def _subfolders(self, kind: str) -> list[str]:
+        """Where each "text_encoder", or each "tokenizer", lies in the model's folder."""
+        return self.family.parts(kind) if self.family.pipeline else [""]
 
     def _read_network(self, name: str, folder: str) -> Any:
         import transformers
 
-        kind = _model_type(self.where, folder)
-        if kind and _LONE_PRESETS.get(kind) != ("t5" if name == "T5EncoderModel" else "clip"):
+        network_class = getattr(transformers, name)
+        config = _config(self.where, folder)
+        kind = config.get("model_type")
+        if kind and _SAME_TYPES.get(kind, kind) != network_class.config_class.model_type:
             raise OptionError(
                 f"--text-encoder {self.given} holds a {kind} model, which is no {name}: {_WRITE_YOUR_OWN}"
             )
-        network, report = getattr(transformers, name).from_pretrained(
-            self.where, subfolder=folder, variant=only_variant(Path(self.where, folder)), output_loading_info=True
+        variant = variant_of(self.where, folder)
+        # A variant shares the config of the plain weights, which would have it copied into float32.
+        is_widened = (config.get("dtype") or config.get("torch_dtype")) == "float32"
+        dtype = _VARIANT_DTYPES.get(variant, "auto") if is_widened else "auto"
+        network, report = network_class.from_pretrained(
+            self.where, subfolder=folder, variant=variant, dtype=dtype, output_loading_info=True
         )
-        if report["missing_keys"]:
-            raise OptionError(
-                f"--text-encoder {self.given} lacks weights of {name}, such as {min(report['missing_keys'])}"
-            )
+        if hasattr(network, "lm_head"):  # No pipeline reads the next word's scores, which are larger than all else.
+            network.lm_head = torch.nn.Identity()
+        if missing := [key for key in report["missing_keys"] if not key.startswith("lm_head.")]:
+            raise OptionError(f"--text-encoder {self.given} lacks weights of {name}, such as {min(missing)}")
         # A decoder or an image tower may be left over, but no part of the encoder itself.
         if unused := [key for key in report["unexpected_keys"] if key.startswith(("encoder.", "text_model.encoder."))]:
             raise OptionError(
@@ -134,26 +159,21 @@ def _preset_of(pipeline: Pipeline, given: str | None, model: str) -> str:
         preset = given
     else:
         raise OptionError(
-            f"{described}, which is not one of diffusers' own. If it encodes prompts exactly as the preset sd, sdxl or "
-            f"flux does, put that and a colon in front; if not, {_WRITE_YOUR_OWN}"
+            f"{described}, which is not one of diffusers' own. If it encodes prompts exactly as a preset such as sdxl, "
+            f"flux or qwen-image does, put that and a colon in front; if not, {_WRITE_YOUR_OWN}"
         )
-    if preset is None or (encoders and encoders != set(_subfolders("text_encoder", preset))):
+    if preset is None or (encoders and encoders != set(FAMILIES[preset].parts("text_encoder"))):
         raise OptionError(f"{described}, whose prompts shardwriter cannot encode: {_WRITE_YOUR_OWN}")
     return preset
 
 
-def _model_type(where: str, folder: str) -> str | None:
+def _config(where: str, folder: str) -> dict[str, Any]:
     import transformers
 
-    config, _ = transformers.PretrainedConfig.get_config_dict(where, subfolder=folder)
+    config: dict[str, Any] = transformers.PretrainedConfig.get_config_dict(where, subfolder=folder)[0]
     if not config:
-        raise OptionError(f"--text-encoder: {os.path.join(where, folder)} has no config.json")
-    kind: str | None = config.get("model_type")
-    return kind
-
-
-def _subfolders(name: str, preset: str) -> list[str]:
-    """Where each of the preset's encoders, or tokenizers, lies in the model's folder."""
-    if preset in ("clip", "t5"):
-        return [""]
-    return [name] if len(CLASSES[preset]) == 1 else [name, f"{name}_2"]
+        message = f"--text-encoder: {os.path.join(where, folder)} has no config.json"
+        if folder == "text_encoder_4":  # HiDream is published without it.
+            message += ": in a local copy, put Llama 3.1 8B Instruct there, and its tokenizer in tokenizer_4"
+        raise OptionError(message)
+    return config

@@ -72,7 +72,8 @@ def add(
         precision: Run the models at this precision; auto is 16 bits where the hardware has them.
         device: Run the models on this device: cpu, cuda, cuda:1 or mps.
         batch_size: Give a model this many inputs at a time. The default is what suits the device.
-        text_encoder: Store the hidden states of this text encoder: a CLIP or T5 model, or an SD, SDXL or Flux pipeline.
+        text_encoder: Store what this diffusers pipeline makes of each caption, or the hidden states of a lone CLIP or
+            T5.
         text_length: Cut or pad each caption to N tokens.
         vae: Store the latents of this VAE: a hub id, a pipeline, a folder or a file.
         vae_family: Read a VAE that is a single file as one of a family (sd, sdxl, sd3, flux, flux2, qwen-image or wan),

@@ -300,7 +300,8 @@ def build(source: SourceLike, dest: Location | None = None, **options: Any) -> M
         vae_shift: Shift latents by this instead of the model's own shift.
         flip: Also store the latent of the mirrored image.
         latent_std: Also store the standard deviation of the VAE's posterior.
-        text_encoder: Store the hidden states of this text encoder: a CLIP or T5 model, or an SD, SDXL or Flux pipeline.
+        text_encoder: Store what this diffusers pipeline makes of each caption, or the hidden states of a lone CLIP or
+            T5.
         text_length: Cut or pad each caption to N tokens.
         precision: Run the models at this precision; auto is 16 bits where the hardware has them.
         shard_size: Make shards of about this size. The default is 256MB.

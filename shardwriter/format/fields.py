@@ -147,6 +147,7 @@ _TABLE = (
     Field("clip_text", Kind.ARRAY, how_to_get="build with --clip, or `add` it", embedding=True, encodes_caption=True),
     Field("text_hidden", Kind.ARRAY, how_to_get="build with --text-encoder, or `add` it", encodes_caption=True),
     Field("text_pooled", Kind.ARRAY, encodes_caption=True),
+    Field("text_llama", Kind.ARRAY, encodes_caption=True),
     # What our transforms add
     Field("flipped", Kind.NUMBER, Origin.TRANSFORM, how_to_get="RandomFlip adds it"),
     Field("hint", Kind.PICTURE, Origin.TRANSFORM, how_to_get="CannyHint adds it"),

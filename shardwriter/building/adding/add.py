@@ -58,7 +58,7 @@ def _without_dropped(dataset: StoredDataset, options: AddOptions) -> StoredDatas
     """--drop also leaves out a field that one of the encoders would bring, as it does in a build."""
     brought = [name for option, names in ENCODERS_OF.items() if getattr(options, option) for name in names]
     if options.text_encoder:
-        brought += ["text_mask", "text_pooled"]
+        brought += ["text_mask", "text_pooled", "text_llama"]
     brought += [name for encoder in options.encoders for name in (encoder.name, *encoder.fields)]
     return without_fields(dataset, options.drop or (), brought)
 
