@@ -75,6 +75,7 @@ class DataConfig:
     keys: np.ndarray | None = _keyword(None, _as_keys)  # sorted, as bytes
     split: str | None = _keyword(None, values.one_of("train", "val"))
     val_share: float | None = _keyword(None, values.share, needs="split")
+    resolutions: list[int] | None = _keyword(None, values.resolutions)
     size: Size | None = _keyword(None, values.size)
     fit: str | None = _keyword(None, values.one_of("crop", "pad", "stretch"), needs="size")
     buckets: Size | None = _keyword(None, values.area)
@@ -114,6 +115,8 @@ class DataConfig:
     def __post_init__(self) -> None:
         if self.size is not None and self.buckets is not None:
             raise OptionError("pass size= or buckets=, not both")
+        if self.resolutions and (self.size or self.buckets):
+            raise OptionError("size= and buckets= fit each sample's largest resolution, so leave out resolutions=")
         if len(self.versions) != len(self.locations):
             raise OptionError(
                 f"version= takes a number or None for each dataset, and got {len(self.versions)} "

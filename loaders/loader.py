@@ -84,6 +84,8 @@ class Loader:
         split: The side of a train and validation split to deliver. A hash of the key decides, so a sample keeps its
             side as the dataset grows.
         val_share: The share of the samples that `split` holds out for validation. The default is 0.05.
+        resolutions: Those of a dataset's resolutions to deliver, such as `[512]`. The default is all of them, and a
+            sample then comes once at each that it has. A dataset of a mix that has none is delivered as it is.
         size: The size that images are fitted to as they load: `256`, `"768x512"` or `(width, height)`.
         fit: How an image of another shape is fitted to `size`. The default is `"crop"`.
         buckets: Sorts images, as they load, into aspect-ratio buckets of about this area. `512` means the area of
@@ -137,6 +139,7 @@ class Loader:
         keys: Iterable[str] | None = None,
         split: Literal["train", "val"] | None = None,
         val_share: float | None = None,
+        resolutions: int | Sequence[int] | None = None,
         size: int | str | Sequence[int] | None = None,
         fit: Literal["crop", "pad", "stretch"] | None = None,
         buckets: int | str | tuple[int, int] | None = None,

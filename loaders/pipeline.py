@@ -17,7 +17,6 @@ from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Field, Kind
 from shardwriter.format.opened_version import OpenedVersion
-from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.added_geometry import fields_made_with, geometry_of_fields, refuse_without_geometry
 from shardwriter.loaders.config import DataConfig
 from shardwriter.loaders.decode.assemble import Assembler
@@ -58,9 +57,11 @@ class Pipeline:
         self.takes_geometry_from_fields = selection.geometry != self._given_selection.geometry
         if selection.geometry:
             _check_images_are_stored(datasets)
+        if config.resolutions:
+            _check_resolutions(datasets, selection)
         with waiting_out(datasets, config.retry_seconds) as patient:
             self.mix = mix = Mix(patient, config.weights, selection)
-            self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection.geometry)
+            self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection)
             members = self._members_to_read()
             column_bytes = [_column_bytes(dataset, fields) for dataset, fields in zip(patient, members)]
             _read_part_tables(patient, self.assembler.added.names)
@@ -114,6 +115,24 @@ def _check_images_are_stored(datasets: Sequence[StoredDataset]) -> None:
             )
 
 
+def _check_resolutions(datasets: Sequence[StoredDataset], selection: Selection) -> None:
+    """Some dataset must have each of `resolutions=`, and none may be left without a sample."""
+    wanted, everything = selection.resolutions or [], replace(selection, resolutions=None)
+    offered = [everything.resolutions_of(dataset.manifest) for dataset in datasets]
+    if not any(offered):
+        raise OptionError(
+            f"resolutions= chooses among those of a dataset, and {datasets[0].shards} has none: build it with "
+            "--resolutions, or name in fields= a latent that was added with them"
+        )
+    lacking = set(wanted).difference(*offered)
+    for dataset, its_own in zip(datasets, offered):
+        if its_own and (lacking or set(wanted).isdisjoint(its_own)):
+            raise OptionError(
+                f"resolutions= names {min(lacking or wanted)}, and {dataset.shards} has "
+                f"{', '.join(map(str, its_own))}: choose among those"
+            )
+
+
 def _disk_cache(config: DataConfig, datasets: Sequence[StoredDataset]) -> DiskCache | None:
     if config.cache_dir is None:
         return None
@@ -138,10 +157,12 @@ def _read_part_tables(datasets: Sequence[StoredDataset], added_names: Sequence[s
 
 
 def _decoding(
-    config: DataConfig, datasets: Sequence[StoredDataset], any_size: bool, geometry: Geometry | None
+    config: DataConfig, datasets: Sequence[StoredDataset], any_size: bool, selection: Selection
 ) -> tuple[Schema, Assembler]:
     """The schema once every transform has had its say, and the assembler that follows it."""
-    schema = Schema(datasets, config.fields, any_size)
+    geometry = selection.geometry
+    has_resolutions = any(selection.resolutions_of(dataset.manifest) for dataset in datasets)
+    schema = Schema(datasets, config.fields, any_size, has_resolutions)
     if geometry:
         schema.will_fit(fields_made_with(datasets, geometry), by_keyword=bool(config.size or config.buckets))
     transforms = [as_transform(one) for one in config.transforms]

@@ -35,12 +35,12 @@ LABEL_WORDS = ("auto", "folders", "subfolders", "none")  # Any other value of --
 FILE_KINDS = ("lmdb", "cifar", "mnist", "tar", "parquet", "zip")
 _SOURCE_TYPES = "|".join(["auto", "folder", "kohya", "imagenet", "webdataset", "shardwriter", *FILE_KINDS])
 
-# Pairs of which at most one may be given.
-_ALTERNATIVES = (("size", "buckets"), ("shard_size", "shard_samples"))
+# Of each of these groups, at most one may be given.
+_ALTERNATIVES = (("size", "buckets", "resolutions"), ("shard_size", "shard_samples"))
 
 # The order of a manifest's settings is part of its bytes. An option that is not named here ends its group.
 _STORED_ORDER = """
-    size fit buckets bucket_step bucket_min bucket_max no_upscale filter background
+    size fit buckets resolutions bucket_step bucket_min bucket_max no_upscale filter background
     image_format quality conditioning mask drop
     source_type split include exclude positions where limit image_column name_encoding
     captions rows file_column caption_column caption_per caption_encoding png_key skip_uncaptioned
@@ -48,6 +48,10 @@ _STORED_ORDER = """
     clip clip_crops vae vae_family vae_scale vae_shift flip latent_std text_encoder text_length precision
     shard_size shard_samples seed
 """.split()
+
+# These are among the settings only where they are set. A dataset that does not use them keeps its manifest and its
+# fingerprints, so no update encodes it again.
+_STORED_IF_SET = ("resolutions",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,8 +194,19 @@ class SizeOptions(Options):
     buckets: tuple[int, int] | None = option(
         GEOMETRY, "N|WxH", values.area, "sort the images into aspect-ratio buckets of about this area"
     )
+    resolutions: Sequence[int] | None = option(
+        GEOMETRY,
+        "N,N,...",
+        values.resolutions,
+        "sort each image into buckets at every one of these areas, such as 512,768,1024",
+    )
     bucket_step: int = option(
-        GEOMETRY, "N", values.whole(1), "make the sides of buckets multiples of this", default=64, needs="buckets"
+        GEOMETRY,
+        "N",
+        values.whole(1),
+        "make the sides of buckets multiples of this",
+        default=64,
+        needs="buckets resolutions",
     )
 
 
@@ -206,7 +221,7 @@ class GeometryOptions(SizeOptions):
         values.whole(1),
         "make no side of a bucket shorter than this",
         shown_default="half of --buckets",
-        needs="buckets",
+        needs="buckets resolutions",
     )
     bucket_max: int | None = option(
         GEOMETRY,
@@ -214,10 +229,12 @@ class GeometryOptions(SizeOptions):
         values.whole(1),
         "make no side of a bucket longer than this",
         shown_default="twice --buckets",
-        needs="buckets",
+        needs="buckets resolutions",
     )
-    no_upscale: bool = switch(GEOMETRY, "never enlarge an image", needs="size buckets")
-    filter: str = choice(GEOMETRY, "lanczos|box|area|bicubic", "resize with this filter", needs="size buckets")
+    no_upscale: bool = switch(GEOMETRY, "never enlarge an image", needs="size buckets resolutions")
+    filter: str = choice(
+        GEOMETRY, "lanczos|box|area|bicubic", "resize with this filter", needs="size buckets resolutions"
+    )
     background: tuple[int, int, int] = option(
         GEOMETRY,
         "COLOUR",
@@ -471,8 +488,8 @@ class BuildOptions(
         wanted = groups or [group for group in GROUPS if group != RUN]
         settings = {}
         for name, declaration in self.declarations().items():
-            if declaration.group in wanted:
-                value = getattr(self, name)
+            value = getattr(self, name)
+            if declaration.group in wanted and (name not in _STORED_IF_SET or value != declaration.default):
                 settings[name] = list(value) if isinstance(value, tuple) else value
         return settings
 
@@ -491,8 +508,14 @@ class AddOptions(TableOptions, EncoderOptions, SizeOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.size and self.buckets:
-            raise OptionError("pass --size or --buckets, not both")
+        _the_chosen(_ALTERNATIVES[0], vars(self))
+
+
+def _the_chosen(group: Sequence[str], given: Mapping[str, Any]) -> str | None:
+    chosen = [name for name in group if given.get(name) not in (None, "none")]
+    if len(chosen) > 1:
+        raise OptionError(f"pass {flag_of(chosen[0])} or {flag_of(chosen[1])}, not both")
+    return chosen[0] if chosen else None
 
 
 def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
@@ -501,13 +524,11 @@ def layered(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any
     Choosing --size above also sets aside a --buckets below, and the options that only go with it.
     """
     set_aside: set[str] = set()
-    for pair in _ALTERNATIVES:
-        chosen = [name for name in pair if above.get(name) not in (None, "none")]
-        if len(chosen) == 2:
-            raise OptionError(f"pass {flag_of(pair[0])} or {flag_of(pair[1])}, not both")
-        if chosen:
-            (other,) = set(pair) - set(chosen)
-            set_aside.update(pair)
-            set_aside.update(name for name, one in BuildOptions.declarations().items() if one.needs == (other,))
+    for group in _ALTERNATIVES:
+        if chosen := _the_chosen(group, above):
+            others = set(group) - {chosen}
+            set_aside.update(group)
+            declarations = BuildOptions.declarations().items()
+            set_aside.update(name for name, one in declarations if one.needs and others.issuperset(one.needs))
     kept = {name: value for name, value in below.items() if name not in set_aside}
     return {**kept, **above}

@@ -14,6 +14,7 @@ from shardwriter.format.fields import Field, Kind, stored_fields
 from shardwriter.format.manifest import Change, Cleaned, Manifest
 from shardwriter.format.names import HISTORY_FOLDER, REJECTS
 from shardwriter.format.rejects import parse_rejects
+from shardwriter.format.resolutions import note_of
 from shardwriter.format.versions import list_versions
 from shardwriter.messages import counted, human_bytes, printable
 from shardwriter.storage import Store
@@ -49,6 +50,7 @@ def summarise(store: Store, manifest: Manifest, indexes: Store | None = None, wi
         *(_versions(indexes, manifest) if with_versions else ()),
         *_rejects(indexes, manifest),
         *_notes(manifest),
+        *_resolutions(manifest),
         *_buckets(manifest),
         *_how_to_load(store, indexes, manifest),
     ]
@@ -159,7 +161,7 @@ def _is_worth_showing(note: str, manifest: Manifest) -> bool:
     if note in _WITHOUT_CAPTION:
         # With an encoder of captions, the user clearly expected some.
         return _has_captions(manifest) or any(field.encodes_caption for field in stored_fields(manifest).values())
-    return True
+    return note not in map(note_of, manifest.resolutions)  # These have a heading of their own.
 
 
 def _has_captions(manifest: Manifest) -> bool:
@@ -178,11 +180,19 @@ def in_singular(note: str) -> str:
     return note[: found.start(1)] + _IRREGULAR_SINGULARS.get(plural, plural.removesuffix("s")) + rest
 
 
+def _resolutions(manifest: Manifest) -> Iterator[str]:
+    if manifest.resolutions:
+        yield "Resolutions:"
+    for resolution in manifest.resolutions:
+        yield _row(manifest.notes.get(note_of(resolution), 0), str(resolution))
+
+
 def _buckets(manifest: Manifest) -> Iterator[str]:
     if manifest.mean_aspect_error is None:
         yield "Buckets:"
     else:
-        yield f"Buckets:  mean aspect error {manifest.mean_aspect_error:.4f}"
+        which = "at each sample's largest resolution, " if manifest.resolutions else ""
+        yield f"Buckets:  {which}mean aspect error {manifest.mean_aspect_error:.4f}"
     for name, count in manifest.buckets.items():
         yield _row(count, "any size" if name == "any" else name)
 

@@ -93,6 +93,18 @@ def area(value: Any) -> tuple[int, int]:
     return size(value)
 
 
+def resolutions(value: Any) -> list[int]:
+    """Ascending, and each once. Text has commas between them."""
+    several = value if isinstance(value, list | tuple) else str(value).split(",")
+    try:
+        sides = sorted(set(map(whole(1), several)))
+    except ValueError:
+        sides = []
+    if not sides:
+        raise ValueError("one or more numbers of pixels, such as 512,768,1024")
+    return sides
+
+
 def byte_count(value: Any) -> int:
     match = _BYTE_COUNT.fullmatch(str(value).strip().lower())
     count = 0

@@ -14,6 +14,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import SIZE_FIELDS, Field, Origin, field_of
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, gunzipped
+from shardwriter.format.resolutions import RESOLUTION
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.decode import columns
 from shardwriter.loaders.decode.added import Added, AddedFields, overridden, replaced_captions, whole_metadata
@@ -150,6 +151,8 @@ class Assembler:
             return self.added.metadata_key(name, raw.added, parsed)
 
         # What remains are the fields that every dataset describes its samples with.
+        if name == RESOLUTION:
+            return raw.rows[RESOLUTION].astype(np.int64)
         if name == "label":
             return raw.rows["label"].copy()
         if name == "label_name":

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import KNOWN_FIELDS, SIZE_FIELDS, Field, Kind, Origin, stored_fields
+from shardwriter.format.fields import KNOWN_FIELDS, RESOLUTION_FIELD, SIZE_FIELDS, Field, Kind, Origin, stored_fields
 from shardwriter.format.manifest import Manifest, meaning_of
 from shardwriter.format.metadata_keys import type_of_key
 from shardwriter.imaging.formats import EXTENSIONS
@@ -60,11 +60,20 @@ class Schema:
         floats: The pictures hold floats and no longer uint8. A transform that converts them sets it to True.
     """
 
-    def __init__(self, datasets: Sequence[StoredDataset], fields: Sequence[str] | None, any_size: bool) -> None:
+    def __init__(
+        self,
+        datasets: Sequence[StoredDataset],
+        fields: Sequence[str] | None,
+        any_size: bool,
+        has_resolutions: bool = False,
+    ) -> None:
         if isinstance(fields, str):
             raise OptionError(f"fields= takes a list, such as [{fields!r}]")
         self._datasets = datasets
         self._fields_by_dataset = [stored_fields(dataset.manifest) for dataset in datasets]
+        if has_resolutions:
+            for of_dataset in self._fields_by_dataset:
+                of_dataset[RESOLUTION_FIELD.name] = RESOLUTION_FIELD
         self._stored = _common_fields(self._fields_by_dataset)
         self.empty_caption = datasets[0].table.empty_caption
 

@@ -150,7 +150,7 @@ class IndexCache(PerProcess):
         its_datasets = [datasets[number] for number in dataset_numbers]
         stored_rows: Iterable[list[bytes] | None] = (pool.map if pool else map)(self._read_row, its_datasets, wanted)
 
-        alike: dict[tuple[Any, ...], list[tuple[int, list[bytes]]]] = defaultdict(list)
+        alike: dict[tuple[Any, ...], list[tuple[_SingleRow, list[bytes]]]] = defaultdict(list)
         for one, dataset_number, stored in zip(wanted, dataset_numbers, stored_rows):
             if stored is None:
                 whole = self._read(datasets, one.stored_shard).rows
@@ -158,15 +158,17 @@ class IndexCache(PerProcess):
                 rows[one.sample] = whole.view(self._row_as_bytes)[one.position]
                 continue
             types = tuple((place, outline.row_type) for place, outline in one.held.outlines.items())
-            alike[dataset_number, types].append((one.sample, stored))
+            alike[dataset_number, types].append((one, stored))
 
         for (dataset_number, types), group in alike.items():
-            samples, of_samples = zip(*group)
+            singles, of_samples = zip(*group)
             by_place = {
                 place: np.frombuffer(b"".join(data), row_type)
                 for (place, row_type), data in zip(types, zip(*of_samples))
             }
-            rows[list(samples)] = self._maker.combine(dataset_number, by_place).view(self._row_as_bytes)
+            resolutions = [one.held.resolutions[one.position] for one in singles if one.held.resolutions is not None]
+            combined = self._maker.combine(dataset_number, by_place, np.array(resolutions) if resolutions else None)
+            rows[[one.sample for one in singles]] = combined.view(self._row_as_bytes)
 
     def _read_row(self, dataset: StoredDataset, wanted: _SingleRow) -> list[bytes] | None:
         """The sample's row in each index of its shard, or None if one of them cannot be read soundly."""

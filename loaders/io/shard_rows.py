@@ -3,7 +3,9 @@
 A row has the sample's key and facts, and the place of each member that is read. It names a member after its field. So
 `jpg` in one dataset and `png` in another are both `image`, and their rows can stand in one array.
 
-Columns are applied here. Where a part has a member for a row, the row points into that part and not into the shard.
+Resolutions are applied here: a row has the facts and the members of its occurrence's resolution.
+
+Columns are applied here too. Where a part has a member for a row, the row points into that part and not into the shard.
 Added numbers, texts and captions are read with the indexes, and held beside the rows.
 """
 
@@ -21,7 +23,8 @@ from shardwriter.format.index import Index, member_columns, row_type
 from shardwriter.format.packing import narrowed
 from shardwriter.format.parts import part_index_from_bytes, part_index_name
 from shardwriter.format.removals import Removals
-from shardwriter.format.sample import Facts
+from shardwriter.format.resolutions import RESOLUTION, rows_at
+from shardwriter.format.sample import Facts, fact_column
 from shardwriter.format.value_names import name_of
 from shardwriter.loaders.decode.added import AddedFields
 from shardwriter.loaders.io.outline import Outline
@@ -58,6 +61,7 @@ class ShardRows(NamedTuple):
 
     rows: np.ndarray | None  # for each position. Without them, the outlines serve to read single ones.
     selected: np.ndarray | None  # the number in the index of each position's row, unless that is the position itself
+    resolutions: np.ndarray | None  # for each position, if the dataset's are delivered
     removed: np.ndarray | None  # for each position, whether a later version has removed its sample
     added: PackedValues | None
     outlines: Mapping[int, Outline]  # by place
@@ -67,7 +71,12 @@ class ShardRows(NamedTuple):
 
     @property
     def bytes_beside_rows(self) -> int:
-        arrays = [self.selected, self.removed, *(outline.block_checksums for outline in self.outlines.values())]
+        arrays = [
+            self.selected,
+            self.resolutions,
+            self.removed,
+            *(outline.block_checksums for outline in self.outlines.values()),
+        ]
         added_bytes = len(self.added.data) + self.added.bounds.nbytes if self.added else 0
         return added_bytes + sum(array.nbytes for array in arrays if array is not None)
 
@@ -111,13 +120,15 @@ class RowMaker:
         longest_key = max(dataset.manifest.longest_key for dataset in datasets)
         plain = row_type(list(members[0]), longest_key, metadata=())
         places = sorted({place_column(field.name) for field in in_columns})
-        self.row_type = np.dtype([*plain.descr, *((name, "u1") for name in places)])
+        has_resolutions = any(selection.resolutions_of(dataset.manifest) for dataset in datasets)
+        resolution = [(RESOLUTION, "<i4")] if has_resolutions else []
+        self.row_type = np.dtype([*plain.descr, *resolution, *((name, "u1") for name in places)])
 
     def read(self, dataset: StoredDataset, dataset_number: int, shard: int, outlined: bool) -> ShardRows:
         try:
             stored = self._read_indexes(dataset, dataset_number, shard)
             index = stored[IN_SHARD].content
-            selected = self._selected(dataset, shard, index)
+            selected, resolutions = self._selected(dataset, shard, index)
             added = self._added(dataset, shard, index)
         except NotFoundError as error:
             raise dataset.explain(error) from error
@@ -125,13 +136,20 @@ class RowMaker:
         taken = slice(None) if selected is None else selected
         removals = self._removals[dataset_number]
         removed = removals.removed_rows(index)[taken] if removals else None
-        rows = self.combine(dataset_number, {place: one.content.rows[taken] for place, one in stored.items()})
-        return ShardRows(rows, selected, removed, added, outlines)
+        rows = self.combine(
+            dataset_number, {place: one.content.rows[taken] for place, one in stored.items()}, resolutions
+        )
+        return ShardRows(rows, selected, resolutions, removed, added, outlines)
 
-    def combine(self, dataset_number: int, stored: Mapping[int, np.ndarray]) -> np.ndarray:
+    def combine(
+        self, dataset_number: int, stored: Mapping[int, np.ndarray], resolutions: np.ndarray | None
+    ) -> np.ndarray:
         """Our rows, from the same samples' rows in the indexes of their shard and its parts, by place."""
+        rows = np.zeros(len(stored[IN_SHARD]), self.row_type)
+        if resolutions is not None:
+            rows[RESOLUTION] = resolutions
+            stored = self._at_resolutions(stored, resolutions)
         in_shard = stored[IN_SHARD]
-        rows = np.zeros(len(in_shard), self.row_type)
         for column in ("key", *Facts._fields):
             rows[column] = in_shard[column]
         for name, field in self._members[dataset_number].items():
@@ -149,6 +167,15 @@ class RowMaker:
                 for column, stored_column in zip(ours, theirs):
                     rows[column][overridden] = in_part[stored_column][overridden]
         return rows
+
+    def _at_resolutions(self, stored: Mapping[int, np.ndarray], wanted: np.ndarray) -> dict[int, np.ndarray]:
+        if geometry := self._selection.geometry:  # They were added, and every sample has them all.
+            largest = np.full(len(wanted), geometry.resolutions[-1])
+            return {
+                place: rows if place == IN_SHARD else rows_at(rows, wanted, largest) for place, rows in stored.items()
+            }
+        largest = stored[IN_SHARD][fact_column(RESOLUTION)]
+        return {place: rows_at(rows, wanted, largest) for place, rows in stored.items()}
 
     def _place(self, column: str) -> int:
         return self.columns.index(column) + 1
@@ -168,10 +195,17 @@ class RowMaker:
                 )
         return files
 
-    def _selected(self, dataset: StoredDataset, shard: int, index: Index) -> np.ndarray | None:
+    def _selected(
+        self, dataset: StoredDataset, shard: int, index: Index
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """The row and the resolution of each position, as `ShardRows` holds them."""
         if not self._selection.needs_counting(dataset.manifest):
-            return None
-        return narrowed(self._selection.apply(dataset, shard, index).rows)
+            return None, None
+        rows, buckets, counts = self._selection.apply(dataset, shard, index)
+        if not self._selection.resolutions_of(dataset.manifest):
+            return narrowed(rows), None
+        resolutions = np.array([bucket.resolution for bucket in buckets], np.int64)
+        return narrowed(rows), narrowed(resolutions.repeat(counts))
 
     def _added(self, dataset: StoredDataset, shard: int, index: Index) -> PackedValues | None:
         found = dataset.added_values(shard, [name for name in self.added_names if name not in self._without_json])

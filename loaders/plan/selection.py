@@ -7,6 +7,7 @@ its repeats, at each of its resolutions. The size in an occurrence's bucket is t
 Only the values that the selection tests are read. Where a shard has a catalog, that is a few bytes a sample.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,7 @@ from shardwriter.format.checksum import fingerprint
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.resolutions import fact_at, has_resolution
 from shardwriter.format.table import ShardTable
 from shardwriter.format.value_names import KEY_HASH
 from shardwriter.format.values import ShardValues
@@ -63,6 +65,7 @@ class Selection:
     split: str | None
     val_share: float
     geometry: Geometry | None  # how images are fitted as they load
+    resolutions: Sequence[int] | None  # those that are wanted, or None for all
     _filters: dict[int, Filter] = field(default_factory=dict)  # `where` compiled, by the id of each dataset's manifest
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,21 +75,28 @@ class Selection:
     def of(cls, config: DataConfig) -> Self:
         val_share = DEFAULT_VAL_SHARE if config.val_share is None else config.val_share
         geometry = geometry_of(config.size, config.fit, config.buckets, config.bucket_step)
-        return cls(config.where, config.keys, config.split, val_share, geometry)
+        return cls(config.where, config.keys, config.split, val_share, geometry, config.resolutions)
 
     def needs_counting(self, manifest: Manifest) -> bool:
         """Whether the shard table's counts do not hold under this selection, so that each shard must be counted."""
         filters = self.where is not None or self.keys is not None or self.split is not None
         changes_buckets = self.geometry is not None and self.geometry.buckets is not None
-        return filters or changes_buckets or manifest.repeats
+        return filters or changes_buckets or manifest.repeats or bool(self.resolutions_of(manifest))
+
+    def resolutions_of(self, manifest: Manifest) -> list[int]:
+        """Those that are delivered of a dataset. There are none with `size=` or `buckets=`."""
+        offered = self.geometry.resolutions if self.geometry else manifest.resolutions
+        return [resolution for resolution in offered if self.resolutions is None or resolution in self.resolutions]
 
     def settings(self) -> dict[str, Any]:
         """What a saved state must agree with. The names and the texts are stored in states, and cannot change."""
-        settings = {"where": self.where, "keys": self._keys_fingerprint, "split": None, "buckets": None}
+        settings: dict[str, Any] = {"where": self.where, "keys": self._keys_fingerprint, "split": None, "buckets": None}
         if self.split:
             settings["split"] = f"{self.split}, with val_share {self.val_share}"
         if self.geometry:
             settings["buckets"] = repr(self.geometry.buckets) if self.geometry.buckets else "one size"
+        if self.resolutions:
+            settings["resolutions"] = list(self.resolutions)
         return settings
 
     @cached_property
@@ -138,8 +148,16 @@ class Selection:
 
     def _at_each_resolution(self, dataset: StoredDataset, shard: int, values: ShardValues) -> list[_AtResolution]:
         """The buckets of a shard's samples, for each resolution that is delivered."""
-        codes = bucket_codes(NO_RESOLUTION, self._size_codes(dataset.table, shard, values))
-        return [_AtResolution(np.ones(len(values), bool), codes)]
+        manifest, parts = dataset.manifest, []
+        for resolution in self.resolutions_of(manifest) or [NO_RESOLUTION]:
+            if resolution == NO_RESOLUTION or self.geometry:
+                present = np.ones(len(values), bool)
+                sizes = _size_codes(self.geometry and self.geometry.at(resolution), dataset.table, shard, values)
+            else:
+                present = has_resolution(values, resolution, manifest.resolutions)
+                sizes = fact_at(values, "width", resolution) << 32 | fact_at(values, "height", resolution)
+            parts.append(_AtResolution(present, bucket_codes(resolution, sizes)))
+        return parts
 
     def _selected(self, dataset: StoredDataset, values: ShardValues) -> np.ndarray:
         selected = np.ones(len(values), bool)
@@ -153,19 +171,20 @@ class Selection:
             selected &= in_val if self.split == "val" else ~in_val
         return selected
 
-    def _size_codes(self, table: ShardTable, shard: int, values: ShardValues) -> np.ndarray:
-        """The size in each row's bucket."""
-        if self.geometry and self.geometry.size:
-            return np.full(len(values), size_code(self.geometry.size), np.int64)
-        # A shard's rows are grouped by their stored bucket, so the shard table tells it without any read.
-        stored = np.repeat([size_code(size) for size in table.buckets.tolist()], table.counts[shard])
-        if self.geometry is None:
-            return stored
-        if ANY_SIZE_CODE in stored:
-            stored = _whole_numbers(values, "width") << 32 | _whole_numbers(values, "height")  # each row's `size_code`
-        distinct, of_row = np.unique(stored, return_inverse=True)
-        fitted = np.array([_fitted(self.geometry, code) for code in distinct.tolist()], np.int64)
-        return np.asarray(fitted[of_row])
+
+def _size_codes(geometry: Geometry | None, table: ShardTable, shard: int, values: ShardValues) -> np.ndarray:
+    """The size in each row's bucket."""
+    if geometry and geometry.size:
+        return np.full(len(values), size_code(geometry.size), np.int64)
+    # A shard's rows are grouped by their stored bucket, so the shard table tells it without any read.
+    stored = np.repeat([size_code(size) for size in table.buckets.tolist()], table.counts[shard])
+    if geometry is None:
+        return stored
+    if ANY_SIZE_CODE in stored:
+        stored = _whole_numbers(values, "width") << 32 | _whole_numbers(values, "height")  # each row's `size_code`
+    distinct, of_row = np.unique(stored, return_inverse=True)
+    fitted = np.array([_fitted(geometry, code) for code in distinct.tolist()], np.int64)
+    return np.asarray(fitted[of_row])
 
 
 def _whole_numbers(values: ShardValues, name: str) -> np.ndarray:

@@ -23,6 +23,7 @@ def add(
     *,
     size: int | tuple[int, int] | str | None = None,
     buckets: int | tuple[int, int] | str | None = None,
+    resolutions: int | str | Sequence[int] | None = None,
     bucket_step: int | None = 64,
     workers: int | None = None,
     ray: bool | str | None = None,
@@ -64,6 +65,7 @@ def add(
         dataset: One of our datasets or a folder of indexed shards, as a path or an fsspec URL.
         size: Give every image this size.
         buckets: Sort the images into aspect-ratio buckets of about this area.
+        resolutions: Sort each image into buckets at every one of these areas, such as 512,768,1024.
         bucket_step: Make the sides of buckets multiples of this.
         workers: Decode images on N threads. The default is two more than the cores.
         ray: Run on Ray: on this machine's GPUs, or on the cluster at this address.
@@ -106,6 +108,7 @@ def add(
     options = {
         "size": size,
         "buckets": buckets,
+        "resolutions": resolutions,
         "bucket_step": bucket_step,
         "workers": workers,
         "ray": ray,

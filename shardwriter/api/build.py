@@ -28,6 +28,7 @@ def build(
     size: int | tuple[int, int] | str | None = None,
     fit: Literal["crop", "wide", "pad", "stretch", "short-side"] | None = "crop",
     buckets: int | tuple[int, int] | str | None = None,
+    resolutions: int | str | Sequence[int] | None = None,
     bucket_step: int | None = 64,
     bucket_min: int | None = None,
     bucket_max: int | None = None,
@@ -100,6 +101,7 @@ def build(
     size: int | tuple[int, int] | str | None = None,
     fit: Literal["crop", "wide", "pad", "stretch", "short-side"] | None = "crop",
     buckets: int | tuple[int, int] | str | None = None,
+    resolutions: int | str | Sequence[int] | None = None,
     bucket_step: int | None = 64,
     bucket_min: int | None = None,
     bucket_max: int | None = None,
@@ -172,6 +174,7 @@ def build(
     size: int | tuple[int, int] | str | None = None,
     fit: Literal["crop", "wide", "pad", "stretch", "short-side"] | None = "crop",
     buckets: int | tuple[int, int] | str | None = None,
+    resolutions: int | str | Sequence[int] | None = None,
     bucket_step: int | None = 64,
     bucket_min: int | None = None,
     bucket_max: int | None = None,
@@ -255,6 +258,7 @@ def build(source: SourceLike, dest: Location | None = None, **options: Any) -> M
         size: Give every image this size.
         fit: Fit an image to --size in this way.
         buckets: Sort the images into aspect-ratio buckets of about this area.
+        resolutions: Sort each image into buckets at every one of these areas, such as 512,768,1024.
         bucket_step: Make the sides of buckets multiples of this.
         bucket_min: Make no side of a bucket shorter than this. The default is half of --buckets.
         bucket_max: Make no side of a bucket longer than this. The default is twice --buckets.

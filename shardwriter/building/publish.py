@@ -34,6 +34,7 @@ from shardwriter.format.fields import fields_of
 from shardwriter.format.manifest import Change, Changes, Manifest
 from shardwriter.format.publishing import dataset_files
 from shardwriter.format.rejects import Reject, rejects_file
+from shardwriter.format.resolutions import ordinary
 from shardwriter.format.sample import string_code
 from shardwriter.format.table import ShardTable
 from shardwriter.format.versions import commit, is_same_dataset
@@ -181,6 +182,7 @@ def _describe(
     inputs, encoders = context.inputs, context.encoders
     bucketed, layout, report, samples = inputs.geometry.bucketed, shards.layout, findings.report, shards.samples
     assert layout
+    resolutions = inputs.geometry.resolutions
     notes = Counter(shards.notes)
     for source in inputs_ledger.sources.values():
         notes.update(source["notes"])
@@ -190,7 +192,9 @@ def _describe(
         rejects,
         pattern=names.brace_pattern(sorted(shards.numbers)),
         mean_aspect_error=round(shards.aspect_error / samples, 6) if bucketed else None,
-        fields=fields_of(layout.members, notes[WITHOUT_LABEL] < samples, bool(report.class_ids), metadata),
+        fields=fields_of(
+            ordinary(layout.members, resolutions), notes[WITHOUT_LABEL] < samples, bool(report.class_ids), metadata
+        ),
         members=layout.members,
         metadata=layout.metadata,
         class_ids=list(report.class_ids),
@@ -201,6 +205,7 @@ def _describe(
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
         next_shard=context.destination.next_shard_after(written),
         repeats=notes[REPEATS] > 0,
+        resolutions=resolutions,
     )
     new = StoredDataset(context.request.store, context.request.store, manifest, table)
     manifest, removals_files = with_removals_kept(new, context.request.old, inputs.removals)

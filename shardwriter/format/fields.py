@@ -154,6 +154,8 @@ _TABLE = (
     Field("low_res", Kind.PICTURE, Origin.TRANSFORM, how_to_get="SuperResolution adds it", signed=True, own_size=True),
 )
 KNOWN_FIELDS: Mapping[str, Field] = {field.name: field for field in _TABLE}
+# A loader adds this one where it delivers resolutions. Its name is not reserved, since a user's metadata may have it.
+RESOLUTION_FIELD = Field("resolution", Kind.NUMBER, Origin.INDEX)
 
 # The three pairs of numbers that SDXL is conditioned on.
 SIZE_FIELDS = ("original_size", "crop_top_left", "target_size")

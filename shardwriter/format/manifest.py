@@ -112,6 +112,7 @@ class Manifest:
         needs: The features that a release must know to read or change this version.
         inputs: The name of the file in which the last build noted its inputs.
         previous_table: The `table` of the version before this one, or None for the first.
+        resolutions: The resolutions that the shards hold, ascending. It is empty unless they were built with some.
         format_version: The version of the format, which the file has under the key "version".
         changes: What an update or an append did. Only the manifest that it returns has this, and others have None.
     """
@@ -145,6 +146,7 @@ class Manifest:
     needs: list[str] = field(default_factory=list)
     inputs: str | None = None
     previous_table: str | None = None
+    resolutions: list[int] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
     # No field, because it is not stored: only the manifest that an update or an append returns has it.
@@ -176,6 +178,8 @@ class Manifest:
 
     def _content(self) -> dict[str, Any]:
         left_out = ["format_version", *(_NEW_IN_FORMAT_2 if self.format_version == 1 else ())]
+        if not self.resolutions:
+            left_out.append("resolutions")
         return {key: value for key, value in asdict(self).items() if key not in left_out}
 
     @classmethod

@@ -12,7 +12,7 @@ from typing import Any
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import SIZE_FIELDS, stored_fields
+from shardwriter.format.fields import RESOLUTION_FIELD, SIZE_FIELDS, stored_fields
 from shardwriter.format.sample import JSON_TYPES
 from shardwriter.format.value_names import BUILT_IN, NUMBERS, metadata_key, name_of
 from shardwriter.format.values import ShardValues
@@ -53,6 +53,8 @@ def type_of_key(dataset: StoredDataset, key: str) -> str:
                 _log.warning(f"The first shards have no {key!r}{suggestion}, so the others are being searched")
     if key in seen:
         return "unknown"  # It is None wherever it occurs.
+    if key == RESOLUTION_FIELD.name and "resolutions" in dataset.manifest.needs:
+        raise OptionError("a sample has several resolutions, so no filter can test one: a loader takes resolutions=")
     raise _unknown(key, seen, dataset.manifest.fields)
 
 

@@ -17,6 +17,9 @@ class Manifest(Protocol):
     def members(self) -> list[str]: ...
 
     @property
+    def resolutions(self) -> list[int]: ...
+
+    @property
     def settings(self) -> dict[str, Any]: ...
 
     @property
@@ -42,8 +45,13 @@ def _has_varying_length(manifest: Manifest) -> bool:
     return any(padding_of(identity, field) for identity, field in _encoded_fields(manifest))
 
 
+def _has_resolutions(manifest: Manifest) -> bool:
+    return bool(manifest.resolutions)
+
+
 KNOWN_NEEDS: Mapping[str, Callable[[Manifest], bool]] = {
     "bfloat16": _has_bfloat16,
+    "resolutions": _has_resolutions,
     "varying-length": _has_varying_length,
 }
 

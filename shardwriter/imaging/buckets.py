@@ -32,12 +32,20 @@ class Buckets:
     upscale: bool
 
     @classmethod
-    def around(cls, target: Size, step: int, shortest: int | None, longest: int | None, upscale: bool) -> "Buckets":
+    def around(
+        cls,
+        target: Size,
+        step: int,
+        shortest: int | None,
+        longest: int | None,
+        upscale: bool,
+        asked_by: str = "--buckets",
+    ) -> "Buckets":
         """Buckets of about the area of `target`, with sides from half to twice its side by default."""
         area = target[0] * target[1]
         side = math.isqrt(area)
         if side < step:
-            raise OptionError(f"--buckets {side} is smaller than --bucket-step {step}: lower the step")
+            raise OptionError(f"{asked_by} {side} is smaller than --bucket-step {step}: lower the step")
         for flag, value in (("--bucket-min", shortest), ("--bucket-max", longest)):
             if value is not None and value % step:
                 raise OptionError(f"{flag} {value} is not a multiple of --bucket-step {step}")
@@ -63,11 +71,7 @@ class Buckets:
     def choose(self, size: Size) -> tuple[Size, Size]:
         """The bucket, and the size that the image is resized to before it is cropped to it."""
         if self.upscale:
-            aspect = size[0] / size[1]
-            if size in self.sizes:
-                bucket = size
-            else:
-                bucket = min(self.sizes, key=lambda other: abs(other[0] / other[1] - aspect))
+            bucket = self._nearest(size)
             return bucket, cover(size, bucket)
         try:
             resized = size if size[0] * size[1] <= self.area else self._shrink(size[0] / size[1])
@@ -78,6 +82,25 @@ class Buckets:
             detail = f"{size[0]}x{size[1]} leaves a side shorter than the bucket step, {self.step}"
             raise Rejected("too small", detail)
         return bucket, resized
+
+    def can_hold(self, size: Size) -> bool:
+        """Whether `choose` has a bucket for an image of this size."""
+        try:
+            self.choose(size)
+        except Rejected:
+            return False
+        return True
+
+    def is_filled_by(self, size: Size) -> bool:
+        """Whether an image of this size would get its bucket without being enlarged, were upscaling allowed."""
+        width, height = self._nearest(size)
+        return size[0] >= width and size[1] >= height
+
+    def _nearest(self, size: Size) -> Size:
+        if size in self.sizes:
+            return size
+        aspect = size[0] / size[1]
+        return min(self.sizes, key=lambda other: abs(other[0] / other[1] - aspect))
 
     def _shrink(self, aspect: float) -> Size:
         """Put either the width or the height on the grid, whichever keeps the aspect better."""

@@ -6,8 +6,8 @@ that dataset, by the loader's `size=` and by each transform. A `Crop` keeps trac
 left after all of them.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -92,6 +92,32 @@ class Geometry:
     filter: str = "lanczos"
     background: Colour = (255, 255, 255)  # behind transparent pixels
     given: tuple[Size, ...] = ()  # the few sizes that images have already, where none is asked for
+    # With resolutions, each of them and its own geometry, ascending. The other fields are then those of the largest.
+    by_resolution: tuple[tuple[int, "Geometry"], ...] = ()
+
+    @classmethod
+    def of_resolutions(cls, geometries: Mapping[int, "Geometry"]) -> "Geometry":
+        return replace(geometries[max(geometries)], by_resolution=tuple(sorted(geometries.items())))
+
+    @property
+    def resolutions(self) -> list[int]:
+        return [resolution for resolution, _ in self.by_resolution]
+
+    def at(self, resolution: int) -> "Geometry":
+        """That of one resolution. A geometry without any is the same at all."""
+        return dict(self.by_resolution)[resolution] if self.by_resolution else self
+
+    def resolutions_for(self, size: Size, stored: Collection[int] = ()) -> list[int]:
+        """The resolutions that an image of this size gets, with those among them at which it is `stored` already.
+
+        Without upscaling it skips those that it would be enlarged for. If that is all of them, it gets the smallest
+        at which its short side is long enough for a bucket, and keeps its size there.
+        """
+        if self.upscale:
+            return self.resolutions
+        possible = {at: one.buckets for at, one in self.by_resolution if one.buckets and one.buckets.can_hold(size)}
+        filled = [at for at, buckets in possible.items() if at in stored or buckets.is_filled_by(size)]
+        return filled or list(possible)[:1] or self.resolutions[-1:]  # `place` rejects it at that last one.
 
     @property
     def bucketed(self) -> bool:

@@ -73,6 +73,8 @@ class Picture:
         self._plain: formats.Header | None = None
         self._opened: Image.Image | None = None
         self._transform: colour.Transform | None = None
+        self._kept: tuple[np.ndarray, int, colour.Transform | None] | None = None
+        self.keeps_pixels = False  # Whether the first `render` decodes for the later ones, which must be no larger.
         self.broken_profile = False
         self.size: Size  # upright
         if isinstance(source, np.ndarray):
@@ -104,7 +106,7 @@ class Picture:
     def alpha(self) -> "Picture":
         """The transparency as a grey picture, in which opaque is 255."""
         if isinstance(self._source, np.ndarray) or not self._image.has_transparency_data:
-            return Picture(np.full((1, 1, 1), 255, np.uint8))
+            return Picture(np.full((self.size[1], self.size[0], 1), 255, np.uint8))
         with _rejecting():
             alpha = Picture(colour.with_alpha(self._image).getchannel("A"), self.size)
         alpha._turn = self._turn
@@ -145,7 +147,8 @@ class Picture:
         width, height = placement.window
         window = (height, width) if self._turn.transpose else (width, height)
         with decoding(self._cost(shrink)):
-            pixels, shrink, transform = self._decode(shrink, geometry)
+            pixels, shrink, transform = decoded = self._kept or self._decode(shrink, geometry)
+            self._kept = decoded if self.keeps_pixels else None
             pixels = resize(pixels, window, geometry.filter, self._stored_box(placement, shrink))
         pixels = np.ascontiguousarray(self._turn.apply(pixels))
         if transform:

@@ -32,6 +32,7 @@ class Finished(NamedTuple):
     facts: Facts
     digest: bytes  # what `Content.image_digest` gives for it
     path: str  # in the source that it was first built from
+    by_resolution: Mapping[int, "Content"] = {}  # the same input at each resolution that the sample has
 
 
 @dataclass(slots=True)

@@ -23,6 +23,7 @@ _ACCEPTED = {
     "path": "Location",
     "paths": "Location | Sequence[Location]",
     "positive": "float",
+    "resolutions": "int | str | Sequence[int]",
     "share": "float | str",
     "size": "int | tuple[int, int] | str",
     "text": "str",

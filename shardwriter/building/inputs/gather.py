@@ -77,6 +77,12 @@ def gather_inputs(request: Request, found: FoundSources) -> Inputs:
         raise _with_advice(error, request, opener.so_far()) from None
 
     geometry = with_stored_sizes(request.geometry, sources.sources)
+    if options.append and request.old and request.old.resolutions != geometry.resolutions:
+        raise OptionError(
+            f"{request.store} was built without --resolutions, so it takes only sources with the resolutions that it "
+            f"has ({','.join(map(str, request.old.resolutions)) or 'none'}): build a new dataset from both, with "
+            "--resolutions, --buckets or --size"
+        )
     if options.vae and not geometry.bucketed:
         raise OptionError("--vae needs --size or --buckets, so that images batch (and not --fit short-side)")
     source_kinds = dict(request.old.sources) if request.old and options.append else {}

@@ -19,6 +19,7 @@ from shardwriter.format.columns import array_member
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.manifest import meaning_of
+from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.options import GeometryOptions, SampleOptions
@@ -54,11 +55,23 @@ class Fields(NamedTuple):
 
 
 def with_stored_sizes(geometry: Geometry, sources: Sequence[Source]) -> Geometry:
-    """With no geometry of its own, a copy of bucketed datasets keeps their buckets."""
-    bucketed = [one for one in sources if isinstance(one, OwnSource) and "any" not in one.dataset.manifest.buckets]
-    if geometry.size or geometry.buckets or len(bucketed) < len(sources):
+    """With no geometry of its own, a copy of bucketed datasets keeps their buckets and their resolutions."""
+    if geometry.size or geometry.buckets:
         return geometry
-    return replace(geometry, given=tuple({size for source in bucketed for size in _sizes_of(source.dataset)}))
+    resolutions = _shared_resolutions(sources)
+    bucketed = [one for one in sources if isinstance(one, OwnSource) and "any" not in one.dataset.manifest.buckets]
+    if len(bucketed) < len(sources):
+        return geometry
+    geometry = replace(geometry, given=tuple({size for source in bucketed for size in _sizes_of(source.dataset)}))
+    return Geometry.of_resolutions(dict.fromkeys(resolutions, geometry)) if resolutions else geometry
+
+
+def _shared_resolutions(sources: Sequence[Source]) -> list[int]:
+    by_source = {one.name: one.dataset.manifest.resolutions if isinstance(one, OwnSource) else [] for one in sources}
+    if len(set(map(tuple, by_source.values()))) > 1:
+        told = "; ".join(f"{name} has {','.join(map(str, some)) or 'none'}" for name, some in by_source.items())
+        raise OptionError(f"the sources differ in their resolutions ({told}): pass --resolutions, --buckets or --size")
+    return next(iter(by_source.values()), [])
 
 
 def settle_fields(
@@ -99,7 +112,11 @@ def settle_fields(
             _refuse_missing_images(source, needs_pixels, options.image_format, is_alone=len(sources) == 1)
         elif options.image_format == "none" and not needs_pixels:
             unwanted.add("image")
-        members_to_read[source.name] = [one for one in source.members if one == "json" or field_of(one) not in unwanted]
+        members = ordinary(source.members, manifest.resolutions)
+        members = [one for one in members if one == "json" or field_of(one) not in unwanted]
+        if geometry.resolutions:
+            members += [one for one in repeated(members, manifest.resolutions) if one in source.members]
+        members_to_read[source.name] = members
 
     inherited = [_shared_by_all(name, some, len(sources)) for name, some in offers.items()]
     return Fields([*loaded, *inherited], members_to_read)
@@ -202,12 +219,24 @@ def _as_option(value: Any) -> Any:
 def _keeps_pixels(dataset: StoredDataset, geometry: Geometry) -> bool:
     if not geometry.size and not geometry.buckets:
         return True
+    if geometry.resolutions:
+        return _has_resolutions_of(dataset, geometry)
     if "any" in dataset.manifest.buckets:
         return False
     try:
         return all(geometry.place(size) == Placement.whole(size) for size in _sizes_of(dataset))
     except Rejected:
         return False
+
+
+def _has_resolutions_of(dataset: StoredDataset, geometry: Geometry) -> bool:
+    """Whether the dataset was built with each of these resolutions, and with the same options for their buckets."""
+    settings = dataset.manifest.settings
+    if not settings.get("resolutions"):
+        return False
+    built_with = sizes_for(dataset, {name: settings[name] for name in GeometryOptions.declarations()})
+    assert built_with
+    return set(geometry.by_resolution) <= set(built_with.by_resolution)
 
 
 def _sizes_of(dataset: StoredDataset) -> list[tuple[int, int]]:

@@ -16,6 +16,8 @@ from shardwriter.imaging.picture import Picture, fit_companion
 from shardwriter.options import SampleOptions, SourceOptions
 from shardwriter.sources.kinds.iterable import picture_of
 
+FITTED_MEMBERS = tuple(f"{name}.png" for name in COMPANIONS)
+
 
 @dataclass(frozen=True)
 class OwnMembers:

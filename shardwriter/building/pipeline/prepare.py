@@ -5,7 +5,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,8 @@ from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.removed import refuse_removed_image
 from shardwriter.building.pipeline.companions import OwnMembers
 from shardwriter.building.pipeline.encode import Unencoded
-from shardwriter.building.pipeline.rendition import Given, Renderer
+from shardwriter.building.pipeline.rendition import Given, Renderer, Rendition
+from shardwriter.building.pipeline.resolutions import ResolutionsRenderer
 from shardwriter.building.stored.ledger import Layout, Origin
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.building.stored.samples import StoredSample
@@ -27,6 +28,7 @@ from shardwriter.format.array_storage import is_bfloat16, is_finite
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
 from shardwriter.format.removals import Removals
+from shardwriter.format.resolutions import note_of, resolutions_in
 from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
@@ -120,6 +122,8 @@ class Preparer:
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys, rendition.more_facts)
 
         notes = _notes(picture, facts, bool(captions), bool(metadata))
+        for resolution in resolutions_in(rendition.more_facts):
+            notes[note_of(resolution)] = 1
         columns = metadata_columns(metadata, self.layout.metadata)
         sample = Sample(job.key, facts, members, columns, rendition.more_facts)
         origin = Origin(string_code(job.source), job.stamp, content.image_digest())
@@ -139,8 +143,11 @@ class Preparer:
         return draft
 
     @cached_property
-    def _renderer(self) -> Renderer:
-        return Renderer(self.geometry, self.layout, self.recipe, self.own_members, self.masks_from_alpha, self.encoders)
+    def _renderer(self) -> Callable[[Given], Rendition]:
+        renderer = Renderer(
+            self.geometry, self.layout, self.recipe, self.own_members, self.masks_from_alpha, self.encoders
+        )
+        return ResolutionsRenderer(renderer) if self.geometry.resolutions else renderer
 
     def _brings_text_features(self, content: Content) -> bool:
         added = content.added or ()

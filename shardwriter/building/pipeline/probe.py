@@ -7,12 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from shardwriter.building.inputs.job import Job
-from shardwriter.building.pipeline.companions import OwnMembers
+from shardwriter.building.pipeline.companions import FITTED_MEMBERS, OwnMembers
 from shardwriter.building.pipeline.prepare import kept_metadata
+from shardwriter.building.pipeline.resolutions import spatial_encoders
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.fields import RESERVED_NAMES, field_of
+from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, NO_LABEL, add_types, even_keys
 from shardwriter.imaging import formats
 from shardwriter.messages import counted
@@ -45,6 +47,7 @@ def layout_for(
     own_members: Mapping[str, OwnMembers],
     encoders: Sequence[Encoder],
     metadata_types: Mapping[str, str],
+    resolutions: Sequence[int],
 ) -> Layout:
     """`own_members` are by source, and `metadata_types` are those that the sources know of ahead."""
     contents: list[Content] = []
@@ -73,13 +76,22 @@ def layout_for(
             _check_dropped(options.drop or (), contents)
 
     image_format = _commonest_format(contents) if options.image_format == "auto" else options.image_format
+    image_member = None if image_format == "none" else image_format
+    spatial = [member for member in own if member in FITTED_MEMBERS]
+    spatial += [image_member] if image_member else []
+    spatial += [f"{name}.npy" for encoder in spatial_encoders(encoders) for name in encoder.fields]
+    if clashing := set(own).difference(ordinary(own, resolutions)):
+        raise OptionError(
+            f"the member {min(clashing)} would pass for one of a resolution: rename it, or pass --drop {min(clashing)}"
+        )
     return Layout(
-        image_member=None if image_format == "none" else image_format,
+        image_member=image_member,
         own_members=own,
         encoded_members=encoded,
         metadata=dict(sorted(types.items())),
         even_keys=even_keys(metadata),
         inputs_per_shard=options.shard_samples,
+        repeated_members=repeated(spatial, resolutions),
     )
 
 

@@ -6,6 +6,7 @@ has the right size and format is stored as it is, and an update takes from a sto
 still holds.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -60,6 +61,7 @@ class Renderer:
     own_members: Mapping[str, OwnMembers]  # by source
     masks_from_alpha: bool
     encoders: Sequence[Encoder]
+    resolution: int | None = None  # that of the geometry, if it is one of several
 
     def __call__(self, given: Given) -> Rendition:
         placement = self.geometry.place(given.picture.size)
@@ -67,7 +69,7 @@ class Renderer:
         members = rendition.members
 
         pixels = None
-        if stored := given.job.reusable:
+        if stored := self._reusable(given.job):
             same_picture = revision_of(stored.recipe) == PRESENT
             if not same_picture:  # The same file may give other pixels than it gave then.
                 pixels = self._add_image(members, given, placement, for_encoder=False)
@@ -84,6 +86,12 @@ class Renderer:
             rendition.unencoded[encoder.name] = {"": pixels}
         return rendition
 
+    def _reusable(self, job: Job) -> StoredSample | None:
+        """Of a stored sample with resolutions, the one that may have been made with this geometry."""
+        stored, buckets = job.reusable, self.geometry.buckets
+        resolution = self.resolution or (buckets and math.isqrt(buckets.area))
+        return stored.at_resolution(resolution) if stored and resolution else stored
+
     def _own_members(self, given: Given, placement: Placement) -> dict[str, bytes]:
         content, picture = given.content, given.picture
         if not content.members and not self.layout.own_members:
@@ -92,7 +100,7 @@ class Renderer:
         is_fitted = content.finished and placement == Placement.whole(picture.size)
         for member, name in self.own_members[given.job.source].stored_names(content.members).items():
             data = content.members[member]
-            if name in ("conditioning.png", "mask.png") and not is_fitted:
+            if name in companions.FITTED_MEMBERS and not is_fitted:
                 data = companions.fitted(name.removesuffix(".png"), member, data, picture, placement, self.geometry)
             else:
                 data = without_metadata(data, member)
@@ -154,7 +162,8 @@ class Renderer:
             if encoder.reads == "pixels" and encoder.name in same_steps:
                 members += [f"{name}.npy" for name in encoder.fields]
         try:
-            return stored.read(members).members
+            # A smaller resolution has only the spatial fields.
+            return stored.read([member for member in members if member in stored.index.members]).members
         except DamagedError:
             return {}  # They are made again.
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwriter.building.pipeline.prepare import Draft
+from shardwriter.building.pipeline.resolutions import placeholders
 from shardwriter.building.stored.ledger import ROW, Layout, Ledger
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.format.names import shard_name
@@ -40,6 +41,7 @@ class OpenShard:
         for note, count in draft.notes.items():
             if count:
                 self._notes.setdefault(note, array("I")).extend((len(self._rows), count))
+        draft.sample.members |= placeholders(draft.sample.members, self._layout.repeated_members)
         self._writer.add(draft.sample)
         self._rows.append((draft.sample.key.encode(), *draft.origin))
 

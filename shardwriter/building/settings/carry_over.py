@@ -57,12 +57,16 @@ def refuse_other_settings(
     store: Store, stored: Mapping[str, Any], wanted: Mapping[str, Any], flags: Collection[str], append: bool
 ) -> None:
     """For a command that may not change the settings of the whole dataset."""
+    defaults = {name: getattr(BuildOptions, name) for name in {**stored, **wanted} if hasattr(BuildOptions, name)}
+    stored, wanted = {**defaults, **stored}, {**defaults, **wanted}  # Some options are stored only if they are set.
     if append:
         wanted = _fixed_for_an_append(wanted, stored)
     differing = [name for name, value in wanted.items() if stored[name] != value]
     if not differing:
         return
-    told = "; ".join(f"{flag_of(one)} was {_shown(stored[one])} and is now {_shown(wanted[one])}" for one in differing)
+    told = "; ".join(
+        f"{flag_of(one)} was {_shown(one, stored[one])} and is now {_shown(one, wanted[one])}" for one in differing
+    )
     if append:
         remedy = "append with the stored ones, which need no flag, and then change them with --update and every source"
     else:
@@ -91,9 +95,9 @@ def unsetting_flag(name: str) -> str:
     return f"{flag} {'none' if default is None else default}"
 
 
-def _shown(value: Any) -> str:
+def _shown(name: str, value: Any) -> str:
     if isinstance(value, list):
-        is_size = len(value) == 2 and isinstance(value[0], int)
+        is_size = name in ("size", "buckets")
         return ("x" if is_size else ",").join(map(str, value))
     if value is None or value is False:
         return "not set"

@@ -117,11 +117,16 @@ def read_request(dest: Location, given: Mapping[str, Any], without_source: bool 
     return request
 
 
-def geometry_of(options: GeometryOptions) -> Geometry:
+def geometry_of(options: GeometryOptions, asked_by: str = "--buckets") -> Geometry:
+    if options.resolutions:
+        each = {at: replace(options, resolutions=None, buckets=(at, at)) for at in options.resolutions}
+        return Geometry.of_resolutions({at: geometry_of(one, "--resolutions") for at, one in each.items()})
     upscale = not options.no_upscale
     buckets = None
     if options.buckets:
-        buckets = Buckets.around(options.buckets, options.bucket_step, options.bucket_min, options.bucket_max, upscale)
+        buckets = Buckets.around(
+            options.buckets, options.bucket_step, options.bucket_min, options.bucket_max, upscale, asked_by
+        )
     for side in options.size or options.buckets or ():
         if side**2 > formats.MAX_PIXELS:
             raise OptionError(f"a side of {side} pixels is more than an image may have")

@@ -7,8 +7,8 @@ The names and the order of the fields of `Layout` and `Ledger` are part of the s
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,12 +41,17 @@ class Layout:
     metadata: dict[str, str]  # the keys that the index has columns for, with their JSON types
     even_keys: dict[str, str]  # the keys of the json member's `metadata`
     inputs_per_shard: int | None = None  # None until it is measured on the first samples, unless an option gives it
+    repeated_members: list[str] = field(default_factory=list)  # those of the smaller resolutions, such as "512.jpg"
 
     @property
     def members(self) -> list[str]:
         # What is read together lies together: a latent, the features and the caption make one range.
         image = [self.image_member] if self.image_member else []
-        return ["json", "cls", *self.own_members, *image, "txt", *self.encoded_members]
+        return ["json", "cls", *self.own_members, *image, "txt", *self.encoded_members, *self.repeated_members]
+
+    def to_stored(self) -> dict[str, Any]:
+        """A dataset without resolutions stays one that earlier releases can update."""
+        return {name: value for name, value in vars(self).items() if value or name != "repeated_members"}
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Ledger:
         return Origin(source, stamp, digest)
 
     def write(self, store: Store) -> None:
-        data = pack({**vars(self), "layout": vars(self.layout)})
+        data = pack({**vars(self), "layout": self.layout.to_stored()})
         store.write(ledger_name(self.number), sealed(data), exclusive=True)
 
     @classmethod

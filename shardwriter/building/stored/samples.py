@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.building.stored.ledger import ROW, Layout, Ledger, Origin
-from shardwriter.building.stored.recipe import Recipe
+from shardwriter.building.stored.recipe import Recipe, recipe_at
 from shardwriter.building.stored.totals import ShardSum
 from shardwriter.errors import DamagedError
 from shardwriter.format.checksum import checksum
 from shardwriter.format.index import Index
 from shardwriter.format.names import moved_to
 from shardwriter.format.packing import narrowed
+from shardwriter.format.resolutions import RESOLUTION, index_at
 from shardwriter.format.sample import Sample, string_code
 from shardwriter.memory import release_freed_memory
 from shardwriter.storage import Store
@@ -42,6 +43,13 @@ class StoredSample:
 
     def read(self, members: Sequence[str] | None = None) -> Sample:
         return self.index.read_sample(self.store, 0, members)
+
+    def at_resolution(self, resolution: int) -> "StoredSample | None":
+        """What it has of this resolution, with the recipe of that. A sample without any stays as it is."""
+        if RESOLUTION not in self.index.more_facts:
+            return self
+        index = index_at(self.index, resolution)
+        return replace(self, index=index, recipe=recipe_at(self.recipe, resolution)) if index else None
 
     def has(self, member: str, data: bytes) -> bool:
         """Whether the member holds these bytes, as far as its checksum tells."""

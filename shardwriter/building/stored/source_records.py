@@ -78,7 +78,7 @@ class InputsLedger:
 
     def to_bytes(self) -> bytes:
         content = {**vars(self), "records": [asdict(record) for record in self.records]}
-        content["totals"] = self.totals and asdict(self.totals)
+        content["totals"] = self.totals and {**asdict(self.totals), "layout": self.totals.layout.to_stored()}
         return sealed(json.dumps(content, sort_keys=True).encode())
 
     def fingerprints(self) -> dict[str, int | None]:

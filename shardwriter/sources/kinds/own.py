@@ -6,6 +6,7 @@ replaced captions.
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,13 +14,14 @@ import numpy as np
 from shardwriter.errors import DatasetError, OptionError, Rejected
 from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.described import describe_ours, with_added
+from shardwriter.format.described import Described, describe_ours, with_added
 from shardwriter.format.fields import field_of
 from shardwriter.format.index import Index, member_columns
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.metadata_keys import indexable_types, known_types
 from shardwriter.format.names import MANIFEST, MARKER
-from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, string_code
+from shardwriter.format.resolutions import resolutions_in, sample_at
+from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Sample, string_code
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.format.stored_samples import Row, StoredShard, read_members
 from shardwriter.format.where import Filter
@@ -63,7 +65,7 @@ class OwnSource(Source):
 
     def _records_of(self, number: int, members: Collection[str]) -> Iterator[Record]:
         store, index = self.dataset.shards, self.dataset.index(number)
-        rows, keys = index.rows, index.keys()
+        rows, keys, resolutions = index.rows, index.keys(), self.dataset.manifest.resolutions
         positions = list(range(len(rows)))
         if self._where:
             positions = np.flatnonzero(self._where.mask(self.dataset.shard_values(number, index))).tolist()
@@ -78,7 +80,7 @@ class OwnSource(Source):
             yield Record(
                 path=_first_path(store, row.shard.index) if self.needs_paths else keys[at],
                 stamp=str(checksum((repr(checksums[at]) + row.added_stamp()).encode())),
-                load=partial(_load, store, self.dataset.indexes, row, members),
+                load=partial(_load, store, self.dataset.indexes, row, members, resolutions),
                 size=mean_size,
                 label=self._class_of(int(rows["label"][at])),
                 repeats=int(rows["repeats"][at]),
@@ -136,7 +138,7 @@ def _first_path(store: Store, index: Index) -> str:
     return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
 
 
-def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str]) -> Content:
+def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str], resolutions: Sequence[int]) -> Content:
     """`row` is alone. The caption and the label are not read, since the JSON and the index have them too."""
     index = row.shard.index
     sample = read_members(shards, parts, row, [member for member in wanted if member not in ("txt", "cls")])
@@ -146,6 +148,20 @@ def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str]) -> Con
             field = field_of(member)
             raise Rejected(f"no {field}", f"`add` could not encode its {field}; --drop {field} keeps the sample")
     described = with_added(describe_ours(json.loads(members.pop("json"))), row.added_values())
+    digest = digest_of_row(index, 0)
+    if not resolutions:
+        return _content(sample, described, digest)
+    by_resolution = {
+        resolution: _content(sample_at(sample, resolution, resolutions), described, digest)
+        for resolution in resolutions_in(sample.more_facts)
+    }
+    largest = by_resolution[max(by_resolution)]
+    assert largest.finished
+    return replace(largest, finished=largest.finished._replace(by_resolution=by_resolution))
+
+
+def _content(sample: Sample, described: Described, digest: bytes) -> Content:
+    members = sample.members
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
-    finished = Finished(sample.facts, digest_of_row(index, 0), described.source)
+    finished = Finished(sample.facts, digest, described.source)
     return Content(image, described.captions, members, described.metadata, finished=finished)

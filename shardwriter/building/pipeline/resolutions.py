@@ -1,0 +1,110 @@
+"""Makes an input's rendition at each of its resolutions, and joins them into one, as `format/resolutions.py` describes.
+
+Each is made by the `Renderer` that `--buckets` alone would use. That is shown the recipe and the input as they are at
+its resolution, so it needs to know nothing of the others.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from shardwriter.building.pipeline.rendition import Given, Renderer, Rendition
+from shardwriter.building.stored.recipe import recipe_at
+from shardwriter.encoders import Encoder
+from shardwriter.format.fields import KNOWN_FIELDS
+from shardwriter.format.npy import from_npy, to_npy
+from shardwriter.format.resolutions import RESOLUTION, SIZE_FACTS, prefix_of, without_prefix
+from shardwriter.format.sample import IMAGE_MEMBERS
+from shardwriter.imaging import codec
+from shardwriter.imaging.picture import Picture
+
+
+def spatial_encoders(encoders: Sequence[Encoder]) -> list[Encoder]:
+    """Those that run at each resolution, because a field of theirs is laid out like the pictures."""
+    fields = {field for encoder in encoders for field in encoder.fields}
+
+    def is_spatial(field: str) -> bool:
+        has_mirror = f"{field}_flip" in fields or (field.endswith("_flip") and field.removesuffix("_flip") in fields)
+        return has_mirror or (field in KNOWN_FIELDS and KNOWN_FIELDS[field].spatial)
+
+    return [
+        encoder
+        for encoder in encoders
+        if encoder.reads != "captions"
+        and (isinstance(encoder.identity.get("spatial"), list) or any(map(is_spatial, encoder.fields)))
+    ]
+
+
+class ResolutionsRenderer:
+    """Stands in for a `renderer` whose geometry has resolutions."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._geometry = renderer.geometry
+        self._repeated = set(renderer.layout.repeated_members)
+        self._for_largest = {
+            resolution: replace(
+                renderer, geometry=geometry, recipe=recipe_at(renderer.recipe, resolution), resolution=resolution
+            )
+            for resolution, geometry in renderer.geometry.by_resolution
+        }
+        spatial = spatial_encoders(renderer.encoders)
+        self._for_smaller = {at: replace(one, encoders=spatial) for at, one in self._for_largest.items()}
+
+    def __call__(self, given: Given) -> Rendition:
+        *smaller, largest = self._resolutions_of(given)
+        # They go from the largest down, so that the image is decoded at a scale that serves them all.
+        given.picture.keeps_pixels = True
+        whole = self._for_largest[largest](_given_at(given, largest))
+        repeated_facts = [*SIZE_FACTS, *whole.more_facts]
+        whole.more_facts[RESOLUTION] = largest
+
+        for resolution in reversed(self._geometry.resolutions[:-1]):
+            prefix = prefix_of(resolution)
+            if resolution not in smaller:
+                whole.more_facts |= {prefix + name: 0 for name in repeated_facts}
+                continue
+            rendition = self._for_smaller[resolution](_given_at(given, resolution))
+            facts = rendition.facts._asdict() | rendition.more_facts
+            whole.more_facts |= {prefix + name: facts[name] for name in repeated_facts}
+            members = {prefix + member: data for member, data in rendition.members.items()}
+            whole.members |= {member: data for member, data in members.items() if member in self._repeated}
+            for encoder, pictures in rendition.unencoded.items():
+                whole.unencoded.setdefault(encoder, {}).update({prefix + own: one for own, one in pictures.items()})
+        return whole
+
+    def _resolutions_of(self, given: Given) -> list[int]:
+        """A sample of one of our datasets keeps those that it has."""
+        finished = given.content.finished
+        stored = finished.by_resolution if finished else {}
+        if not self._geometry.buckets:
+            return sorted(stored)
+        return self._geometry.resolutions_for(given.picture.size, stored)
+
+
+def _given_at(given: Given, resolution: int) -> Given:
+    finished = given.content.finished
+    if finished and (content := finished.by_resolution.get(resolution)):
+        assert content.finished
+        facts = content.finished.facts
+        given = replace(given, content=content, picture=Picture(content.image, (facts.width, facts.height)))
+    return given
+
+
+def placeholders(members: Mapping[str, bytes], repeated_members: Sequence[str]) -> dict[str, bytes]:
+    """For those of the repeated members that a sample lacks. Other tools' decoders would fail on empty files."""
+    lacking = [member for member in repeated_members if member not in members]
+    return {member: _placeholder(member.rpartition(".")[2], members[without_prefix(member)]) for member in lacking}
+
+
+def _placeholder(extension: str, ordinary: bytes) -> bytes:
+    if extension == "npy":  # Readers that are based on Arrow need the same type and number of axes in every sample.
+        array = from_npy(ordinary)
+        return to_npy(np.zeros([1] * array.ndim, array.dtype))
+    return _one_pixel(extension) if extension in IMAGE_MEMBERS else b""
+
+
+@lru_cache
+def _one_pixel(image_format: str) -> bytes:
+    return codec.encode(np.zeros((1, 1, 1), np.uint8), image_format, 1)
