@@ -6,6 +6,7 @@ A build loads the encoders that its options name. They also work alone:
     latent = encode(vae, [pixels])[0]["latent"]
 """
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from shardwriter.encoders.protocol import (
     CaptionsAndReferences,
     Encoder,
     checked_fields,
+    why_not_finite,
     with_spatial_fields,
 )
 from shardwriter.errors import OptionError
@@ -36,6 +38,8 @@ __all__ = [
     "load_text_encoder",
     "load_vae",
 ]
+
+_log = logging.getLogger(__name__)
 
 # For each option that names a model, the names of the encoders that it may bring.
 ENCODERS_OF = {"vae": ("latent", "latent_flip"), "text_encoder": ("text_hidden",), "clip": ("clip_image", "clip_text")}
@@ -124,7 +128,9 @@ def encode(
             captions for each sample, or a `CaptionsAndReferences` if it sees references.
     """
     results = _as_stored(encoder, items)
-    for fields in results:
+    for number, fields in enumerate(results):
+        if problem := why_not_finite(encoder, fields):
+            _log.warning(f"A build would reject item {number}, since {problem}")
         for name, value in fields.items():
             if is_bfloat16(encoder.identity, name) and isinstance(value, np.ndarray):
                 fields[name] = from_bfloat16_bits(value)

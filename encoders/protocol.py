@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shardwriter.errors import BuildError, OptionError
-from shardwriter.format.array_storage import Padding, is_bfloat16, padding_of, stack_padded, to_bfloat16_bits
+from shardwriter.format.array_storage import Padding, is_bfloat16, is_finite, padding_of, stack_padded, to_bfloat16_bits
 from shardwriter.format.manifest import sees_references
 from shardwriter.messages import counted
 
@@ -126,6 +126,20 @@ def checked_fields(
         {name: check(encoder, fields, name, count) for name in encoder.fields}
         for fields, count in zip(results, caption_counts)
     ]
+
+
+def why_not_finite(encoder: Encoder, fields: Fields) -> str | None:
+    """What is wrong with one sample's checked fields, if any holds NaN or infinity."""
+    for name, value in fields.items():
+        if not isinstance(value, np.ndarray | float) or is_finite(value, is_bfloat16(encoder.identity, name)):
+            continue
+        if isinstance(value, np.ndarray) and value.dtype == np.float16 and not np.isnan(value).any():
+            return (
+                f"its {name} holds a value too large to store: the encoder {encoder.name} gives float16, which ends "
+                "at 65,504, and this model needs bfloat16 or float32"
+            )
+        return f"its {name} holds NaN or a value too large to store"
+    return None
 
 
 def type_of(value: np.ndarray | Value) -> str:

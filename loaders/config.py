@@ -80,6 +80,7 @@ class DataConfig:
     fit: str | None = _keyword(None, values.one_of("crop", "pad", "stretch"), needs="size")
     buckets: Size | None = _keyword(None, values.area)
     bucket_step: int | None = _keyword(None, values.whole(1), needs="buckets")
+    text_padding: str = _keyword("max_length", values.one_of("max_length", "longest"))
 
     index: Location | None = _keyword(None)
     storage_options: Mapping[str, object] | None = _keyword(None)

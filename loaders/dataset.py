@@ -14,6 +14,7 @@ import torch
 
 from shardwriter import values
 from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
+from shardwriter.loaders.decode.padding import pad_alike
 from shardwriter.loaders.io.on_damage import make_batch
 from shardwriter.loaders.io.reader import ReadSession
 from shardwriter.loaders.pipeline import Pipeline
@@ -59,6 +60,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         buckets: Sorts images, as they load, into aspect-ratio buckets of about this area. `512` means the area of
             512×512 pixels. It cannot be combined with `size`.
         bucket_step: The number of pixels that the sides of those buckets are a multiple of. The default is 64.
+        text_padding: How far text features are padded with zeros, if they are stored without their padding:
+            `"max_length"` to the pipeline's length, or `"longest"` to the longest caption of the batch.
         index: The folder in which `shardwriter index` put the index of read-only shards. It goes with one dataset.
         storage_options: Options for the fsspec back end of a URL, such as `{"profile": "work"}`.
         cache_dir: A local folder that keeps what was downloaded. Any number of ranks and jobs can share it.
@@ -94,6 +97,7 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
         fit: Literal["crop", "pad", "stretch"] | None = None,
         buckets: int | str | tuple[int, int] | None = None,
         bucket_step: int | None = None,
+        text_padding: Literal["max_length", "longest"] = "max_length",
         index: Location | None = None,
         storage_options: Mapping[str, object] | None = None,
         cache_dir: Location | None = None,
@@ -166,6 +170,8 @@ class Dataset(torch.utils.data.Dataset[dict[str, Any]]):
             if not self._pipeline.has_removed:
                 batch.pop("padding", None)
             samples += [dict(zip(batch, sample)) for sample in zip(*batch.values())]
+        if len(batches) > 1:
+            pad_alike(samples, self._pipeline.schema)
         return samples
 
     def _chunk(self, numbers: np.ndarray) -> Chunk:

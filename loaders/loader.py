@@ -91,6 +91,8 @@ class Loader:
         buckets: Sorts images, as they load, into aspect-ratio buckets of about this area. `512` means the area of
             512×512 pixels. It cannot be combined with `size`.
         bucket_step: The number of pixels that the sides of those buckets are a multiple of. The default is 64.
+        text_padding: How far text features are padded with zeros, if they are stored without their padding:
+            `"max_length"` to the pipeline's length, or `"longest"` to the longest caption of the batch.
         index: The folder in which `shardwriter index` put the index of read-only shards. It goes with one dataset.
         storage_options: Options for the fsspec back end of a URL, such as `{"profile": "work"}`.
         cache_dir: A local folder that keeps what was downloaded. Any number of ranks and jobs can share it.
@@ -144,6 +146,7 @@ class Loader:
         fit: Literal["crop", "pad", "stretch"] | None = None,
         buckets: int | str | tuple[int, int] | None = None,
         bucket_step: int | None = None,
+        text_padding: Literal["max_length", "longest"] = "max_length",
         index: Location | None = None,
         storage_options: Mapping[str, object] | None = None,
         cache_dir: Location | None = None,

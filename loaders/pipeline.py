@@ -162,7 +162,7 @@ def _decoding(
     """The schema once every transform has had its say, and the assembler that follows it."""
     geometry = selection.geometry
     has_resolutions = any(selection.resolutions_of(dataset.manifest) for dataset in datasets)
-    schema = Schema(datasets, config.fields, any_size, has_resolutions)
+    schema = Schema(datasets, config.fields, any_size, has_resolutions, config.text_padding == "longest")
     if geometry:
         schema.will_fit(fields_made_with(datasets, geometry), by_keyword=bool(config.size or config.buckets))
     transforms = [as_transform(one) for one in config.transforms]

@@ -9,8 +9,9 @@ Where `add` or `remove` has changed the samples, the stage in `webdataset_column
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypedDict, Unpack
 
@@ -18,7 +19,10 @@ import webdataset as wds
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from shardwriter.errors import DamagedError, DatasetError, NotFoundError, OptionError
+from shardwriter.format.array_storage import from_bfloat16_bits
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.fields import array_member, stored_fields
+from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.storage import LocalStore, Location
 from shardwriter.webdataset_columns import ApplyColumns, Handler, differs_from_tars
 
@@ -57,6 +61,7 @@ def webdataset(
     A sample has a key for each member, such as "jpg", "txt" and "latent.npy". What `add` has stored is applied: arrays
     are members, values are in "json", and "txt" is the new caption. Samples that `remove` has hidden do not come. What
     `Loader` adds is left out: buckets, repeats, checksums, resuming, and the same number of steps on every rank.
+    A bfloat16 field comes as float32, and padding that was not stored is not put back.
 
     Args:
         dataset: The dataset's folder, as a path or an fsspec URL. It may also hold shards that `index` has indexed.
@@ -76,15 +81,33 @@ def webdataset(
             f"`add` or `remove` has changed samples of {stored.shards}, which are known by their names: "
             "use the pipeline's .rename() in place of rename_files="
         )
+    in_bfloat16 = [name for name, field in stored_fields(stored.manifest).items() if field.bfloat16]
+    if in_bfloat16 and keywords.get("rename_files"):
+        raise OptionError(
+            f"the bfloat16 {in_bfloat16[0]} of {stored.shards} is known by its name: "
+            "use the pipeline's .rename() in place of rename_files="
+        )
     shards = _ShardOpener(stored, keywords.get("handler", wds.reraise_exception), _cache_from(keywords))
     defaults: WebDatasetKeywords = {"shardshuffle": False, "nodesplitter": wds.split_by_node}
     pipeline = wds.WebDataset(shards.urls, **defaults | keywords)
     _replace_opener(pipeline.pipeline, shards, keywords)
     if differs_from_tars(stored):
         pipeline.pipeline.append(ApplyColumns(stored, shards.shard_at, shards.handler, keywords.get("select_files")))
+    if in_bfloat16:
+        pipeline.pipeline.append(partial(_as_float32, in_bfloat16))
     if "empty_check" not in keywords:
         _replace_empty_check(pipeline.pipeline)
     return pipeline
+
+
+def _as_float32(fields: Sequence[str], samples: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The library would decode the bits of these bfloat16 fields as integers."""
+    endings = tuple(f".{array_member(name)}" for name in fields)  # A member may have a prefix, such as a resolution.
+    for sample in samples:
+        for member, data in sample.items():
+            if f".{member}".endswith(endings) and data:
+                sample[member] = to_npy(from_bfloat16_bits(from_npy(data)))
+        yield sample
 
 
 def _replace_empty_check(stages: list[Any]) -> None:

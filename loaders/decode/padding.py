@@ -7,14 +7,17 @@ declared no length, or with `text_padding="longest"`, it is as long as the batch
 numpy has no bfloat16, so rows of that type are moved as uint16 bits, and a batch holds them as a torch tensor.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
-from shardwriter.format.array_storage import Padding, copy_padded, unpadded_length
+from shardwriter.format.array_storage import Padding, copy_padded, from_bfloat16_bits, unpadded_length
 from shardwriter.loaders.decode.batch import Batch, Column
+from shardwriter.loaders.decode.schema import Schema
 
 Rows = Sequence[np.ndarray]
 
@@ -69,6 +72,8 @@ def replace_rows(batch: Batch, replaced: np.ndarray, new_rows: Mapping[str, Rows
     for name, rows in new_rows.items():
         padding = batch.describe(name).padding
         column = _as_stored(batch.fields[name])
+        if batch.describe(name).bfloat16 and column[0].dtype.kind == "f":  # A transform has changed the type.
+            rows = list(map(from_bfloat16_bits, rows))
         if padding and padding.length is not None:
             for at, row in zip(positions, rows):
                 copy_padded(row, column[at], padding.axis)
@@ -86,12 +91,40 @@ def replace_rows(batch: Batch, replaced: np.ndarray, new_rows: Mapping[str, Rows
     set_padded(batch, to_pad)
 
 
+def pad_alike(samples: Sequence[dict[str, Any]], schema: Schema) -> None:
+    """Pads finished samples to the longest of them where no length is fixed, so that torch can collate them."""
+    for name, field in schema.present.items():
+        name = schema.new_names.get(name, name)
+        if field.padding is None or field.padding.length is not None:
+            continue
+        axis, rows = field.padding.axis, [sample.get(name) for sample in samples]
+        # A function may have dropped the field, or made something else of it.
+        tensors = [row for row in rows if isinstance(row, torch.Tensor) and row.ndim > axis]
+        if len(tensors) == len(samples):
+            padded = pad_sequence([row.swapaxes(0, axis) for row in tensors], batch_first=True)
+            for sample, row in zip(samples, padded):
+                sample[name] = row.swapaxes(0, axis)
+
+
+def padded_bytes(schema: Schema) -> int:
+    """What the text fields of one sample take once they have their fixed length. An index tells only what is stored."""
+    total = 0
+    for name, field in schema.present.items():
+        if field.padding and field.padding.length and name in schema.empty_caption:
+            row = schema.empty_caption[name][0]
+            other_sides = [side for axis, side in enumerate(row.shape) if axis != field.padding.axis]
+            total += field.padding.length * math.prod(other_sides) * row.itemsize
+    return total
+
+
 def with_type(batch: Batch, name: str, column: Column) -> Column:
     """The column as a batch holds it, without a copy."""
     if not batch.describe(name).bfloat16:
         return column
     if isinstance(column, list):
         return [with_type(batch, name, row) for row in column]
+    if column.dtype != np.uint16:
+        return column
     return cast(Column, torch.from_numpy(column.view(np.int16)).view(torch.bfloat16))
 
 

@@ -66,6 +66,7 @@ class Schema:
         fields: Sequence[str] | None,
         any_size: bool,
         has_resolutions: bool = False,
+        pads_to_longest: bool = False,
     ) -> None:
         if isinstance(fields, str):
             raise OptionError(f"fields= takes a list, such as [{fields!r}]")
@@ -75,6 +76,8 @@ class Schema:
             for of_dataset in self._fields_by_dataset:
                 of_dataset[RESOLUTION_FIELD.name] = RESOLUTION_FIELD
         self._stored = _common_fields(self._fields_by_dataset)
+        if pads_to_longest:
+            self._stored = {name: _padded_to_longest(field) for name, field in self._stored.items()}
         self.empty_caption = datasets[0].table.empty_caption
 
         self.default_fields = fields is None
@@ -92,6 +95,7 @@ class Schema:
         self.picks_caption = False  # A caption other than the first may be delivered.
         self.has_function = False  # A user's function has run, which may add any field.
         self.flipped_fields: dict[str, str] = {}  # what a flipped sample reads in place of a field
+        self.new_names: dict[str, str] = {}  # what fields are called when they are handed over
         self._mirrored_by: object | None = None
         # Which fields each earlier transform has made unusable, in case a later one asks for such a field.
         self._ruled_out: list[tuple[object, Callable[[Field], bool]]] = []
@@ -296,6 +300,10 @@ class Schema:
                     f"cannot mix the {name} of {first.shards} and of {other.shards}, which differ in {differing}: "
                     "build both the same way, or leave it out of fields="
                 )
+
+
+def _padded_to_longest(field: Field) -> Field:
+    return replace(field, padding=field.padding._replace(length=None)) if field.padding else field
 
 
 def _has_key(dataset: StoredDataset, key: str) -> bool:

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 
 from shardwriter.errors import OptionError
+from shardwriter.loaders.decode.padding import padded_bytes
 from shardwriter.loaders.io.locate import LocatedChunk
 from shardwriter.loaders.io.on_damage import Assemble, OnSubstitute, make_batch
 from shardwriter.loaders.io.reader import OpenChunk
@@ -76,6 +77,7 @@ class Prefetcher:
             channels = 3 * max(1, len(schema.pictures))
             self._bytes_per_pixel = channels * np.dtype(np.float32 if schema.floats else np.uint8).itemsize
         self._bucket_pixels = np.array([bucket.pixels for bucket in pipeline.mix.buckets])
+        self._bytes_per_sample = SAMPLE_OVERHEAD_BYTES + padded_bytes(schema)
         self._growth = 1.0  # how many times larger than expected batches have turned out
         self._growth_known = not pipeline.assembler.transforms
 
@@ -122,7 +124,7 @@ class Prefetcher:
         """Cuts a chunk into tasks. Each is sized only when it is asked for, by the growth that is known by then."""
         sizes, read_bytes = opened.located.chunk.sizes, opened.located.read_bytes
         pixel_bytes = self._pixels(opened.located) * self._bytes_per_pixel
-        batch_bytes = (read_bytes + pixel_bytes + sizes * SAMPLE_OVERHEAD_BYTES).tolist()
+        batch_bytes = (read_bytes + pixel_bytes + sizes * self._bytes_per_sample).tolist()
         # While a batch is made, the bytes that were read are in memory beside it.
         copies = 1 + PIPE_COPIES if self._processes else 1
         working_bytes = (read_bytes * copies).tolist()

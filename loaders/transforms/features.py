@@ -40,6 +40,8 @@ class Normalize(Transform):
     def check(self, schema: Schema) -> None:
         if not schema.names_where(lambda field: field.embedding):
             raise OptionError("Normalize needs 'clip_image' or 'clip_text' in fields=")
+        for name in schema.names_where(lambda field: field.embedding and field.bfloat16):
+            raise OptionError(f"Normalize does not take the bfloat16 {name}: scale it in the training step")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         for name in batch.fields.keys() & batch.spec.embedding_names:

@@ -27,6 +27,7 @@ class Rename(Transform):
         for name in renamed:
             if renamed.count(name) > 1:
                 raise OptionError(f"Rename would give two fields the name {name!r}")
+        schema.new_names |= self._names
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.new_names |= self._names

@@ -5,13 +5,14 @@ lies in its shard or in a column.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwriter.format.array_storage import from_bfloat16_bits
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.described import Described, describe, with_added
@@ -140,6 +141,7 @@ class StoredSample:
     members: Mapping[str, bytes]  # those that were read
     indexed: Indexed | None  # how they are understood, if another tool wrote them
     added_values: Mapping[str, Any]
+    in_bfloat16: Collection[str]  # the names of the fields whose members hold such bits
 
     @cached_property
     def _described(self) -> Described:
@@ -175,7 +177,10 @@ class StoredSample:
     def array(self, name: str) -> np.ndarray | None:
         """An array field as float32, or None if the sample lacks it."""
         data = self.members.get(array_member(name))
-        return from_npy(data).astype(np.float32) if data else None
+        if not data:
+            return None
+        stored = from_npy(data)
+        return from_bfloat16_bits(stored) if name in self.in_bfloat16 else stored.astype(np.float32)
 
     def arrays(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """Those of these array fields that the sample has."""
@@ -194,6 +199,7 @@ class SampleReader:
         self._indexed = Indexed(dataset.manifest) if dataset.manifest.foreign else None
         self.members: set[str] = set()
         stored = stored_fields(dataset.manifest)
+        self._in_bfloat16 = {name for name, field in stored.items() if field.bfloat16}
         for name in fields:
             field = stored.get(name)
             if field and field.member and field.kind in (Kind.PICTURE, Kind.ARRAY):
@@ -210,7 +216,7 @@ class SampleReader:
         facts, added = sample.facts, row.added_values()
         if CAPTIONS in added:
             facts = facts._replace(caption_count=caption_count(added[CAPTIONS]))
-        return StoredSample(sample.key, facts, members, self._indexed, added)
+        return StoredSample(sample.key, facts, members, self._indexed, added, self._in_bfloat16)
 
 
 def unnormalised(latent: np.ndarray, identity: Mapping[str, Any]) -> np.ndarray:

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.removed import refuse_removed_image
 from shardwriter.building.pipeline.companions import OwnMembers
@@ -22,9 +20,8 @@ from shardwriter.building.stored.ledger import Layout, Origin
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
-from shardwriter.encoders.protocol import Fields
+from shardwriter.encoders.protocol import Fields, why_not_finite
 from shardwriter.errors import DamagedError, Rejected
-from shardwriter.format.array_storage import is_bfloat16, is_finite
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
 from shardwriter.format.removals import Removals
@@ -75,10 +72,8 @@ def prepared_for(encoder: Encoder, pixels: Any, captions: list[str], notes: Coun
 
 def not_finite(encoder: Encoder, fields: Fields) -> Rejected | None:
     """Why these outputs of an encoder must not be stored, if there is a reason."""
-    for name, value in fields.items():
-        if isinstance(value, np.ndarray | float) and not is_finite(value, is_bfloat16(encoder.identity, name)):
-            return Rejected("not finite", f"its {name} holds NaN or a value too large to store")
-    return None
+    problem = why_not_finite(encoder, fields)
+    return Rejected("not finite", problem) if problem else None
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,11 @@ class _Export:
                 if not firsts[member] and sizes.any():
                     (firsts[member],) = self._read(shard, member, [positions[int(np.flatnonzero(sizes)[0])]])
                 same_size[member] &= bool((sizes == len(firsts[member])).all() and sizes.all())
-        return [MemberType.of(name, member, firsts[member], same_size[member]) for name, member in members.items()]
+        fields = stored_fields(self._dataset.manifest)
+        return [
+            MemberType.of(name, member, firsts[member], same_size[member], fields[name].bfloat16)
+            for name, member in members.items()
+        ]
 
     def _groups(self) -> Generator[Any]:
         """Tables of about `_GROUP_BYTES`, however large the shards are."""

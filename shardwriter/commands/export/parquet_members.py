@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwriter.errors import DatasetError, Rejected
+from shardwriter.format.array_storage import from_bfloat16_bits
 from shardwriter.format.npy import from_npy
 
 
@@ -22,24 +23,32 @@ class MemberType:
     dtype: np.dtype | None = None  # None for bytes
     length: int | None = None  # of every sample's list, if they agree
     has_shape: bool = False
+    bfloat16: bool = False
 
     @classmethod
-    def of(cls, name: str, member: str, first: bytes, same_size: bool) -> Self:
+    def of(cls, name: str, member: str, first: bytes, same_size: bool, bfloat16: bool) -> Self:
         """From the first sample's file. `same_size` says whether every sample has one, and of that size."""
         if not first or not member.endswith(".npy"):
             return cls(name, member)
-        array = _array(name, first)
+        array = _array(name, first, bfloat16)
         if array.dtype.kind not in "biuf":
             return cls(name, member)
         # Few readers know float16, and faiss wants float32.
         dtype = np.dtype(np.float32) if array.dtype == np.float16 else array.dtype.newbyteorder("=")
-        return cls(name, member, dtype, array.size if same_size and array.size else None, has_shape=array.ndim != 1)
+        return cls(
+            name,
+            member,
+            dtype,
+            array.size if same_size and array.size else None,
+            has_shape=array.ndim != 1,
+            bfloat16=bfloat16,
+        )
 
     def arrow_arrays(self, files: Sequence[bytes]) -> dict[str, Any]:
         """By their names in the export. A sample that lacks the member has an empty file here, and null there."""
         if self.dtype is None:
             return {self.name: pa.array([data or None for data in files], pa.binary())}
-        arrays = [self._checked(_array(self.name, data)) if data else None for data in files]
+        arrays = [self._checked(_array(self.name, data, self.bfloat16)) if data else None for data in files]
         present = [array.ravel() for array in arrays if array is not None]
         numbers = pa.array(np.concatenate([np.empty(0, self.dtype), *present], dtype=self.dtype))
         if self.length:
@@ -65,8 +74,8 @@ class MemberType:
         return array
 
 
-def _array(name: str, data: bytes) -> np.ndarray:
+def _array(name: str, data: bytes, bfloat16: bool) -> np.ndarray:
     try:
-        return from_npy(data)
+        return from_bfloat16_bits(from_npy(data)) if bfloat16 else from_npy(data)
     except Rejected as rejected:
         raise DatasetError(f"cannot export {name}: {rejected.detail}; name the other fields with --fields") from None
