@@ -403,7 +403,7 @@ def _how_given(option: Declaration) -> dict[str, Any]:
     """Tells argparse whether the flag takes a value, and whether it may be repeated."""
     if option.parse is values.flag:
         return {"nargs": 0, "const": True}
-    if option.parse in (values.texts, values.paths):
+    if option.parse in (values.texts, values.paths, values.repeats):
         return {"metavar": option.metavar, "action": "append"}
     if option.parse is values.address:
         return {"metavar": option.metavar, "nargs": "?", "const": "local"}

@@ -49,9 +49,9 @@ _STORED_ORDER = """
     shard_size shard_samples seed
 """.split()
 
-# These are among the settings only where they are set. A dataset that does not use them keeps its manifest and its
-# fingerprints, so no update encodes it again.
-_STORED_IF_SET = ("resolutions",)
+# `settings_to_store` has these only where they are set. A dataset that does not use them keeps its manifest and
+# its fingerprints, so no update encodes it again.
+_STORED_IF_SET = ("resolutions", "caption_prefix", "caption_variants", "keep_tags", "repeats", "regularisation")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,6 +271,32 @@ class SampleOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FineTuningOptions(Options):
+    """What teaching a model one subject or style needs: a trigger word, shuffled tags, repeats and regularisation."""
+
+    caption_prefix: str | None = option(
+        CAPTIONS, "TEXT", values.words, "start every caption with this text, such as a trigger word"
+    )
+    caption_variants: int | None = option(
+        CAPTIONS, "N", values.whole(1, 1000), "store each caption in N orders of its tags, which commas separate"
+    )
+    keep_tags: int = option(
+        CAPTIONS,
+        "K",
+        values.whole(0),
+        "leave the first K tags after the prefix in their places",
+        default=0,
+        needs="caption_variants",
+    )
+    repeats: Sequence[str] | None = option(
+        INPUTS, "GLOB=N", values.repeats, "deliver the images that match N times in each epoch"
+    )
+    regularisation: str | None = option(
+        IMAGES, "FOLDER", values.path, "add these regularisation images, repeated until they match the training images"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     """Where and how any of the models runs."""
 
@@ -447,6 +473,7 @@ class BuildOptions(
     ClassOptions,
     GeometryOptions,
     SampleOptions,
+    FineTuningOptions,
     EncoderOptions,
     ShardOptions,
     RunOptions,
@@ -456,6 +483,8 @@ class BuildOptions(
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_drop()
+        if self.regularisation and "regularisation" in (self.drop or ()):
+            raise OptionError("--drop cannot leave out the regularisation: pass --regularisation none")
 
     def _check_drop(self) -> None:
         """Some members cannot be dropped, and others have an option of their own for that."""
@@ -488,8 +517,8 @@ class BuildOptions(
         wanted = groups or [group for group in GROUPS if group != RUN]
         settings = {}
         for name, declaration in self.declarations().items():
-            value = getattr(self, name)
-            if declaration.group in wanted and (name not in _STORED_IF_SET or value != declaration.default):
+            if declaration.group in wanted:
+                value = getattr(self, name)
                 settings[name] = list(value) if isinstance(value, tuple) else value
         return settings
 
@@ -509,6 +538,12 @@ class AddOptions(TableOptions, EncoderOptions, SizeOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         _the_chosen(_ALTERNATIVES[0], vars(self))
+
+
+def settings_to_store(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a manifest, a ledger or a fingerprint. Whoever reads them back fills in the defaults."""
+    unset = [name for name in _STORED_IF_SET if settings.get(name) == getattr(BuildOptions, name)]
+    return {name: value for name, value in settings.items() if name not in unset}
 
 
 def _the_chosen(group: Sequence[str], given: Mapping[str, Any]) -> str | None:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 Parser = Callable[[Any], Any]
 StorageOptions = Mapping[str, Any] | str  # what `mapping` takes: settings for fsspec, or the same as JSON
 
+MAX_REPEATS = 1000  # A larger number in the name of a kohya folder is a year or a date.
+
 _BYTE_COUNT = re.compile(r"(?P<number>\d+(?:\.\d+)?) ?(?P<prefix>[kmgt]?)(?P<binary>i?)b?")
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -175,6 +177,27 @@ def texts(value: Any) -> list[str] | None:
     """One value or several. An empty list is the same as none."""
     several = value if isinstance(value, list | tuple) else [value]
     return [text(one) for one in several] or None
+
+
+def words(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip(", ") or not value.isprintable():
+        raise ValueError("some words on one line")
+    return value.lstrip(", ")
+
+
+def repeats(value: Any) -> list[str] | None:
+    """One or several texts of the form GLOB=N, or a mapping from globs to counts."""
+    if isinstance(value, Mapping):
+        value = [f"{glob}={count}" for glob, count in value.items()]
+    rules = value if isinstance(value, list | tuple) else [value]
+    return [f"{glob}={count}" for glob, count in map(glob_and_count, rules)] or None
+
+
+def glob_and_count(rule: Any) -> tuple[str, int]:
+    match = re.fullmatch(r"(.+)=([1-9]\d{0,3})", str(rule))
+    if not match or int(match[2]) > MAX_REPEATS:
+        raise ValueError(f"GLOB=N with N from 1 to {MAX_REPEATS}, such as 'faces/*=3'")
+    return match[1], int(match[2])
 
 
 def field_names(value: Any) -> list[str]:

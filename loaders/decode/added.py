@@ -14,7 +14,7 @@ import numpy as np
 from shardwriter.errors import DatasetError
 from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import Field, Origin
+from shardwriter.format.fields import REGULARISATION_FIELD, Field, Origin
 from shardwriter.format.sample import user_metadata
 from shardwriter.loaders.decode.batch import Column
 
@@ -52,6 +52,8 @@ class AddedFields:
             elif field.origin is Origin.METADATA:
                 wanted.add(field.name)
                 self._note_storage(field.name, datasets)
+                if field == REGULARISATION_FIELD:
+                    self._tensor_types[field.name] = "boolean"
         if any(field.name == "metadata" and field.origin is Origin.JSON_MEMBER for field in loaded):
             self.without_json.clear()  # It is read anyway.
         self.names = [name for name in added if name in wanted]

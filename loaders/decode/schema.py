@@ -14,9 +14,19 @@ import numpy as np
 
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import KNOWN_FIELDS, RESOLUTION_FIELD, SIZE_FIELDS, Field, Kind, Origin, stored_fields
+from shardwriter.format.fields import (
+    KNOWN_FIELDS,
+    REGULARISATION_FIELD,
+    RESOLUTION_FIELD,
+    SIZE_FIELDS,
+    Field,
+    Kind,
+    Origin,
+    stored_fields,
+)
 from shardwriter.format.manifest import Manifest, meaning_of
 from shardwriter.format.metadata_keys import type_of_key
+from shardwriter.format.sample import REGULARISATION
 from shardwriter.imaging.formats import EXTENSIONS
 
 ALWAYS_PRESENT = tuple(name for name, field in KNOWN_FIELDS.items() if field.origin is Origin.LOADER)
@@ -75,6 +85,9 @@ class Schema:
         if has_resolutions:
             for of_dataset in self._fields_by_dataset:
                 of_dataset[RESOLUTION_FIELD.name] = RESOLUTION_FIELD
+        if any(dataset.manifest.has_regularisation for dataset in datasets) or REGULARISATION in (fields or ()):
+            for of_dataset in self._fields_by_dataset:
+                of_dataset.setdefault(REGULARISATION, REGULARISATION_FIELD)  # It is false in one that has none.
         self._stored = _common_fields(self._fields_by_dataset)
         if pads_to_longest:
             self._stored = {name: _padded_to_longest(field) for name, field in self._stored.items()}
@@ -187,9 +200,15 @@ class Schema:
         self._mirrored_by = transform
         self._read_mirrors(transform)
 
-    def will_edit_caption(self, transform: object) -> None:
-        """Announces changes to the text of `caption`, and refuses the features and tokens of the unchanged text."""
-        self._rule_out(lambda field: field.encodes_caption, transform, "which belongs to the caption as it is stored")
+    def will_edit_caption(self, transform: object, fix: str = "") -> None:
+        """Announces changes to the text of `caption`, and refuses the features and tokens of the unchanged text.
+
+        Args:
+            transform: The transform that changes it.
+            fix: What the error offers to a user who wants to keep the cached features.
+        """
+        why = "which belongs to the caption as it is stored"
+        self._rule_out(lambda field: field.encodes_caption, transform, why, fix)
         self.need("caption", transform)
         self.refuse_tokens(transform)
 
@@ -211,11 +230,12 @@ class Schema:
 
     # Refusals
 
-    def refuse(self, names: Sequence[str], transform: object, why: str) -> None:
-        """Raises OptionError if `names` has any field, saying that the transform would not match it, and `why`."""
+    def refuse(self, names: Sequence[str], transform: object, why: str, fix: str = "") -> None:
+        """Raises OptionError if `names` has any field. It says `why` the transform would not match it, and a `fix`."""
         if names:
-            fix = "pass fields= without it" if self.default_fields else "take it out of fields="
-            raise OptionError(f"{transform} would not match the cached {names[0]}, {why}: {fix}")
+            leave_out = "pass fields= without it" if self.default_fields else "take it out of fields="
+            remedy = f"{fix}, or {leave_out}" if fix else leave_out
+            raise OptionError(f"{transform} would not match the cached {names[0]}, {why}: {remedy}")
 
     def refuse_spatial(self, transform: object, why: str) -> None:
         """Refuses latents, and the other cached fields that are laid out like the stored image."""
@@ -231,8 +251,8 @@ class Schema:
         if self.tokenized:
             raise OptionError(f"{transform} would change the caption but not its tokens: put it before Tokenize")
 
-    def _rule_out(self, is_unusable: Callable[[Field], bool], transform: object, why: str) -> None:
-        self.refuse(self.names_where(is_unusable), transform, why)
+    def _rule_out(self, is_unusable: Callable[[Field], bool], transform: object, why: str, fix: str = "") -> None:
+        self.refuse(self.names_where(is_unusable), transform, why, fix)
         self._ruled_out.append((transform, is_unusable))
 
     # For the loader

@@ -6,6 +6,7 @@ import numpy as np
 
 from shardwriter.errors import OptionError
 from shardwriter.format.array_storage import is_finite
+from shardwriter.format.caption_edits import caption_of, tags_of
 from shardwriter.loaders.decode.batch import Batch
 from shardwriter.loaders.decode.padding import replace_rows
 from shardwriter.loaders.decode.schema import Schema
@@ -59,7 +60,9 @@ class DropCaption(Transform):
 
 @dataclass(frozen=True)
 class ShuffleTags(Transform):
-    """Shuffles and thins out the tags of a caption, which commas separate. It refuses cached text features.
+    """Shuffles and thins out the tags of a caption, which commas separate.
+
+    It refuses cached text features. For those, build with `--caption-variants` and use `RandomCaption`.
 
     Args:
         keep: How many tags at the start stay as they are.
@@ -77,23 +80,25 @@ class ShuffleTags(Transform):
             raise OptionError(f"ShuffleTags keeps a whole number of tags, not {self.keep!r}")
 
     def check(self, schema: Schema) -> None:
-        schema.will_edit_caption(self)
+        schema.will_edit_caption(self, "build with --caption-variants N --keep-tags K and use RandomCaption instead")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.fields["caption"] = list(map(self._edited, batch.fields["caption"], draws.generators()))
 
     def _edited(self, caption: str, rng: np.random.Generator) -> str:
-        tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+        tags = tags_of(caption)
         fixed, free = tags[: self.keep], tags[self.keep :]
         if self.shuffle:
             rng.shuffle(free)
         remaining = [tag for tag, draw in zip(free, rng.random(len(free))) if draw >= self.drop]
-        return ", ".join(fixed + remaining)
+        return caption_of(fixed + remaining)
 
 
 @dataclass(frozen=True)
 class Affix(Transform):
-    """Puts text before and after the caption. Put it before `DropCaption`. It refuses cached text features.
+    """Puts text before and after the caption. Put it before `DropCaption`.
+
+    It refuses cached text features. For those, build with `--caption-prefix`.
 
     Args:
         prefix: What goes before the caption. No space is added.
@@ -108,7 +113,7 @@ class Affix(Transform):
             raise OptionError(f"Affix takes text, not {self.prefix!r} and {self.suffix!r}")
 
     def check(self, schema: Schema) -> None:
-        schema.will_edit_caption(self)
+        schema.will_edit_caption(self, "build with --caption-prefix TEXT instead" if self.prefix else "")
 
     def apply(self, batch: Batch, draws: Draws) -> None:
         batch.fields["caption"] = [self.prefix + caption + self.suffix for caption in batch.fields["caption"]]

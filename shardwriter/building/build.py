@@ -70,6 +70,7 @@ def build(source: SourceLike | None, dest: Location, given: Mapping[str, Any]) -
             committed = _write_shards(context, plan, work, engine)
             findings = work.finish()
             engine.close()  # The columns may need its workers' GPUs for their own models.
+            _warn_of_lost_balance(request)
             return publish(context, findings, committed, earlier_rejects)
 
 
@@ -77,6 +78,14 @@ def _warn_of_earlier_release(request: Request) -> None:
     if request.revision != PRESENT:
         advice = "--update with all of its sources reads them again, and keeps the encoders' outputs that still hold"
         _log.warning(f"An earlier release read the inputs of {request.store}: {advice}")
+
+
+def _warn_of_lost_balance(request: Request) -> None:
+    if request.old and request.options.append and request.options.regularisation:
+        _log.warning(
+            "An append leaves the regularisation images as they are: "
+            f"`shardwriter build {request.store} --update` repeats them to match the training images again"
+        )
 
 
 def _leave_as_is(request: Request) -> Manifest:
@@ -95,7 +104,7 @@ def _load_models(request: Request, inputs: Inputs, engine: Engine) -> Fields:
     if any(getattr(options, name) for name in MODEL_OPTIONS):
         _log.info("Loading the models")
     loaded = engine.start(options, [Models(options, inputs.geometry, options.drop or ())])
-    return settle_fields(inputs.sources.sources, loaded, inputs.geometry, options, options.update)
+    return settle_fields(inputs.sources.sources, loaded, inputs.geometry, options, options.update, inputs.caption_edits)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardwriter.building.adding.with_build import with_columns
 from shardwriter.building.context import Context
+from shardwriter.building.inputs.caption_edits import edits_to_record
 from shardwriter.building.inputs.gather import Inputs
 from shardwriter.building.inputs.key_clashes import NEW_KEY_NOTE
 from shardwriter.building.inputs.removed import REMOVED, with_removals_kept
@@ -38,6 +39,7 @@ from shardwriter.format.resolutions import ordinary
 from shardwriter.format.sample import string_code
 from shardwriter.format.table import ShardTable
 from shardwriter.format.versions import commit, is_same_dataset
+from shardwriter.options import settings_to_store
 
 
 def rejects_of_other_sources(context: Context) -> list[Reject]:
@@ -201,11 +203,12 @@ def _describe(
         class_names=list(report.class_names),
         sources=inputs.source_kinds,
         notes=_without_zeros(notes),
-        settings=inputs.settings,
+        settings=settings_to_store(inputs.settings),
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
         next_shard=context.destination.next_shard_after(written),
         repeats=notes[REPEATS] > 0,
         resolutions=resolutions,
+        caption_edits=edits_to_record(context.request, inputs.sources.given),
     )
     new = StoredDataset(context.request.store, context.request.store, manifest, table)
     manifest, removals_files = with_removals_kept(new, context.request.old, inputs.removals)

@@ -17,7 +17,7 @@ from shardwriter.format.array_storage import Padding, is_bfloat16, padding_of
 from shardwriter.format.columns import CAPTIONS, Column, columns_of
 from shardwriter.format.columns import array_member as array_member
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.sample import IMAGE_MEMBERS, JSON_CAPTIONS
+from shardwriter.format.sample import IMAGE_MEMBERS, JSON_CAPTIONS, REGULARISATION
 
 
 class Kind(Enum):
@@ -156,6 +156,8 @@ _TABLE = (
 KNOWN_FIELDS: Mapping[str, Field] = {field.name: field for field in _TABLE}
 # A loader adds this one where it delivers resolutions. Its name is not reserved, since a user's metadata may have it.
 RESOLUTION_FIELD = Field("resolution", Kind.NUMBER, Origin.INDEX)
+# Unlike any other key of the metadata, it comes unasked and as a tensor, which is false where a sample lacks it.
+REGULARISATION_FIELD = Field(REGULARISATION, Kind.NUMBER, Origin.METADATA)
 
 # The three pairs of numbers that SDXL is conditioned on.
 SIZE_FIELDS = ("original_size", "crop_top_left", "target_size")
@@ -208,6 +210,8 @@ def _stored_field(name: str, member: str | None, manifest: Manifest) -> Field:
     # Other people's shards may have a member with a reserved name. Only one called "metadata" is delivered.
     if name in RESERVED_NAMES and not (member and name in ("image", "metadata")):
         return KNOWN_FIELDS[name]
+    if member is None and name == REGULARISATION and manifest.has_regularisation:
+        return REGULARISATION_FIELD
     if member is None:
         kind = Kind.TEXT if manifest.metadata.get(name) == "string" else Kind.NUMBER
         return Field(name, kind, Origin.METADATA, on_request=True)

@@ -23,6 +23,7 @@ from shardwriter.format.names import (
     version_name,
 )
 from shardwriter.format.needs import KNOWN_NEEDS
+from shardwriter.format.sample import REGULARISATION
 from shardwriter.storage import Store
 
 T = TypeVar("T")
@@ -113,6 +114,7 @@ class Manifest:
         inputs: The name of the file in which the last build noted its inputs.
         previous_table: The `table` of the version before this one, or None for the first.
         resolutions: The resolutions that the shards hold, ascending. It is empty unless they were built with some.
+        caption_edits: The prefixes and the variants that its captions were given.
         format_version: The version of the format, which the file has under the key "version".
         changes: What an update or an append did. Only the manifest that it returns has this, and others have None.
     """
@@ -147,6 +149,7 @@ class Manifest:
     inputs: str | None = None
     previous_table: str | None = None
     resolutions: list[int] = field(default_factory=list)
+    caption_edits: list[dict[str, Any]] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
     # No field, because it is not stored: only the manifest that an update or an append returns has it.
@@ -160,6 +163,11 @@ class Manifest:
     @property
     def checksum(self) -> str:
         return fingerprint(self._content())
+
+    @property
+    def has_regularisation(self) -> bool:
+        """Whether its samples say which of them are regularisation images."""
+        return self.metadata.get(REGULARISATION) == "boolean"
 
     @property
     def inputs_ledger(self) -> str | None:
@@ -180,6 +188,8 @@ class Manifest:
         left_out = ["format_version", *(_NEW_IN_FORMAT_2 if self.format_version == 1 else ())]
         if not self.resolutions:
             left_out.append("resolutions")
+        if not self.caption_edits:
+            left_out.append("caption_edits")
         return {key: value for key, value in asdict(self).items() if key not in left_out}
 
     @classmethod

@@ -13,6 +13,7 @@ FACT = "fact:"
 IMAGE_MEMBERS = ("jpg", "png", "webp")
 JSON_CAPTIONS = "caption_json"  # in indexed shards, a JSON member that --caption-column names
 COMPANIONS = ("conditioning", "mask")  # pictures that are resized, cropped and flipped with the image
+REGULARISATION = "regularisation"  # the key of the metadata that is true for a regularisation image
 
 # A metadata key maps to "number", "string" or "boolean".
 MetadataTypes = Mapping[str, str]
@@ -55,6 +56,15 @@ def fact_column(name: str) -> str:
 def caption_count(captions: Sequence[str]) -> int:
     """A sample without a caption counts as having the empty one."""
     return len(captions) or 1
+
+
+def is_regularisation(metadata: Mapping[str, Any]) -> bool:
+    return metadata.get(REGULARISATION) is True
+
+
+def is_kept(key: str, dropped: Sequence[str]) -> bool:
+    """Whether --drop leaves this key of the metadata. Regularisation images stay marked unless it names their flag."""
+    return key not in dropped and ("metadata" not in dropped or key == REGULARISATION)
 
 
 def add_types(types: dict[str, str], metadata: Mapping[str, Any]) -> None:

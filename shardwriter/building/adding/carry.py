@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.building.adding.encoders import maker_of
+from shardwriter.building.adding.recaption import EditedShard, edited_anew
 from shardwriter.building.adding.sink import first_matches
 from shardwriter.building.adding.source import NO_IMAGE, image_checksums
 from shardwriter.building.joining.ids import spelled
@@ -205,8 +206,10 @@ def _carried_part(
     """None if none of the shard's samples has a value."""
     old_shards, positions = _without_other_samples(old, new, column, shard, origins[shard]), origins[shard].positions
     values: dict[str, list[Any]] = {field: [None] * len(positions) for field in column.fields}
-    inputs = None
+    inputs = new_edited = None
     if column.name == CAPTIONS:
+        if old.manifest.caption_edits or new.manifest.caption_edits:
+            new_edited = EditedShard(new, shard)
         inputs = list(map(captions_checksum, new.without_columns().values(shard, ["captions"])["captions"]))
 
     for old_shard in np.unique(old_shards[old_shards != _NOWHERE]).tolist():
@@ -214,7 +217,12 @@ def _carried_part(
         if part is None:
             continue
         rows = np.flatnonzero(old_shards == old_shard)
+        old_edited = new_edited and EditedShard(old, old_shard)
         for row, position in zip(rows.tolist(), positions[rows].tolist()):
+            if old_edited and new_edited and old_edited.origin(position) != new_edited.origin(row):
+                replaced = part.values[CAPTIONS][position]
+                values[CAPTIONS][row] = edited_anew(replaced, old_edited, position, new_edited, row)
+                continue
             if inputs and part.inputs and inputs[row] != part.inputs[position]:
                 continue
             for field, cells in values.items():

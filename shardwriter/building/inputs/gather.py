@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardwriter.building.inputs.caption_edits import Edits, edits_to_apply
 from shardwriter.building.inputs.classes import Classes
 from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource, GivenSources
@@ -21,6 +22,7 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.source_records import PER_SOURCE, SourceRecord
 from shardwriter.errors import BuildError, OptionError, ShardwriterError
 from shardwriter.format.removals import Removals
+from shardwriter.format.sample import REGULARISATION, is_kept
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import CLASSES, flag_of
 from shardwriter.sources.file_by_file import FileByFileSource
@@ -48,6 +50,7 @@ class Inputs:
     metadata_types: Mapping[str, str]  # the JSON type of each key that the sources know of ahead
     source_kinds: dict[str, str]  # what each of the dataset's sources was taken for, by name
     removals: Removals  # those of the destination and of the sources
+    caption_edits: Edits
 
     @property
     def remote(self) -> bool:
@@ -69,6 +72,7 @@ def gather_inputs(request: Request, found: FoundSources) -> Inputs:
     opener = SourceOpener(request)
     try:
         sources = opener.open(found)
+        caption_edits = edits_to_apply(sources.given)
         settings = manifest_settings(request, sources.records()[0])
         removals = removals_for(request.store, request.old, sources.sources)
         listing = _list(request, sources, settings, removals)
@@ -87,9 +91,8 @@ def gather_inputs(request: Request, found: FoundSources) -> Inputs:
         raise OptionError("--vae needs --size or --buckets, so that images batch (and not --fit short-side)")
     source_kinds = dict(request.old.sources) if request.old and options.append else {}
     source_kinds |= {one.name: one.description for one in sources.sources}
-    return Inputs(
-        sources, listing, settings, geometry, _metadata_types(sources, options.drop or ()), source_kinds, removals
-    )
+    metadata_types = _metadata_types(sources, options.drop or ())
+    return Inputs(sources, listing, settings, geometry, metadata_types, source_kinds, removals, caption_edits)
 
 
 def manifest_settings(request: Request, oldest: SourceRecord) -> dict[str, Any]:
@@ -166,7 +169,7 @@ def _classes(request: Request, sources: GivenSources, stored: Mapping[str, str],
 
 
 def _new_lists(request: Request, sources: GivenSources) -> set[str]:
-    """The values of --include and --exclude that are new in this run, and so must match something.
+    """The values of --include, --exclude and --repeats that are new in this run, and so must match something.
 
     A stored list may be for another source, or for files that are gone.
     """
@@ -179,14 +182,17 @@ def _new_lists(request: Request, sources: GivenSources) -> set[str]:
     )
     if "include" in request.flags and not include_is_as_before:
         new.update(request.options.include or ())
+    if "repeats" in request.flags:
+        earlier = {rule for one in sources.given if one.earlier for rule in one.earlier.settings["repeats"] or ()}
+        new.update(set(request.options.repeats or ()) - earlier)
     return new
 
 
 def _metadata_types(sources: GivenSources, dropped: Sequence[str]) -> dict[str, str]:
-    if "metadata" in dropped:
-        return {}
     known = {key: kind for source in sources.sources for key, kind in source.metadata_types.items()}
-    return {key: kind for key, kind in known.items() if key not in dropped}
+    if sources.given[0].options.regularisation:
+        known[REGULARISATION] = "boolean"
+    return {key: kind for key, kind in known.items() if is_kept(key, dropped)}
 
 
 def _with_advice(error: ShardwriterError, request: Request, sources: GivenSources) -> ShardwriterError:

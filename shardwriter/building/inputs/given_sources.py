@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwriter.building.inputs.stamps import stamp_of_command
-from shardwriter.building.stored.source_records import SourceRecord
+from shardwriter.building.stored.source_records import REGULARISATION_SOURCE, SourceRecord
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Source
 
@@ -22,6 +22,10 @@ class GivenSource:
     @property
     def name(self) -> str:
         return self.record.name
+
+    @property
+    def is_regularisation(self) -> bool:
+        return self.name == REGULARISATION_SOURCE
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,10 @@ class GivenSources:
         return [one.source for one in self.given]
 
     def records(self) -> list[SourceRecord]:
-        """Those of the dataset that this command makes, oldest first."""
+        """Those of the dataset that this command makes, oldest first, and that of --regularisation last."""
         given = {one.name: one.record for one in self.given}
         kept = {record.name: record for record in self.old_records if self.keeps_others or record.name in given}
-        return list((kept | given).values())
+        return sorted((kept | given).values(), key=lambda record: record.name == REGULARISATION_SOURCE)
 
     def stamp(self) -> str | None:
         """To be asked once the sources have been read, since that may show that they depend on other files."""
@@ -59,8 +63,8 @@ class GivenSources:
 
     def rename_advice(self) -> str | None:
         """A new source that comes as another goes may be that one, renamed."""
-        new = [one.name for one in self.given if not one.earlier]
-        dropped = self.dropped()
+        new = [one.name for one in self.given if not one.earlier and not one.is_regularisation]
+        dropped = [record for record in self.dropped() if record.name != REGULARISATION_SOURCE]
         if not new or not dropped:
             return None
         old = dropped[0].name

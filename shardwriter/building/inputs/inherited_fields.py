@@ -6,7 +6,7 @@ has no other model for it. The new dataset then *inherits* that field's encoder,
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -75,8 +75,14 @@ def _shared_resolutions(sources: Sequence[Source]) -> list[int]:
 
 
 def settle_fields(
-    sources: Sequence[Source], loaded: Sequence[Encoder], geometry: Geometry, options: SampleOptions, update: bool
+    sources: Sequence[Source],
+    loaded: Sequence[Encoder],
+    geometry: Geometry,
+    options: SampleOptions,
+    update: bool,
+    recaptioned: Collection[str],
 ) -> Fields:
+    """`recaptioned` are the names of the sources whose captions get a prefix or variants."""
     models = {encoder.name: encoder for encoder in loaded}
     dropped = set(options.drop or ())
     offers: dict[str, list[EncoderStandIn]] = {}  # by the encoder's name, one from each source that has it
@@ -95,6 +101,8 @@ def settle_fields(
         copied: list[str] = []
         unwanted = set(dropped)
         for name, (identity, same_input) in stored.items():
+            if identity["reads"] == "captions" and source.name in recaptioned:
+                same_input = False
             fields = _fields_to_copy(source.name, name, identity, models, dropped, same_input)
             if fields and name not in models:
                 offers.setdefault(name, []).append(

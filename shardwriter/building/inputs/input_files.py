@@ -19,6 +19,7 @@ from shardwriter.building.settings.local_paths import public_settings
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.file_counts import FileCounts, SourceFiles
 from shardwriter.format.checksum import fingerprint
+from shardwriter.options import settings_to_store
 from shardwriter.sources import Record
 from shardwriter.sources.file_by_file import FileByFileSource
 from shardwriter.sources.source import MapFiles
@@ -40,6 +41,8 @@ def unchanged_files(request: Request, sources: Sequence[GivenSource]) -> dict[st
     unchanged = {one.name: SourceFiles(_options_mark(one, request.revision)) for one in by_file}
     # Whether the entries of a list match, or two sources have a key in common, shows only in the records.
     needs_records = any(one.options.include or one.options.exclude or one.source.may_bring_keys for one in sources)
+    # So does whether a glob of --repeats matches, and how many regularisation images it takes to match them.
+    needs_records = needs_records or "repeats" in request.flags or bool(request.options.regularisation)
     if not by_file or needs_records or request.rereads:
         return unchanged
     rejects = request.destination.rejects()
@@ -60,7 +63,7 @@ def unchanged_files(request: Request, sources: Sequence[GivenSource]) -> dict[st
 
 
 def _options_mark(given: GivenSource, revision: int) -> str:
-    return fingerprint([public_settings(given.options) | {"limit": None}, revision])
+    return fingerprint([settings_to_store(public_settings(given.options)) | {"limit": None}, revision])
 
 
 def _starts_of(path: str) -> list[str]:

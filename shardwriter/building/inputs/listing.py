@@ -101,6 +101,8 @@ def list_inputs(
 ) -> Listing:
     """`records` are those of each source. The listing takes `selector` over."""
     seed, keeps_keys = request.options.seed, request.old is not None
+    if sources[-1].is_regularisation and not all(isinstance(some, Sequence) for some in records):
+        records = [*records[:-1], iter(records[-1])]  # It has to wait for the count of the streams.
     listed = [(one.source, some) for one, some in zip(sources, records) if isinstance(some, Sequence)]
     streams = [(one.source, some) for one, some in zip(sources, records) if not isinstance(some, Sequence)]
 

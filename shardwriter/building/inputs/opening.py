@@ -11,12 +11,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardwriter.building.inputs.given_sources import GivenSource, GivenSources
+from shardwriter.building.inputs.regularisation import open_regularisation
 from shardwriter.building.inputs.source_matching import SourceMatcher
 from shardwriter.building.inputs.stamps import stamp_of_command, stamp_of_source
 from shardwriter.building.settings import local_paths, source_locations
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.revision import DEFAULT_SETTINGS
-from shardwriter.building.stored.source_records import PER_SOURCE, Place, SourceRecord, place_of
+from shardwriter.building.stored.source_records import PER_SOURCE, REGULARISATION_SOURCE, Place, SourceRecord, place_of
 from shardwriter.errors import OptionError, ShardwriterError, did_you_mean
 from shardwriter.options import BuildOptions
 from shardwriter.sources import Found, check_use, find_sources, found_files
@@ -48,14 +49,15 @@ class SourceOpener:
         self._request = request
         self._options = request.options
         self._store = request.store
-        self._records = request.old_inputs.records
+        self._records = [record for record in request.old_inputs.records if record.name != REGULARISATION_SOURCE]
         self._flags = request.flags.intersection(PER_SOURCE)
         self._inherits = bool(self._records) and not request.only_checks
         self._opened: list[GivenSource] = []
         self._inherited: set[str] = set()
 
     def so_far(self) -> GivenSources:
-        return GivenSources(tuple(self._opened), self._records, self._options.append, frozenset(self._inherited))
+        records = self._request.old_inputs.records
+        return GivenSources(tuple(self._opened), records, self._options.append, frozenset(self._inherited))
 
     def find(self, given: SourceLike | None) -> FoundSources:
         """`given` is the `source` of `build`. None stands for the sources that the dataset remembers."""
@@ -84,6 +86,8 @@ class SourceOpener:
         matcher = self._matcher(found)
         for one, name in found.named:
             self._open(one, matcher, name, may_repeat=bool(found.remembered))
+        if self._options.regularisation and not (self._options.append and self._request.old):
+            self._opened.append(open_regularisation(self._request, self._opened))
 
         opened = self.so_far()
         for record in opened.not_given():
@@ -264,7 +268,7 @@ class SourceOpener:
         self, found: Found, record: SourceRecord, names: Sequence[str], passed: Sequence[str] = ()
     ) -> dict[str, Any]:
         """With their full paths. A file that has moved may be among those `passed` again."""
-        settings = {name: record.setting(name) for name in names}
+        settings = {name: record.settings[name] for name in names}
         former = source_locations.former_folder(record, found)
         try:
             return local_paths.found_again(settings, record.paths, self._store, passed, record.list_marks, former)

@@ -3,14 +3,17 @@
 import copy
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from shardwriter.building.inputs.classes import Classes
 from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.namesakes import Namesakes
+from shardwriter.building.inputs.regularisation import SURPLUS, balanced, load_flagged
 from shardwriter.building.inputs.removed import REMOVED, is_removed, with_free_key
+from shardwriter.building.inputs.repeats import matching_rules, refuse_unmatched
 from shardwriter.building.stored.file_counts import SourceFiles
 from shardwriter.building.stored.revision import reading_of
 from shardwriter.errors import BuildError, Rejected
@@ -18,6 +21,7 @@ from shardwriter.format.names import sample_key
 from shardwriter.format.removals import Removals
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.sources import Record, Source
+from shardwriter.values import glob_and_count
 
 
 @dataclass(slots=True)
@@ -74,7 +78,7 @@ class Selector:
         must_match: Collection[str],
         removals: Removals,
     ) -> None:
-        """`must_match` are the values of --include and --exclude that are a slip if they match nothing."""
+        """`must_match` are the values of --include, --exclude and --repeats that are a slip if they match nothing."""
         self._sources = {one.name: one for one in sources}
         self._readings = {one.name: reading_of(one.options, revision) for one in sources}
         self._must_match = must_match
@@ -84,6 +88,9 @@ class Selector:
         self._filters = filters
         self._taken_by_group: Counter[str] = Counter()
         self._counts: dict[str, SourceCounts] = {}
+        self._unmatched_repeats = {rule for one in sources for rule in one.options.repeats or () if rule in must_match}
+        self._occurrences = 0  # of the inputs so far, in one epoch
+        self._balanced_repeats: dict[str, int] = {}  # of the regularisation images, by path
 
     def copy(self) -> "Selector":
         """One that goes on from here, and leaves this one as it is."""
@@ -92,6 +99,7 @@ class Selector:
         other._filters = self._filters.copy()
         other._taken_by_group = self._taken_by_group.copy()
         other._counts = self._counts.copy()
+        other._unmatched_repeats = self._unmatched_repeats.copy()
         return other
 
     def report(self) -> ListingReport:
@@ -100,12 +108,16 @@ class Selector:
 
     def job(self, source: Source, record: Record) -> Job | None:
         """None if its class is not taken. For a record that `select` has seen, this changes nothing."""
-        options = self._sources[source.name].options
+        given = self._sources[source.name]
+        options = given.options
+        if options.repeats or options.regularisation:
+            record = self._weighted(given, record)
         key = record.key
         if key is None or options.source_name:
             key = sample_key(source.name, key or record.path)
         try:
-            resolved = self.classes.resolve(None if options.labels == "none" else record.label)
+            label_id = None if options.labels == "none" else record.label
+            resolved = (NO_LABEL, "") if given.is_regularisation else self.classes.resolve(label_id)
         except Rejected as rejected:
             return Job(key, source.name, record, NO_LABEL, "", string_code(f"{key} {rejected}"), rejected)
         if resolved is None:
@@ -117,8 +129,30 @@ class Selector:
         stamp = string_code(f"{key} {label} {record.repeats} {caption} {record.stamp} {self._readings[source.name]}")
         return with_free_key(self._removals, Job(key, source.name, record, label, caption, stamp))
 
+    def _weighted(self, given: GivenSource, record: Record) -> Record:
+        """With the repeats that the options give it, and with the flag that tells regularisation images apart."""
+        if rules := matching_rules(given.options.repeats or (), given.name, record.path):
+            self._unmatched_repeats.difference_update(rules)
+            record = replace(record, repeats=glob_and_count(rules[-1])[1])
+        if given.is_regularisation:
+            record = replace(record, repeats=self._balanced_repeats.get(record.path, record.repeats))
+        if given.options.regularisation:
+            load = partial(load_flagged, record.load, given.is_regularisation)
+            record = replace(record, load=load, stamp=f"{record.stamp} flagged")
+        return record
+
+    def _balance(self, source: Source, records: Sequence[Record]) -> None:
+        """For the regularisation images, once every other source has been counted."""
+        jobs = filter(None, (self.job(source, record) for record in records))
+        present = [job.record for job in jobs if not is_removed(self._removals, job)]
+        repeats = balanced([record.repeats for record in present], self._occurrences)
+        self._balanced_repeats = {record.path: count for record, count in zip(present, repeats)}
+
     def select(self, source: Source, records: Iterable[Record]) -> Iterator[tuple[int, Job]]:
         """The job of each record that is taken, with the record's position in the source."""
+        if self._sources[source.name].is_regularisation:
+            records = list(records)
+            self._balance(source, records)
         tally = Tally()
         yield from self.take(source, records, tally, self.room_for(source))
         self.finish(source, tally, len(records) if isinstance(records, Sequence) else None)
@@ -144,6 +178,9 @@ class Selector:
             if job is None:
                 tally.leave_out("images outside --classes")
                 continue
+            if self._balanced_repeats and not job.record.repeats:
+                tally.leave_out(SURPLUS)
+                continue
             tally.fingerprint += job.stamp
             tally.taken += 1
             # A removed sample counts as taken, so that the source looks unchanged and --limit lets no other in for it.
@@ -152,6 +189,7 @@ class Selector:
             if job is None:
                 tally.leave_out(REMOVED)
             else:
+                self._occurrences += job.record.repeats
                 yield position, job
             if tally.taken == room:
                 break
@@ -170,9 +208,12 @@ class Selector:
             total = max(total, source.total or 0)
             left_out["inputs left out by --limit"] = total - tally.read
         notes = {reason: count for reason, count in left_out.items() if reason != REMOVED}  # The manifest counts those.
-        is_last_source = len(self._counts) + 1 == len(self._sources)
+        training_sources = sum(not given.is_regularisation for given in self._sources.values())
+        is_last_source = len(self._counts) + 1 == training_sources
         if is_last_source and not is_cut_short:
             notes["entries of --include or --exclude that match no input"] = self._check_lists()
+        if is_last_source:
+            refuse_unmatched(self._unmatched_repeats)
         self._counts[source.name] = SourceCounts(total, sum(left_out.values()), tally.fingerprint % 2**64, notes)
 
     def _check_lists(self) -> int:

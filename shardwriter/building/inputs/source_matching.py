@@ -19,7 +19,13 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.destination import Destination
 from shardwriter.building.stored.ledger import ROW
 from shardwriter.building.stored.samples import StoredSamples, positions_among
-from shardwriter.building.stored.source_records import Place, SourceRecord, place_of, shared_ending
+from shardwriter.building.stored.source_records import (
+    REGULARISATION_SOURCE,
+    Place,
+    SourceRecord,
+    place_of,
+    shared_ending,
+)
 from shardwriter.errors import BuildError
 from shardwriter.format.names import sample_key
 from shardwriter.options import RunOptions
@@ -44,7 +50,7 @@ class SourceMatcher:
         self._given_places = [place_of(found.store) for found in given]
         self._free = list(records)
         self._claimed: list[tuple[SourceRecord, Place]] = []
-        self._names = {record.name for record in records}
+        self._names = {REGULARISATION_SOURCE, *(record.name for record in records)}
 
     def guess(self, found: Found, name: str | None) -> SourceRecord | None:
         """The record to open a source with, before its own name is known. `name` is its name in the dataset."""
@@ -193,9 +199,9 @@ def refuse_known_under_another_name(
 def could_also_be(given: GivenSource, sources: GivenSources, flags: Collection[str]) -> list[SourceRecord]:
     """The other records that could be this source's, where it would then be read otherwise or stored twice."""
     earlier = given.earlier
-    if earlier and earlier.place == given.record.place:
+    if given.is_regularisation or (earlier and earlier.place == given.record.place):
         return []
-    others = [record for record in sources.old_records if record.name != given.name]
+    others = [record for record in sources.old_records if record.name not in (given.name, REGULARISATION_SOURCE)]
     suspects = []
     had_a_place = earlier is not None and earlier.place is not None
     if not had_a_place and (len(sources.old_records) > 1 or sources.keeps_others):

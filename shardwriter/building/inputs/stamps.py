@@ -15,7 +15,7 @@ from shardwriter.building.stored.source_records import PER_SOURCE
 from shardwriter.errors import ShardwriterError
 from shardwriter.format.checksum import RunningChecksum, fingerprint
 from shardwriter.format.sample import COMPANIONS
-from shardwriter.options import LABEL_WORDS, BuildOptions
+from shardwriter.options import LABEL_WORDS, BuildOptions, settings_to_store
 from shardwriter.sources.kinds.index_beside import indexes_beside, mark_of
 from shardwriter.sources.source import Archives
 from shardwriter.sources.tables.find import names_of_tables_beside
@@ -43,7 +43,7 @@ def stamp_of_source(name: str, archives: Archives | None, options: BuildOptions)
     if None in stamps:
         return None
     settings = local_paths.public_settings(options)
-    own_settings = {option: settings[option] for option in PER_SOURCE}
+    own_settings = settings_to_store({option: settings[option] for option in PER_SOURCE})
     return fingerprint([name, [(file.name, file.stamp) for file in sorted(files)], stamps, own_settings])
 
 

@@ -15,6 +15,7 @@ from shardwriter.building.joining.ids import On, SampleIds
 from shardwriter.building.joining.read import TableReader
 from shardwriter.building.joining.spill import ShardRows, Spill
 from shardwriter.errors import OptionError
+from shardwriter.format.caption_edits import edits_of_rows
 from shardwriter.format.columns import CAPTIONS, JOINED_ON, Column, Part, captions_checksum, with_column
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.followers import write_all
@@ -99,6 +100,7 @@ class MatchedTable:
             inputs = None
             if field == CAPTIONS:
                 own = dataset.without_columns().values(shard, ["captions"])["captions"]
+                given = _edited_like_own(dataset, shard, given, own)
                 given = _changed_captions(given, before, own, self.replaces_captions)
                 inputs = list(map(captions_checksum, own))
             after = [given.get(row, value) for row, value in enumerate(before)]
@@ -158,6 +160,17 @@ def _refuse_repeats(has_row: np.ndarray, samples: np.ndarray, ids: list[str], ta
             f"{table} has several rows for {ids[repeats[0]]!r}: keep one row for each id, and give several captions as "
             "a list in JSON or Parquet, or in a table each"
         )
+
+
+def _edited_like_own(
+    dataset: StoredDataset, shard: int, given: dict[int, list[str]], own: list[list[str]]
+) -> dict[int, list[str]]:
+    """A table's captions get the prefix and the variants that their samples got in the build."""
+    if not dataset.manifest.caption_edits:
+        return given
+    edits = edits_of_rows(dataset, shard, own)
+    keys = dataset.values(shard, ["key"])["key"]
+    return {row: edits[row].apply(captions, keys[row]) for row, captions in given.items()}
 
 
 def _changed_captions(

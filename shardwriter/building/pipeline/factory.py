@@ -42,6 +42,7 @@ def set_up_pipeline(context: Context, layout: Layout | None, jobs: Iterator[Job]
         encoders=encoders,
         users_encoders=frozenset(encoder.name for encoder in options.encoders),
         removals=inputs.removals or None,
+        caption_edits=inputs.caption_edits,
     )
     returns_rows = request.old is not None
     return Pipeline(request.store, preparer, options, options.workers, inputs.remote, returns_rows), jobs

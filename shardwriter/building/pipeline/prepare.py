@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from shardwriter.building.inputs.caption_edits import Edits
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.removed import refuse_removed_image
 from shardwriter.building.pipeline.companions import OwnMembers
@@ -22,11 +23,21 @@ from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
 from shardwriter.encoders.protocol import Fields, why_not_finite
 from shardwriter.errors import DamagedError, Rejected
+from shardwriter.format.caption_edits import edit_for
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
 from shardwriter.format.removals import Removals
 from shardwriter.format.resolutions import note_of, resolutions_in
-from shardwriter.format.sample import NO_LABEL, Facts, Sample, metadata_columns, string_code, text_members
+from shardwriter.format.sample import (
+    NO_LABEL,
+    Facts,
+    Sample,
+    is_kept,
+    is_regularisation,
+    metadata_columns,
+    string_code,
+    text_members,
+)
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
 from shardwriter.options import SampleOptions
@@ -87,6 +98,7 @@ class Preparer:
     encoders: Sequence[Encoder]
     users_encoders: Collection[str]  # the names of those that are not ours
     removals: Removals | None
+    caption_edits: Edits
 
     def __call__(self, work: Sequence[Job | StoredSample]) -> list[Draft | Reject]:
         drafts: list[Draft | Reject] = []
@@ -106,6 +118,8 @@ class Preparer:
         finished = content.finished
         picture = Picture(content.image, (finished.facts.width, finished.facts.height) if finished else None)
         captions = _captions(job, content, picture, options, self._brings_text_features(content))
+        if edits := self.caption_edits.get(job.source):
+            captions = edit_for(edits, captions, is_regularisation(content.metadata)).apply(captions, job.key)
         rendition = self._renderer(Given(job, content, picture, captions, options))
         facts, members = rendition.facts, rendition.members
 
@@ -168,9 +182,7 @@ class Preparer:
 def kept_metadata(content: Content, dropped: Sequence[str] | None) -> Mapping[str, Any]:
     if not dropped:
         return content.metadata
-    if "metadata" in dropped:
-        return {}
-    return {key: value for key, value in content.metadata.items() if key not in dropped}
+    return {key: value for key, value in content.metadata.items() if is_kept(key, dropped)}
 
 
 def copy_of(stored: StoredSample) -> Draft:

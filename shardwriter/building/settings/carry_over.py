@@ -29,7 +29,7 @@ def forgets_lists(flags: Mapping[str, Any]) -> bool:
 def without_none(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The command line gives a flag that may be repeated as a list, so there `none` is one of the values."""
     plain = dict(flags)
-    for name in ("include", "exclude", "drop"):
+    for name in ("include", "exclude", "repeats", "drop"):
         if isinstance(flags.get(name), list | tuple) and "none" in flags[name]:
             plain[name] = [value for value in flags[name] if value != "none"] or None
     return plain
@@ -57,8 +57,6 @@ def refuse_other_settings(
     store: Store, stored: Mapping[str, Any], wanted: Mapping[str, Any], flags: Collection[str], append: bool
 ) -> None:
     """For a command that may not change the settings of the whole dataset."""
-    defaults = {name: getattr(BuildOptions, name) for name in {**stored, **wanted} if hasattr(BuildOptions, name)}
-    stored, wanted = {**defaults, **stored}, {**defaults, **wanted}  # Some options are stored only if they are set.
     if append:
         wanted = _fixed_for_an_append(wanted, stored)
     differing = [name for name, value in wanted.items() if stored[name] != value]

@@ -17,7 +17,7 @@ from shardwriter.encoders import Encoder
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.resolutions import prefix_of, without_prefix
-from shardwriter.options import GEOMETRY, SHARDS, BuildOptions
+from shardwriter.options import GEOMETRY, SHARDS, BuildOptions, settings_to_store
 
 Recipe = Mapping[str, str]
 
@@ -32,7 +32,7 @@ def recipe_of(
     resolutions: Sequence[int],
 ) -> Recipe:
     """`resolutions` are those of the options, or else those that a copy takes over from its source."""
-    geometry = options.settings(GEOMETRY)
+    geometry = settings_to_store(options.settings(GEOMETRY))
     steps: dict[str, Any] = {
         "columns": dict(metadata_types),
         "members": [bool(options.conditioning), options.mask == "alpha", bool(options.mask), options.drop],

@@ -17,11 +17,12 @@ from shardwriter.building.stored.totals import Totals
 from shardwriter.format.checksum import fingerprint, sealed
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.sample import COMPANIONS
-from shardwriter.options import CAPTIONS, INPUTS, LABEL_WORDS, BuildOptions
+from shardwriter.options import CAPTIONS, INPUTS, LABEL_WORDS, BuildOptions, settings_to_store
 from shardwriter.storage import Store
 
 # The options that each source has for itself. All others hold for the whole dataset.
 PER_SOURCE = (*BuildOptions().settings(INPUTS, CAPTIONS), "labels", "label_column", *COMPANIONS)
+REGULARISATION_SOURCE = "regularisation images"  # the name of the source that --regularisation gives
 NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
 
 Place = list[str]
@@ -50,10 +51,6 @@ class SourceRecord:
     # For each path, pattern or URL that it was given as, the ways to it. None if an earlier release added it.
     locations: list[list[str]] | None = None
 
-    def setting(self, option: str) -> Any:
-        """The default, for an option that its release did not have."""
-        return self.settings.get(option, DEFAULT_SETTINGS[option])
-
 
 @dataclass(frozen=True)
 class InputsLedger:
@@ -69,7 +66,8 @@ class InputsLedger:
     def parse(cls, content: Mapping[str, Any], manifest: Manifest, settings: Mapping[str, Any]) -> "InputsLedger":
         """`content` is empty if the file is lost. The manifest and its `settings` make up for missing records."""
         if "records" in content:
-            records = [SourceRecord(**record) for record in content["records"]]
+            defaults = {option: DEFAULT_SETTINGS[option] for option in PER_SOURCE}
+            records = [SourceRecord(**one | {"settings": defaults | one["settings"]}) for one in content["records"]]
         else:
             records = _records_from_manifest(content, manifest, settings)
         paths = {option: ways for option, ways in content.get("paths", {}).items() if option not in PER_SOURCE}
@@ -79,6 +77,8 @@ class InputsLedger:
     def to_bytes(self) -> bytes:
         content = {**vars(self), "records": [asdict(record) for record in self.records]}
         content["totals"] = self.totals and {**asdict(self.totals), "layout": self.totals.layout.to_stored()}
+        for record in content["records"]:
+            record["settings"] = settings_to_store(record["settings"])
         return sealed(json.dumps(content, sort_keys=True).encode())
 
     def fingerprints(self) -> dict[str, int | None]:

@@ -26,7 +26,7 @@ from shardwriter.commands.selected import Selected
 from shardwriter.errors import Rejected
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.manifest import Manifest
-from shardwriter.format.sample import NO_LABEL
+from shardwriter.format.sample import NO_LABEL, REGULARISATION, is_regularisation
 from shardwriter.format.stored_samples import StoredSample
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.geometry import Geometry, Placement
@@ -45,7 +45,7 @@ class Kohya:
         if fitting and [fitting.get("size")] != sizes:  # Those latents are of resized images, unlike the files.
             self._vae_identity = {}
         self._foreign = manifest.foreign
-        self._has_repeats = manifest.repeats
+        self._has_folders = manifest.repeats or manifest.has_regularisation
         self._sizes = {0: [(width, height) for width, height in sizes]}
         # kohya would take a relative path from the folder where it is run.
         self._root = dest.name if dest.remote else os.path.abspath(dest.root)
@@ -78,7 +78,9 @@ class Kohya:
 
     def convert(self, number: int, sample: StoredSample) -> Converted:
         facts, captions = sample.facts, sample.captions
-        subset = Subset.of(0, False, facts.repeats, self._has_repeats)
+        subset = Subset.of(
+            0, self._has_folders and is_regularisation(sample.metadata), facts.repeats, self._has_folders
+        )
         stem = subset.folder + numbered_name(number, sample)
         mask = _fitted_picture(sample, self._mask_member)
         if mask is not None:
@@ -111,7 +113,7 @@ class Kohya:
         cache_has_crop = bool(cache) and conditioning is None
         is_lost = {
             "label": facts.label != NO_LABEL,
-            "metadata": bool(sample.metadata),
+            "metadata": bool(sample.metadata.keys() - {REGULARISATION}),
             "line breaks in a caption, which became spaces": any(len(one.splitlines()) > 1 for one in captions),
             "text_hidden, as kohya would encode that caption otherwise": self._caches_text and not cached_text,
             CROP_FIELDS: was_fitted(facts) and not cache_has_crop,

@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 from shardwriter.errors import OptionError
 from shardwriter.sources.splits import choose_split, split_folders
-
-MAX_REPEATS = 1000  # A larger number is a year or a date.
+from shardwriter.values import MAX_REPEATS
 
 _KOHYA_FOLDER = re.compile(r"(?P<repeats>\d+)_(?P<caption>.*)", re.DOTALL)
 _SHARD_NUMBER = re.compile(r"[_ .-]*\d+(?:[_-]of[_-]\d+)?")

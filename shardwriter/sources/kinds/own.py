@@ -52,7 +52,7 @@ class OwnSource(Source):
         build = options if isinstance(options, BuildOptions) else BuildOptions()
         self._seed = build.seed
         # A record's path is its key, unless a filter needs the path in the first source, which costs a read.
-        self.needs_paths = bool(build.include or build.exclude)
+        self.needs_paths = bool(build.include or build.exclude or build.repeats)
         if build.class_captions:
             raise OptionError(f"{name} is one of our datasets, whose captions stay as they are: drop --class-captions")
 
