@@ -21,9 +21,10 @@ from shardwriter.encoders.protocol import (
     why_not_finite,
     with_spatial_fields,
 )
+from shardwriter.encoders.vae.references import ReferenceEncoder
 from shardwriter.errors import OptionError
 from shardwriter.format.array_storage import from_bfloat16_bits, is_bfloat16
-from shardwriter.format.manifest import sees_references
+from shardwriter.format.references import REFERENCE_LATENTS, sees_references
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import ClipOptions, EncoderOptions, TextEncoderOptions, VaeOptions
 
@@ -42,7 +43,11 @@ __all__ = [
 _log = logging.getLogger(__name__)
 
 # For each option that names a model, the names of the encoders that it may bring.
-ENCODERS_OF = {"vae": ("latent", "latent_flip"), "text_encoder": ("text_hidden",), "clip": ("clip_image", "clip_text")}
+ENCODERS_OF = {
+    "vae": ("latent", "latent_flip", *REFERENCE_LATENTS),
+    "text_encoder": ("text_hidden",),
+    "clip": ("clip_image", "clip_text"),
+}
 MODEL_OPTIONS = tuple(ENCODERS_OF)
 PIXEL_ENCODERS = (*ENCODERS_OF["vae"], "clip_image")  # The others read captions.
 
@@ -93,20 +98,24 @@ class Models(NamedTuple):
     options: EncoderOptions
     geometry: Geometry | None
     left_out: Collection[str] = ()  # the names of encoders that the options bring, and that are not wanted
+    for_references: bool = False  # whether a VAE encodes references too
 
     @property
     def is_empty(self) -> bool:
         return not self.options.encoders and not any(getattr(self.options, name) for name in MODEL_OPTIONS)
 
     def load(self) -> list[Encoder]:
-        return [one for one in load_encoders(self.options, self.geometry) if one.name not in self.left_out]
+        loaded = load_encoders(self.options, self.geometry, self.for_references)
+        return [one for one in loaded if one.name not in self.left_out]
 
 
-def load_encoders(options: EncoderOptions, geometry: Geometry | None) -> list[Encoder]:
+def load_encoders(options: EncoderOptions, geometry: Geometry | None, for_references: bool = False) -> list[Encoder]:
     """All the encoders that the options name, slowest first."""
     encoders: list[Encoder] = []
     if options.vae:
         encoders += load_vae(options, geometry)
+        if for_references:
+            encoders += [ReferenceEncoder(of_images) for of_images in encoders]
     if options.text_encoder:
         encoders += load_text_encoder(options)
     if options.clip:

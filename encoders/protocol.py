@@ -9,7 +9,7 @@ import numpy as np
 
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format.array_storage import Padding, is_bfloat16, is_finite, padding_of, stack_padded, to_bfloat16_bits
-from shardwriter.format.manifest import sees_references
+from shardwriter.format.references import sees_references
 from shardwriter.messages import counted
 
 Fields = Mapping[str, Any]  # one sample's arrays by the name of their field, or for `add` also numbers and text

@@ -61,7 +61,7 @@ class Pipeline:
             _check_resolutions(datasets, selection)
         with waiting_out(datasets, config.retry_seconds) as patient:
             self.mix = mix = Mix(patient, config.weights, selection)
-            self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection)
+            self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection, random_access)
             members = self._members_to_read()
             column_bytes = [_column_bytes(dataset, fields) for dataset, fields in zip(patient, members)]
             _read_part_tables(patient, self.assembler.added.names)
@@ -157,7 +157,7 @@ def _read_part_tables(datasets: Sequence[StoredDataset], added_names: Sequence[s
 
 
 def _decoding(
-    config: DataConfig, datasets: Sequence[StoredDataset], any_size: bool, selection: Selection
+    config: DataConfig, datasets: Sequence[StoredDataset], any_size: bool, selection: Selection, by_sample: bool
 ) -> tuple[Schema, Assembler]:
     """The schema once every transform has had its say, and the assembler that follows it."""
     geometry = selection.geometry
@@ -171,4 +171,4 @@ def _decoding(
     schema.check()
     if not geometry:
         refuse_without_geometry(datasets, schema.spec().loaded)
-    return schema, Assembler(schema, transforms, geometry, datasets)
+    return schema, Assembler(schema, transforms, geometry, datasets, by_sample)

@@ -51,7 +51,10 @@ _STORED_ORDER = """
 
 # `settings_to_store` has these only where they are set. A dataset that does not use them keeps its manifest and
 # its fingerprints, so no update encodes it again.
-_STORED_IF_SET = ("resolutions", "caption_prefix", "caption_variants", "keep_tags", "repeats", "regularisation")
+_STORED_IF_SET = """
+    resolutions reference optional_references reference_size
+    caption_prefix caption_variants keep_tags repeats regularisation
+""".split()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +154,10 @@ class SourceOptions(AccessOptions):
     mask: str | None = option(
         IMAGES, "FOLDER|*_NAME.png|COLUMN|alpha", values.path, "store a mask from here with each image"
     )
+    reference: Sequence[str] | None = option(
+        IMAGES, "FOLDER|COLUMN", values.paths, "store each image's references from here, for an edit model"
+    )
+    optional_references: bool = switch(IMAGES, "keep an image for which --reference finds nothing, without one")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,6 +273,13 @@ class SampleOptions(Options):
     )
     png_key: str = option(
         CAPTIONS, "KEY", values.text, "caption a PNG that has no caption with this text chunk of it", default="tags"
+    )
+    reference_size: int | None = option(
+        IMAGES,
+        "N",
+        values.whole(1),
+        "give a reference of another aspect than its image's about N×N pixels",
+        shown_default="the image's area",
     )
     skip_uncaptioned: bool = switch(CAPTIONS, "leave out images without a caption")
 
@@ -494,6 +508,8 @@ class BuildOptions(
             own_flag = {"image": "--image-format", "label": "--labels"}.get(name)
             if name in ("conditioning", "mask") and getattr(self, name):
                 own_flag = flag_of(name)
+            if name == "references" and self.reference:
+                own_flag = "--reference"
             if own_flag:
                 raise OptionError(f"--drop cannot leave out the {name}: pass {own_flag} none")
 

@@ -14,6 +14,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import SIZE_FIELDS, Field, Origin, field_of
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, gunzipped
+from shardwriter.format.npy import from_npy
 from shardwriter.format.resolutions import RESOLUTION
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.loaders.decode import columns
@@ -21,6 +22,7 @@ from shardwriter.loaders.decode.added import Added, AddedFields, overridden, rep
 from shardwriter.loaders.decode.batch import Batch, Column
 from shardwriter.loaders.decode.buffers import Buffers
 from shardwriter.loaders.decode.padding import set_padded, with_type
+from shardwriter.loaders.decode.references import decode_references
 from shardwriter.loaders.decode.schema import Schema
 from shardwriter.loaders.decode.transform import Choices, Transform
 from shardwriter.loaders.rng import Draws
@@ -47,7 +49,10 @@ class Assembler:
         transforms: Sequence[Transform],
         geometry: Geometry | None,
         datasets: Sequence[StoredDataset],
+        by_sample: bool = False,
     ) -> None:
+        """With `by_sample` the batches will be taken apart again, so each sample's references stay together."""
+        self._by_sample = by_sample
         manifests = [dataset.manifest for dataset in datasets]
         self.transforms = transforms
         self.flipped_fields = schema.flipped_fields
@@ -99,7 +104,7 @@ class Assembler:
         for name in self._missing:
             if name not in batch.fields:
                 raise OptionError(f"the dataset has no field {name!r}, and no transform has added it")
-        return batch.finish()
+        return batch.finish(self._by_sample)
 
     def _check_flips(self, batch: Batch, choices: Choices) -> None:
         """The mirrored samples must be those whose cached fields were read flipped.
@@ -141,6 +146,13 @@ class Assembler:
         name = field.name
         if field.encoder is not None and field.origin is Origin.MEMBER:
             columns.require_encoded(batch, name, raw.members[name])
+        if field.per_reference:
+            return decode_references(field, raw.members[name], raw.rows)
+        if field.sees_references:
+            batch.own_empty_caption[name] = [from_npy(file)[-1, ...] for file in raw.members[name]]
+            raw = raw._replace(
+                choices=Choices(raw.choices.flipped, raw.choices.caption, raw.choices.caption_counts + 1)
+            )
         if field.padding:
             return columns.unpadded_rows(field, raw.members[name], raw.choices)
         if field.per_caption:

@@ -36,12 +36,14 @@ class Batch:
             first axis, or a list: of strings, say, or of arrays that may differ in shape. Code that goes through it
             sample by sample works on both. A picture is height × width × channels, and uint8 until `ToFloat`.
             A transform may change the values in place, replace a field or add one.
+            In `references` and `reference_latents`, a sample's entry is a list with an array for each reference.
     """
 
     def __init__(self, fields: dict[str, Any], rows: np.ndarray, spec: BatchSpec, buffers: Buffers) -> None:
         self.fields = fields
         self.spec = spec
         self.empty_caption = spec.empty_caption  # A transform that changes a per-caption field replaces this too.
+        self.own_empty_caption: dict[str, list[np.ndarray]] = {}  # each sample's, for text that saw its references
         self.flipped = np.zeros(len(rows), bool)  # which samples have been mirrored
         self.new_names: dict[str, str] = {}  # what fields are called when they are handed over
         self._rows = rows
@@ -63,6 +65,11 @@ class Batch:
     def all_pictures(self) -> list[str]:
         """The names of all pictures, including those that have a size of their own, such as `low_res`."""
         return [name for name in self.fields if name in self.spec.picture_names]
+
+    @property
+    def reference_pictures(self) -> list[str]:
+        """The names of the fields in which each sample has a list of pictures."""
+        return [name for name in self.fields if self.describe(name).has_reference_pictures]
 
     def image_sizes(self) -> list[Size]:
         """The (width, height) that each sample's image has now."""
@@ -92,9 +99,9 @@ class Batch:
             placements: One for each sample, from `Placement.cut`, `Placement.centred` or `Placement.whole`.
             filter: The resampling filter, as `Resize` takes it.
         """
-        if self.spec.spatial_fields:  # `will_reframe` would have refused these.
+        if fixed := [*self.spec.spatial_fields, *self.reference_pictures]:  # `will_reframe` would have refused these.
             raise OptionError(
-                f"a transform calls batch.reframe, which the cached {self.spec.spatial_fields[0]} cannot follow: "
+                f"a transform calls batch.reframe, which the cached {fixed[0]} cannot follow: "
                 "call schema.will_reframe(self) in its check, and take that field out of fields="
             )
         for name in self.pictures:
@@ -112,6 +119,9 @@ class Batch:
             for at in np.flatnonzero(flipped).tolist():
                 # OpenCV drops the last axis of a picture with one channel.
                 pictures[at] = cv2.flip(pictures[at], 1).reshape(pictures[at].shape)
+        for name in self.reference_pictures:
+            for at in np.flatnonzero(flipped).tolist():
+                self.fields[name][at] = [cv2.flip(picture, 1) for picture in self.fields[name][at]]
         self.flipped ^= flipped
         if self.spec.size_fields:
             self._crop.start[flipped, _HORIZONTAL] = self._crop.mirrored_start()[flipped, _HORIZONTAL]
@@ -153,7 +163,7 @@ class Batch:
     def _stored_pairs(self, vertical: str, horizontal: str) -> np.ndarray:
         return np.stack([self._rows[vertical], self._rows[horizontal]], axis=1).astype(np.int64)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, by_sample: bool = False) -> dict[str, Any]:
         """The dict that the trainer gets. The loader calls this after the last transform."""
         finished = {}
         for name, column in self.fields.items():
@@ -162,7 +172,10 @@ class Batch:
             new_name = self.new_names.get(name, name)
             if new_name in finished:
                 raise OptionError(f"Rename would give two fields one name, with {self.new_names}")
-            finished[new_name] = _for_trainer(name, column, name in self.spec.picture_names)
+            if name in self.spec.reference_names:
+                finished[new_name] = _references_for_trainer(self.describe(name), column, by_sample)
+            else:
+                finished[new_name] = _for_trainer(name, column, name in self.spec.picture_names)
         return finished
 
 
@@ -192,6 +205,15 @@ def _for_trainer(name: str, column: Any, is_picture: bool) -> Any:
     if is_picture and isinstance(column, np.ndarray):
         return torch.from_numpy(column).permute(0, 3, 1, 2)
     return _as_tensor(column)
+
+
+def _references_for_trainer(field: Field, samples: Sequence[Sequence[np.ndarray]], by_sample: bool) -> list[Any]:
+    """A tensor for each reference, or `by_sample` a list of tensors for each sample."""
+    if by_sample:
+        return [[tensor[0] for tensor in _references_for_trainer(field, [one], False)] for one in samples]
+    if len({tuple(array.shape for array in one) for one in samples}) > 1:
+        raise OptionError(f"a transform has left the {field.name} of a batch with different numbers or sizes")
+    return [_for_trainer(field.name, list(arrays), field.has_reference_pictures) for arrays in zip(*samples)]
 
 
 def _is_list_of_arrays(column: Any) -> bool:

@@ -56,6 +56,10 @@ class BatchSpec:
         return frozenset(name for name, field in self.possible.items() if field.is_picture)
 
     @cached_property
+    def reference_names(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.loaded.items() if field.per_reference)
+
+    @cached_property
     def embedding_names(self) -> frozenset[str]:
         return frozenset(name for name, field in self.possible.items() if field.embedding)
 
@@ -197,6 +201,7 @@ class Schema:
 
     def will_mirror(self, transform: object) -> None:
         """Announces flips through `Choices.flipped` and `Batch.mirror`, and refuses the fields that cannot flip."""
+        self._rule_out(lambda field: field.sees_references, transform, "which saw the references as they are stored")
         self._mirrored_by = transform
         self._read_mirrors(transform)
 
@@ -240,6 +245,11 @@ class Schema:
     def refuse_spatial(self, transform: object, why: str) -> None:
         """Refuses latents, and the other cached fields that are laid out like the stored image."""
         self._rule_out(lambda field: field.spatial, transform, why)
+        self._refuse_references(transform)
+
+    def _refuse_references(self, transform: object) -> None:
+        why = "which were fitted together with the image as it is stored"
+        self._rule_out(lambda field: field.per_reference, transform, why)
 
     def refuse_other_sizes(self, transform: object) -> None:
         """Refuses the pictures that have another size than the image, and so cannot be moved with it."""
@@ -259,7 +269,7 @@ class Schema:
 
     @property
     def decodes_pictures(self) -> bool:
-        return any(field.is_picture for field in self._loaded.values())
+        return any(field.is_picture or field.has_reference_pictures for field in self._loaded.values())
 
     @property
     def with_members(self) -> list[dict[str, Field]]:
@@ -271,6 +281,7 @@ class Schema:
         cause = "size= or buckets=" if by_keyword else "the --size or --buckets that a field was added with"
         why = "which was made from images of another size"
         self._rule_out(lambda field: field.spatial and field.name not in matching, cause, why)
+        self._refuse_references(cause)
 
     def spec(self) -> BatchSpec:
         possible = {**KNOWN_FIELDS, **self._present}

@@ -7,9 +7,9 @@ its repeats, at each of its resolutions. The size in an occurrence's bucket is t
 Only the values that the selection tests are read. Where a shard has a catalog, that is a few bytes a sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +19,8 @@ from shardwriter.format.checksum import fingerprint
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.index import Index
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.needs import has_references
+from shardwriter.format.references import SIZE_FACTS
 from shardwriter.format.resolutions import fact_at, has_resolution
 from shardwriter.format.table import ShardTable
 from shardwriter.format.value_names import KEY_HASH
@@ -81,7 +83,8 @@ class Selection:
         """Whether the shard table's counts do not hold under this selection, so that each shard must be counted."""
         filters = self.where is not None or self.keys is not None or self.split is not None
         changes_buckets = self.geometry is not None and self.geometry.buckets is not None
-        return filters or changes_buckets or manifest.repeats or bool(self.resolutions_of(manifest))
+        has_more_buckets = bool(self.resolutions_of(manifest)) or has_references(manifest)
+        return filters or changes_buckets or manifest.repeats or has_more_buckets
 
     def resolutions_of(self, manifest: Manifest) -> list[int]:
         """Those that are delivered of a dataset. There are none with `size=` or `buckets=`."""
@@ -153,10 +156,13 @@ class Selection:
             if resolution == NO_RESOLUTION or self.geometry:
                 present = np.ones(len(values), bool)
                 sizes = _size_codes(self.geometry and self.geometry.at(resolution), dataset.table, shard, values)
+                fact = values.fact
             else:
                 present = has_resolution(values, resolution, manifest.resolutions)
                 sizes = fact_at(values, "width", resolution) << 32 | fact_at(values, "height", resolution)
-            parts.append(_AtResolution(present, bucket_codes(resolution, sizes)))
+                fact = partial(fact_at, values, resolution=resolution)
+            references = _reference_codes(fact) if has_references(manifest) else None
+            parts.append(_AtResolution(present, bucket_codes(resolution, sizes, references)))
         return parts
 
     def _selected(self, dataset: StoredDataset, values: ShardValues) -> np.ndarray:
@@ -185,6 +191,17 @@ def _size_codes(geometry: Geometry | None, table: ShardTable, shard: int, values
     distinct, of_row = np.unique(stored, return_inverse=True)
     fitted = np.array([_fitted(geometry, code) for code in distinct.tolist()], np.int64)
     return np.asarray(fitted[of_row])
+
+
+def _reference_codes(fact: Callable[[str], np.ndarray]) -> np.ndarray | None:
+    """The `size_code` of each row's references, for as many as any row has."""
+    columns = []
+    for width, height in SIZE_FACTS:
+        widths = fact(width).astype(np.int64)
+        if not widths.any():
+            break
+        columns.append(widths << 32 | fact(height))
+    return np.column_stack(columns) if columns else None
 
 
 def _whole_numbers(values: ShardValues, name: str) -> np.ndarray:

@@ -57,7 +57,11 @@ class _Function(Transform):
         for name in results[0]:
             if name not in fields:
                 column = [result[name] for result in results]
-                fields[name] = from_torch(name, column, name in batch.spec.picture_names)
+                if name in batch.spec.reference_names:
+                    is_picture = batch.describe(name).has_reference_pictures
+                    fields[name] = [list(from_torch(name, some, is_picture)) if some else [] for some in column]
+                else:
+                    fields[name] = from_torch(name, column, name in batch.spec.picture_names)
         batch.fields = fields
 
         sizes_after = _sizes(batch, "image")
@@ -67,6 +71,8 @@ class _Function(Transform):
     def _call(self, batch: Batch, at: int, seed: int, takes_rng: bool) -> Mapping[str, Any]:
         pictures = batch.spec.picture_names
         sample = {name: to_torch(column[at], name in pictures) for name, column in batch.fields.items()}
+        for name in batch.spec.reference_names.intersection(sample):
+            sample[name] = [to_torch(array, batch.describe(name).has_reference_pictures) for array in sample[name]]
         with OwnGenerator(seed):
             result = self.function(sample, rng=np.random.default_rng(seed)) if takes_rng else self.function(sample)
         if not isinstance(result, Mapping):
@@ -78,7 +84,7 @@ class _Function(Transform):
         """The function has changed the image's size, so whatever belongs to the old size no longer matches."""
         stale = [name for name in batch.pictures if _sizes(batch, name) != image_sizes]
         for name, field in batch.spec.loaded.items():
-            if name in batch.fields and (field.spatial or field.follows_crop):
+            if name in batch.fields and (field.spatial or field.follows_crop or field.per_reference):
                 stale.append(name)
         if stale:
             raise OptionError(

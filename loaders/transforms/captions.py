@@ -1,6 +1,7 @@
 """Transforms that pick, drop or edit captions. Cached text features always follow the caption, or are refused."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class DropCaption(Transform):
     def check(self, schema: Schema) -> None:
         unknown = schema.names_where(lambda field: field.encodes_caption and not field.per_caption)
         schema.refuse(unknown, self, "since no encoder of ours made it and the empty prompt's is not known")
-        per_caption = schema.names_where(lambda field: field.per_caption)
+        per_caption = schema.names_where(lambda field: field.per_caption and not field.sees_references)
         unusable = [
             name for name in per_caption if not is_finite(schema.empty_caption[name], schema.present[name].bfloat16)
         ]
@@ -55,7 +56,10 @@ class DropCaption(Transform):
             batch.fields["caption"] = ["" if is_dropped else caption for caption, is_dropped in captions]
         # The empty caption is stored like a sample's, with a row for its one caption.
         empty = {name: value[0, ...] for name, value in batch.empty_caption.items() if name in batch.fields}
-        replace_rows(batch, dropped, {name: [row] * int(dropped.sum()) for name, row in empty.items()})
+        new_rows = {name: [row] * int(dropped.sum()) for name, row in empty.items()}
+        for name in batch.own_empty_caption.keys() & batch.fields.keys():
+            new_rows[name] = list(compress(batch.own_empty_caption[name], dropped))
+        replace_rows(batch, dropped, new_rows)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shardwriter.loaders.rng import Draws
 
 @dataclass(frozen=True)
 class RandomFlip(Transform):
-    """Mirrors the pictures and the crop coordinates, and delivers a stored `NAME_flip` in place of `NAME`.
+    """Mirrors the pictures, references and crop coordinates, and delivers a stored `NAME_flip` in place of `NAME`.
 
     Other features, such as CLIP's, stay as they are. It adds the field `flipped`, unless the dataset's own field of
     that name is loaded.

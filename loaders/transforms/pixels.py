@@ -48,7 +48,7 @@ class CannyHint(Transform):
 
 @dataclass(frozen=True)
 class ToFloat(Transform):
-    """Converts pictures to float32: `image` and `low_res` to [-1, 1], and `hint`, `conditioning` and `mask` to [0, 1].
+    """Converts pictures to float32: `image`, `references` and `low_res` to [-1, 1], and all others to [0, 1].
 
     Put it after the transforms that work on uint8 pixels.
     """
@@ -56,7 +56,7 @@ class ToFloat(Transform):
     def check(self, schema: Schema) -> None:
         if schema.floats:
             raise OptionError("the pixels are floats already: use ToFloat once")
-        if not schema.pictures:
+        if not schema.pictures and not schema.names_where(lambda field: field.has_reference_pictures):
             schema.need("image", self)
         schema.floats = True
 
@@ -71,3 +71,5 @@ class ToFloat(Transform):
             for picture, converted in zip(pictures, floats):
                 cv2.LUT(picture, levels, dst=converted)
             batch.fields[name] = floats
+        for name in batch.reference_pictures:
+            batch.fields[name] = [[cv2.LUT(one, _FROM_MINUS_1_TO_1) for one in some] for some in batch.fields[name]]

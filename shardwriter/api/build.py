@@ -41,6 +41,9 @@ def build(
     mask: Location | None = None,
     drop: str | Sequence[str] | None = None,
     regularisation: Location | None = None,
+    reference_size: int | None = None,
+    reference: Location | Sequence[Location] | None = None,
+    optional_references: bool = False,
     source_type: Literal["auto", "folder", "kohya", "imagenet", "webdataset", "shardwriter", "lmdb", "cifar", "mnist", "tar", "parquet", "zip"] | None = "auto",  # noqa: E501
     split: str | None = None,
     include: Location | Sequence[Location] | None = None,
@@ -119,6 +122,9 @@ def build(
     mask: Location | None = None,
     drop: str | Sequence[str] | None = None,
     regularisation: Location | None = None,
+    reference_size: int | None = None,
+    reference: Location | Sequence[Location] | None = None,
+    optional_references: bool = False,
     source_type: Literal["auto", "folder", "kohya", "imagenet", "webdataset", "shardwriter", "lmdb", "cifar", "mnist", "tar", "parquet", "zip"] | None = "auto",  # noqa: E501
     split: str | None = None,
     include: Location | Sequence[Location] | None = None,
@@ -197,6 +203,9 @@ def build(
     mask: Location | None = None,
     drop: str | Sequence[str] | None = None,
     regularisation: Location | None = None,
+    reference_size: int | None = None,
+    reference: Location | Sequence[Location] | None = None,
+    optional_references: bool = False,
     source_type: Literal["auto", "folder", "kohya", "imagenet", "webdataset", "shardwriter", "lmdb", "cifar", "mnist", "tar", "parquet", "zip"] | None = "auto",  # noqa: E501
     split: str | None = None,
     include: Location | Sequence[Location] | None = None,
@@ -286,6 +295,10 @@ def build(source: SourceLike, dest: Location | None = None, **options: Any) -> M
         mask: Store a mask from here with each image.
         drop: Leave out this member, stored feature or metadata key.
         regularisation: Add these regularisation images, repeated until they match the training images.
+        reference_size: Give a reference of another aspect than its image's about N×N pixels. The default is the image's
+            area.
+        reference: Store each image's references from here, for an edit model.
+        optional_references: Keep an image for which --reference finds nothing, without one.
         source_type: Read the source as this, whatever it looks like.
         split: Take this split of a source that has splits. The default is train.
         include: Take only the paths that match, or those that a file lists.

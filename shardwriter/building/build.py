@@ -25,8 +25,9 @@ from shardwriter.building.settings.request import Request, read_request
 from shardwriter.building.stored.destination import Destination, locked
 from shardwriter.building.stored.revision import PRESENT
 from shardwriter.encoders import MODEL_OPTIONS, Models
-from shardwriter.errors import BuildError
+from shardwriter.errors import BuildError, OptionError
 from shardwriter.format.manifest import Changes, Manifest
+from shardwriter.format.references import sees_references
 from shardwriter.progress import Progress
 from shardwriter.sources.source import SourceLike
 from shardwriter.storage import Location
@@ -103,7 +104,10 @@ def _load_models(request: Request, inputs: Inputs, engine: Engine) -> Fields:
     options = request.options
     if any(getattr(options, name) for name in MODEL_OPTIONS):
         _log.info("Loading the models")
-    loaded = engine.start(options, [Models(options, inputs.geometry, options.drop or ())])
+    loaded = engine.start(options, [Models(options, inputs.geometry, options.drop or (), inputs.has_references)])
+    for encoder in loaded:
+        if sees_references(encoder.identity) and not inputs.has_references:
+            raise OptionError(f"the model for {encoder.name} reads each caption with its references: pass --reference")
     return settle_fields(inputs.sources.sources, loaded, inputs.geometry, options, options.update, inputs.caption_edits)
 
 

@@ -25,7 +25,9 @@ class Context:
 def read_context(request: Request, inputs: Inputs, encoders: Sequence[Encoder], destination: Destination) -> Context:
     """Reads the ledgers. Which of their samples are current depends on the recipe, and so on the models."""
     options = request.options
-    recipe = recipe_of(options, encoders, inputs.metadata_types, request.revision, inputs.geometry.resolutions)
+    recipe = recipe_of(
+        options, encoders, inputs.metadata_types, request.revision, inputs.geometry.resolutions, inputs.has_references
+    )
     if options.append and request.old:
         stored = _stored_for_append(request, inputs, destination, recipe, bool(encoders))
     else:

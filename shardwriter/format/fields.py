@@ -17,6 +17,8 @@ from shardwriter.format.array_storage import Padding, is_bfloat16, padding_of
 from shardwriter.format.columns import CAPTIONS, Column, columns_of
 from shardwriter.format.columns import array_member as array_member
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.needs import has_references
+from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES, sees_references
 from shardwriter.format.sample import IMAGE_MEMBERS, JSON_CAPTIONS, REGULARISATION
 
 
@@ -69,6 +71,8 @@ class Field:
         signed: It is a picture whose floats run from -1 to 1. Those of other pictures run from 0 to 1.
         own_size: It is a picture of another size than the image, so it cannot be cropped or resized with it.
         follows_crop: It holds coordinates that change when the image is resized, cropped or mirrored.
+        per_reference: It has a picture or an array for each of the sample's references.
+        sees_references: It encodes a caption together with the references, and has a last row for the empty caption.
     """
 
     name: str
@@ -92,6 +96,8 @@ class Field:
     signed: bool = False
     own_size: bool = False
     follows_crop: bool = False
+    per_reference: bool = False
+    sees_references: bool = False
 
     @property
     def extension(self) -> str | None:
@@ -103,6 +109,10 @@ class Field:
         return self.kind is Kind.PICTURE
 
     @property
+    def has_reference_pictures(self) -> bool:
+        return self.per_reference and self.kind is not Kind.ARRAY
+
+    @property
     def moves_with_image(self) -> bool:
         """Whether it is a picture that is resized and cropped as the image is. The image itself is one."""
         return self.is_picture and not self.own_size
@@ -112,7 +122,7 @@ def _latent(name: str, flags: str, mirror: str | None, std: str | None = None, m
     return Field(
         name,
         Kind.ARRAY,
-        on_request=name != "latent",
+        on_request=name not in ("latent", "reference_latents"),
         how_to_get=f"build with {flags}, or `add` it",
         spatial=True,
         mirror=mirror,
@@ -143,6 +153,8 @@ _TABLE = (
     _latent("latent_flip", "--vae and --flip", mirror="latent", std="latent_flip_std", mirrored=True),
     _latent("latent_std", "--vae and --latent-std", mirror="latent_flip_std"),
     _latent("latent_flip_std", "--vae, --flip and --latent-std", mirror="latent_std", mirrored=True),
+    _latent("reference_latents", "--reference and --vae", mirror="reference_latents_flip"),
+    _latent("reference_latents_flip", "--reference, --vae and --flip", mirror="reference_latents", mirrored=True),
     Field("clip_image", Kind.ARRAY, how_to_get="build with --clip, or `add` it", embedding=True),
     Field("clip_text", Kind.ARRAY, how_to_get="build with --clip, or `add` it", embedding=True, encodes_caption=True),
     Field("text_hidden", Kind.ARRAY, how_to_get="build with --text-encoder, or `add` it", encodes_caption=True),
@@ -203,6 +215,9 @@ def stored_fields(manifest: Manifest) -> dict[str, Field]:
         fields |= _column_fields(column, manifest)
         if column.kind == "values" and column.name != CAPTIONS:
             fields.setdefault("metadata", KNOWN_FIELDS["metadata"])  # It has the added values, if nothing else.
+    if has_references(manifest):
+        for name in fields.keys() & {REFERENCES, *REFERENCE_LATENTS}:
+            fields[name] = replace(fields[name], per_reference=True)
     return {name: _with_stored_partners(field, fields) for name, field in fields.items()}
 
 
@@ -259,6 +274,7 @@ def _with_encoder(field: Field, manifest: Manifest) -> Field:
             encoder=encoder,
             spatial=field.spatial or declared_spatial,
             per_caption=per_caption,
+            sees_references=sees_references(identity),
             bfloat16=is_bfloat16(identity, field.name),
             padding=padding_of(identity, field.name),
             encodes_caption=field.encodes_caption or per_caption,

@@ -310,11 +310,6 @@ def find_manifest(shards: Store, indexes: Store | None = None) -> tuple[Store, M
     return shards, manifest
 
 
-def sees_references(identity: Mapping[str, Any]) -> bool:
-    """Whether an encoder of captions reads them together with the sample's references, as Qwen-Image-Edit's does."""
-    return identity.get("sees_references") is True
-
-
 def meaning_of(identity: Mapping[str, Any]) -> dict[str, Any]:
     """The part of an encoder's identity that must agree for its outputs to be used together."""
     ignored = ["precision", "fields", "reads", "spatial"]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from shardwriter.format.array_storage import is_bfloat16, padding_of
+from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES, REFERENCES_MEMBER, sees_references
 
 
 class Manifest(Protocol):
@@ -18,6 +19,9 @@ class Manifest(Protocol):
 
     @property
     def resolutions(self) -> list[int]: ...
+
+    @property
+    def foreign(self) -> bool: ...
 
     @property
     def settings(self) -> dict[str, Any]: ...
@@ -49,9 +53,20 @@ def _has_resolutions(manifest: Manifest) -> bool:
     return bool(manifest.resolutions)
 
 
+def has_references(manifest: Manifest) -> bool:
+    """Whether it holds their pictures or their latents. Other people's shards may use these names for anything."""
+    has_latents = any(name in manifest.encoders for name in REFERENCE_LATENTS)
+    return not manifest.foreign and (REFERENCES_MEMBER in manifest.members or has_latents)
+
+
+def _uses_references(manifest: Manifest) -> bool:
+    return has_references(manifest) or any(sees_references(identity) for identity, _ in _encoded_fields(manifest))
+
+
 KNOWN_NEEDS: Mapping[str, Callable[[Manifest], bool]] = {
     "bfloat16": _has_bfloat16,
     "resolutions": _has_resolutions,
+    REFERENCES: _uses_references,
     "varying-length": _has_varying_length,
 }
 

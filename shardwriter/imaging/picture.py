@@ -262,12 +262,17 @@ def _rejecting() -> Generator[None]:
         raise Rejected("too large" if too_large else "truncated or damaged", one_line(error)) from error
 
 
+def has_same_aspect(size: Size, image: Size) -> bool:
+    (own_width, own_height), (width, height) = size, image
+    return abs(own_width * height - own_height * width) <= _ASPECT_TOLERANCE * (own_height * width)
+
+
 def fit_companion(name: str, own: Picture, image: Size, placement: Placement, geometry: Geometry) -> np.ndarray:
     """A conditioning image or a mask, resized and cropped with its image, whose size is `image`.
 
     It may have any size, as long as it has the image's shape. A mask comes out with one channel."""
     (own_width, own_height), (width, height) = own.size, image
-    if abs(own_width * height - own_height * width) > _ASPECT_TOLERANCE * (own_height * width):
+    if not has_same_aspect(own.size, image):
         raise Rejected("another shape", f"it is {own_width}x{own_height}, and the image is {width}x{height}")
     pixels = own.render(placement, replace(geometry, background=(0, 0, 0)))
     if name == "mask" and pixels.shape[2] == 3:

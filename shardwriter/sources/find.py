@@ -33,6 +33,7 @@ _FOR_SOME_SOURCES: dict[str, tuple[list[str | None], str]] = {
     "rows": ([None], "tables"),
     "caption_per": (["auto"], "caption files"),
     "image_column": ([None], "rows and shards"),
+    "reference": ([None], "folders, archives, rows and shards"),
     "where": ([None], "a source that shardwriter built or indexed"),
 }
 

@@ -18,6 +18,8 @@ def open_source(
     *,
     conditioning: Location | None = None,
     mask: Location | None = None,
+    reference: Location | Sequence[Location] | None = None,
+    optional_references: bool = False,
     source_type: Literal["auto", "folder", "kohya", "imagenet", "webdataset", "shardwriter", "lmdb", "cifar", "mnist", "tar", "parquet", "zip"] | None = "auto",  # noqa: E501
     split: str | None = None,
     where: str | None = None,
@@ -49,6 +51,8 @@ def open_source(
             of dicts or a Hugging Face dataset.
         conditioning: Store a conditioning image from here with each image.
         mask: Store a mask from here with each image.
+        reference: Store each image's references from here, for an edit model.
+        optional_references: Keep an image for which --reference finds nothing, without one.
         source_type: Read the source as this, whatever it looks like.
         split: Take this split of a source that has splits. The default is train.
         where: Take only the samples that match, such as 'score > 5', from a dataset that shardwriter built or indexed.
@@ -76,6 +80,8 @@ def open_source(
     options = {
         "conditioning": conditioning,
         "mask": mask,
+        "reference": reference,
+        "optional_references": optional_references,
         "source_type": source_type,
         "split": split,
         "where": where,

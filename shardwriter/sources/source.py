@@ -33,6 +33,7 @@ class Finished(NamedTuple):
     digest: bytes  # what `Content.image_digest` gives for it
     path: str  # in the source that it was first built from
     by_resolution: Mapping[int, "Content"] = {}  # the same input at each resolution that the sample has
+    more_facts: Mapping[str, int] = {}
 
 
 @dataclass(slots=True)
@@ -48,6 +49,8 @@ class Content:
         original_size: The width and height that the image had at first, if another tool has resized it.
         finished: Set only for a sample of one of our own datasets.
         added: Set only for a sample of indexed shards that have columns: those of `members` that come from there.
+        references: The pictures that an edit model is given, in order, each like `image`. The list may be empty. None
+            means that the source knows nothing of them.
     """
 
     image: bytes | Image.Image | np.ndarray
@@ -57,21 +60,23 @@ class Content:
     original_size: tuple[int, int] | None = None
     finished: Finished | None = None
     added: Sequence[str] | None = None
+    references: Sequence[bytes | Image.Image | np.ndarray] | None = None
 
     def image_digest(self) -> bytes:
         """Equal for equal images under any name, which is how an update knows what it need not encode."""
-        image = self.image
-        if self.finished:
-            return self.finished.digest
-        if isinstance(image, bytes):
-            return digest_of(image)
-        if isinstance(image, np.ndarray):
-            height = len(image)
-            return digest_of(b"%d %b" % (height, image.tobytes()))
-        # The same bytes look different under another orientation, profile or palette.
-        appearance = [image.info.get(name) for name in ("exif", "icc_profile", "transparency")]
-        description = repr((image.mode, image.size, image.getpalette(), appearance))
-        return digest_of(digest_of(image.tobytes()) + description.encode())
+        return self.finished.digest if self.finished else digest_of_image(self.image)
+
+
+def digest_of_image(image: bytes | Image.Image | np.ndarray) -> bytes:
+    if isinstance(image, bytes):
+        return digest_of(image)
+    if isinstance(image, np.ndarray):
+        height = len(image)
+        return digest_of(b"%d %b" % (height, image.tobytes()))
+    # The same bytes look different under another orientation, profile or palette.
+    appearance = [image.info.get(name) for name in ("exif", "icc_profile", "transparency")]
+    description = repr((image.mode, image.size, image.getpalette(), appearance))
+    return digest_of(digest_of(image.tobytes()) + description.encode())
 
 
 def digest_of(data: bytes) -> bytes:
@@ -195,12 +200,14 @@ class Source(ABC):
         notes: Counts for the summary, by what they count.
         paths_may_repeat: Set it to False if they cannot. The build then need not remember every path of an iterator.
         captions_are_classes: Whether an image without a caption gets its class's name as one.
+        has_references: Whether its contents have `references`, which a build then stores.
     """
 
     kind = "custom source"
     remote = False
     paths_may_repeat = True
     captions_are_classes = False
+    has_references = False
 
     # The rest of the class attributes serve the built-in sources.
     follows: frozenset[str] = frozenset()  # which it follows of the options that `check_use` asks about

@@ -16,6 +16,7 @@ from PIL import Image
 from shardwriter.errors import Rejected
 from shardwriter.format import cells
 from shardwriter.sources.kinds.iterable import as_member, copy_of_image
+from shardwriter.sources.references import values_in
 from shardwriter.sources.source import Content, LazyRecords, Record, Source
 
 
@@ -51,6 +52,7 @@ def _load(load: Callable[[], object]) -> Content:
         captions=_captions(content.captions),
         members=dict(_member(name, value) for name, value in _items(content.members, "members")),
         metadata={key: cells.metadata(value) for key, value in _items(content.metadata, "metadata")},
+        references=None if content.references is None else list(map(_image, values_in(content.references))),
     )
 
 

@@ -24,6 +24,8 @@ from shardwriter.encoders.protocol import Fields, type_of
 from shardwriter.errors import OptionError
 from shardwriter.format.columns import array_member
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.needs import has_references
+from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES_MEMBER, sees_references
 from shardwriter.options import AddOptions, flag_of
 
 
@@ -39,6 +41,7 @@ class Asked:
         present = added_encoders(dataset)
         encoders: list[AddedEncoder] = []
         for name in self.names:
+            _require_references(dataset, loaded[name])
             wanted, earlier = self._described(dataset, loaded[name]), present.get(name)
             has_all = earlier and wanted.types.keys() <= earlier.types.keys() and wanted.geometry == earlier.geometry
             if earlier and has_all and is_the_same_model(earlier, loaded[name]):
@@ -76,6 +79,15 @@ class Asked:
         return AddedEncoder(encoder.name, encoder.reads, identity, types, options, geometry, in_shards)
 
 
+def _require_references(dataset: StoredDataset, encoder: Encoder) -> None:
+    manifest = dataset.manifest
+    if sees_references(encoder.identity) and not (has_references(manifest) and REFERENCES_MEMBER in manifest.members):
+        raise OptionError(
+            f"the model for {encoder.name} reads each caption with its references, whose pictures {dataset.shards} "
+            "does not hold: pass it to `shardwriter build` with --reference"
+        )
+
+
 def asked_of(dataset: StoredDataset, options: AddOptions) -> Asked | None:
     """None if the options name no encoder. No model is loaded here."""
     if options.vae:  # All of a dataset's latents come from one VAE, so another one makes them all again.
@@ -84,7 +96,8 @@ def asked_of(dataset: StoredDataset, options: AddOptions) -> Asked | None:
         options = replace(options, flip=options.flip or flip, latent_std=options.latent_std or with_std)
     dropped = options.drop or ()
     ours = [name for option, names in ENCODERS_OF.items() if getattr(options, option) for name in names]
-    names = [name for name in ours if name != "latent_flip" or options.flip]
+    names = [name for name in ours if not name.endswith("_flip") or options.flip]
+    names = [name for name in names if name not in REFERENCE_LATENTS or has_references(dataset.manifest)]
     for encoder in options.encoders:
         if encoder.name in names:
             raise OptionError(f"two encoders have the name {encoder.name!r}: rename yours")
@@ -101,7 +114,8 @@ def asked_of(dataset: StoredDataset, options: AddOptions) -> Asked | None:
             f"{dataset.shards} holds no images, which {needy[0]} is made from: encode them from their source with "
             f"`shardwriter build`, or pass --drop {needy[0]}"
         )
-    return Asked(Models(options, sizes_for(dataset, geometry), dropped), names, geometry, dropped)
+    models = Models(options, sizes_for(dataset, geometry), dropped, has_references(dataset.manifest))
+    return Asked(models, names, geometry, dropped)
 
 
 def _geometry(dataset: StoredDataset, options: AddOptions) -> dict[str, Any] | None:

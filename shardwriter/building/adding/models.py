@@ -74,10 +74,11 @@ def models_for(
         first, wanted = group[0], {encoder.name for encoder in group}
         assert first.options and first.model_option
         files = at_hand.get(first.identity["weights"]) or _files_of(dataset, first)
-        loading = {**first.options, **files, "flip": "latent_flip" in wanted}
+        loading = {**first.options, **files, "flip": any(name.endswith("_flip") for name in wanted)}
         running: dict[str, Any] = {"device": options.device, "batch_size": options.batch_size}
         left_out = set(ENCODERS_OF[first.model_option]) - wanted
-        models.append(Models(EncoderOptions(**loading, **running), sizes_for(dataset, first.geometry), left_out))
+        geometry = sizes_for(dataset, first.geometry)
+        models.append(Models(EncoderOptions(**loading, **running), geometry, left_out, for_references=True))
     return models
 
 

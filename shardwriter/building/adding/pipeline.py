@@ -125,7 +125,7 @@ class PartPipeline(_Stages):
             reads = (read for shard in to_read if isinstance(shard, _OpenShard) for read in shard.reads)
             ranges = map_on_threads(call, reads, _REMOTE_READERS if remote else _LOCAL_READERS)
             jobs = chain.from_iterable(stack.enter_context(closing(ranges)))
-            preparing = Tasks(self._preparer(), lambda job: len(job.image), lambda draft: 0)
+            preparing = Tasks(self._preparer(), lambda job: len(job.image) + len(job.references), lambda draft: 0)
             drafts = stack.enter_context(prepared(preparing, jobs, self.workers))
             committer = stack.enter_context(ThreadPoolExecutor(1, "shardwriter"))
 

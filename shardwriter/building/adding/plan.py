@@ -59,7 +59,7 @@ def _needs_part(new: StoredDataset, encoder: AddedEncoder, shard: int) -> bool:
 
 def _has_same_inputs(old: StoredDataset, new: StoredDataset, encoder: AddedEncoder, known_as: int) -> bool:
     """For a shard that both versions have. Its captions may still be replaced, or be read in another way."""
-    if encoder.reads == "pixels":
+    if encoder.reads != "captions":
         return True
     before, after = (one.parts(CAPTIONS).get(known_as) if CAPTIONS in one.columns else None for one in (old, new))
     return before == after and old.manifest.settings.get("reading") == new.manifest.settings.get("reading")

@@ -16,12 +16,13 @@ from shardwriter.building.adding.encoders import AddedEncoder
 from shardwriter.building.pipeline.encode import Unencoded
 from shardwriter.building.pipeline.prepare import not_finite, prepared_for
 from shardwriter.encoders.protocol import Encoder, Fields
-from shardwriter.errors import Rejected
+from shardwriter.errors import BuildError, Rejected
 from shardwriter.format.checksum import checksum
 from shardwriter.format.columns import CAPTIONS, captions_checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import Indexed
 from shardwriter.format.index import Index
+from shardwriter.format.references import REFERENCES, REFERENCES_MEMBER, reads_references, sees_references, unpack_files
 from shardwriter.format.removals import image_member
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
@@ -44,6 +45,7 @@ class RowJob(NamedTuple):
     encoders: list[str]
     image: bytes  # empty if none of them reads it
     captions: list[str]
+    references: bytes = b""  # their member, if any of them reads it
 
 
 class ShardInputs:
@@ -61,8 +63,21 @@ class ShardInputs:
         """The checksum of each row's input."""
         if encoder.reads == "pixels":
             return image_checksums(self.index)
+        if encoder.reads == REFERENCES:
+            return self._references_checksums()
         captions = self._captions_for(encoder.is_in_shards)
-        return np.array([LEFT_OUT if some is None else captions_checksum(some) for some in captions], np.uint64)
+        inputs = np.array([LEFT_OUT if some is None else captions_checksum(some) for some in captions], np.uint64)
+        if sees_references(encoder.identity):
+            inputs[inputs != LEFT_OUT] ^= self._references_checksums()[inputs != LEFT_OUT]
+        return inputs
+
+    def _references_checksums(self) -> np.ndarray:
+        if REFERENCES_MEMBER not in self.index.members:
+            raise BuildError(
+                f"the text features of {self._dataset.shards} were made with references whose pictures it does not "
+                "hold: change the captions in its source, and run `shardwriter build --update`"
+            )
+        return self.index.checksums(REFERENCES_MEMBER)
 
     def _captions_for(self, only_replaced: bool) -> Sequence[list[str] | None]:
         return self._replaced_captions if only_replaced else self._captions
@@ -76,16 +91,19 @@ class ShardInputs:
         return self._dataset.added_values(self._shard, [CAPTIONS])[CAPTIONS]
 
     def reads(self, wanted: Sequence[tuple[AddedEncoder, np.ndarray]]) -> list[Callable[[], list[RowJob]]]:
-        """Each of these makes one request at most, and gives some of the jobs. `wanted` has each encoder's rows."""
+        """Each of these makes few requests, and gives some of the jobs. `wanted` has each encoder's rows."""
         encoders: dict[int, list[str]] = {}
         captions: dict[int, list[str]] = {}
         with_image: set[int] = set()
+        with_references: set[int] = set()
         for encoder, rows in wanted:
+            if reads_references(encoder.reads, encoder.identity):
+                with_references.update(rows.tolist())
             for position in rows.tolist():
                 encoders.setdefault(position, []).append(encoder.name)
                 if encoder.reads == "pixels":
                     with_image.add(position)
-                else:
+                elif encoder.reads == "captions":
                     captions[position] = self._captions_for(encoder.is_in_shards)[position] or []
 
         member, manifest = image_member(self.index), self._dataset.manifest
@@ -95,12 +113,27 @@ class ShardInputs:
             images = read()
             if indexed and member:
                 images = {position: indexed.unpacked(member, data) for position, data in images.items()}
-            return [RowJob(at, encoders[at], image, captions.get(at, [])) for at, image in images.items()]
+            references: dict[int, bytes] = {}
+            for read_references in reads_of_references(with_references.intersection(images)):
+                references |= read_references()
+            return [job(at, image, references.get(at, b"")) for at, image in images.items()]
+
+        def jobs_from_references(read: Callable[[], Mapping[int, bytes]]) -> list[RowJob]:
+            return [job(at, b"", references) for at, references in read().items()]
+
+        def reads_of_references(positions: set[int]) -> list[Callable[[], dict[int, bytes]]]:
+            return self.index.reads_of(self._dataset.shards, REFERENCES_MEMBER, sorted(positions))
+
+        def job(at: int, image: bytes, references: bytes) -> RowJob:
+            return RowJob(at, encoders[at], image, captions.get(at, []), references)
 
         with_image &= set(np.flatnonzero(image_checksums(self.index) != NO_IMAGE).tolist())
         reads = self.index.reads_of(self._dataset.shards, member, sorted(with_image)) if member else []
-        without_image = dict.fromkeys(sorted(encoders.keys() - with_image), b"")
-        return [partial(jobs_from, read) for read in (*reads, without_image.copy)]
+        without_image = dict.fromkeys(sorted(encoders.keys() - with_image - with_references), b"")
+        return [
+            *(partial(jobs_from, read) for read in (*reads, without_image.copy)),
+            *(partial(jobs_from_references, read) for read in reads_of_references(with_references - with_image)),
+        ]
 
 
 @dataclass(slots=True)
@@ -134,14 +167,15 @@ class RowPreparer:
     def _draft(self, job: RowJob) -> RowDraft:
         draft = RowDraft(job.position, len(job.captions) or 1)
         rendered: dict[Geometry, np.ndarray] = {}
+        files = unpack_files(job.references).values() if job.references else ()
+        references = [_pixels(file, Geometry()) for file in files]
         for name in job.encoders:
             encoder, geometry = self.encoders[name], self.geometries[name]
             try:
                 if encoder.reads == "pixels" and geometry not in rendered:
                     rendered[geometry] = _pixels(job.image, geometry)
-                prepared = prepared_for(
-                    encoder, rendered.get(geometry), job.captions, draft.notes, name in self.users_encoders
-                )
+                pixels = rendered[geometry] if encoder.reads == "pixels" else references
+                prepared = prepared_for(encoder, pixels, job.captions, draft.notes, name in self.users_encoders)
                 draft.unencoded[name] = {"": prepared}
             except Rejected as rejected:
                 draft.outputs[name] = rejected

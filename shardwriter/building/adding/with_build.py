@@ -29,6 +29,7 @@ from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.columns import IN_SHARDS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Manifest
+from shardwriter.format.references import reads_references
 from shardwriter.format.table import ShardTable
 from shardwriter.options import AddOptions, RefreshOptions
 from shardwriter.parallel import map_on_threads
@@ -111,7 +112,13 @@ def check_columns(context: Context, plan: BuildPlan) -> None:
         return
     in_shards = {one.name: {**identity_of(one, None), "fields": one.fields} for one in context.encoders}
     kept = added_encoders(_columns_kept(context, in_shards))
+    keeps_references = context.inputs.has_references and request.options.image_format != "none"
     for name, encoder in kept.items():
+        if reads_references(encoder.reads, encoder.identity) and not keeps_references and name not in in_shards:
+            raise OptionError(
+                f"the added {name} is made from the stored references: keep those, or first take it away with "
+                f"`shardwriter add {old.shards} --drop {name}`"
+            )
         if encoder.reads != "pixels" or replace(encoder, in_shards=in_shards.get(name)).is_in_shards:
             continue
         remedy = f"or first take it away with `shardwriter add {old.shards} --drop {name}`"

@@ -21,6 +21,8 @@ from shardwriter.building.settings.carry_over import unsetting_flag
 from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.source_records import PER_SOURCE, SourceRecord
 from shardwriter.errors import BuildError, OptionError, ShardwriterError
+from shardwriter.format.needs import has_references
+from shardwriter.format.references import REFERENCES
 from shardwriter.format.removals import Removals
 from shardwriter.format.sample import REGULARISATION, is_kept
 from shardwriter.imaging.geometry import Geometry
@@ -51,6 +53,7 @@ class Inputs:
     source_kinds: dict[str, str]  # what each of the dataset's sources was taken for, by name
     removals: Removals  # those of the destination and of the sources
     caption_edits: Edits
+    has_references: bool
 
     @property
     def remote(self) -> bool:
@@ -92,7 +95,28 @@ def gather_inputs(request: Request, found: FoundSources) -> Inputs:
     source_kinds = dict(request.old.sources) if request.old and options.append else {}
     source_kinds |= {one.name: one.description for one in sources.sources}
     metadata_types = _metadata_types(sources, options.drop or ())
-    return Inputs(sources, listing, settings, geometry, metadata_types, source_kinds, removals, caption_edits)
+    with_references = _has_references(request, sources, geometry)
+    return Inputs(
+        sources, listing, settings, geometry, metadata_types, source_kinds, removals, caption_edits, with_references
+    )
+
+
+def _has_references(request: Request, sources: GivenSources, geometry: Geometry) -> bool:
+    options = request.options
+    found = any(source.has_references for source in sources.sources) and REFERENCES not in (options.drop or ())
+    if options.append and request.old and sources.not_given():  # The samples that stay settle it.
+        stored = has_references(request.old) or bool(request.old_settings["reference"])
+        if found and not stored:
+            raise BuildError(
+                f"the samples of {request.store} have no references: run --update with all of its sources and this "
+                "one, without --append, and with --reference and --optional-references"
+            )
+        found = stored
+    if options.reference_size and "reference_size" in request.flags and not found:
+        raise OptionError("--reference-size needs --reference")
+    if found and options.reference_size and geometry.buckets and options.reference_size < geometry.buckets.step:
+        raise OptionError(f"--reference-size {options.reference_size} is smaller than --bucket-step: lower the step")
+    return found
 
 
 def manifest_settings(request: Request, oldest: SourceRecord) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from shardwriter.format.columns import array_member
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of
 from shardwriter.format.manifest import meaning_of
+from shardwriter.format.references import REFERENCES, reads_references
 from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging.geometry import Geometry, Placement
@@ -101,6 +102,9 @@ def settle_fields(
         copied: list[str] = []
         unwanted = set(dropped)
         for name, (identity, same_input) in stored.items():
+            if reads_references(identity["reads"], identity):
+                keeps_references = not options.reference_size and REFERENCES not in dropped
+                same_input = keeps_references and _keeps_pixels(dataset, geometry)
             if identity["reads"] == "captions" and source.name in recaptioned:
                 same_input = False
             fields = _fields_to_copy(source.name, name, identity, models, dropped, same_input)
@@ -114,8 +118,9 @@ def settle_fields(
             members_to_read[source.name] = list(map(array_member, copied))
             continue
 
-        must_encode = any(one.reads == "pixels" and one.fields[0] not in copied for one in loaded)
-        needs_pixels = must_encode or not _keeps_pixels(dataset, geometry)
+        of_pictures = [one for one in loaded if one.reads == "pixels" or reads_references(one.reads, one.identity)]
+        must_encode = any(one.fields[0] not in copied for one in of_pictures)
+        needs_pixels = must_encode or bool(options.reference_size) or not _keeps_pixels(dataset, geometry)
         if set(IMAGE_MEMBERS).isdisjoint(manifest.members):
             _refuse_missing_images(source, needs_pixels, options.image_format, is_alone=len(sources) == 1)
         elif options.image_format == "none" and not needs_pixels:
@@ -178,7 +183,8 @@ def _fields_to_copy(
     same_model = model is None or can_stand_for(identity, model.identity)
     if not same_model or not same_input:
         if wanted and name not in models:
-            _log.warning(f"Leaving out the {name} of {source}, since the {identity['reads']} or the model change")
+            inputs = REFERENCES if reads_references(identity["reads"], identity) else identity["reads"]
+            _log.warning(f"Leaving out the {name} of {source}, since the {inputs} or the model change")
         return []
     if name not in models:
         return wanted

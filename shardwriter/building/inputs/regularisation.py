@@ -64,7 +64,7 @@ def _options_beside(training: BuildOptions) -> BuildOptions:
                 "leave out one of the two"
             )
     defaults = {name: DEFAULT_SETTINGS[name] for name in PER_SOURCE if name not in _SHARED_OPTIONS}
-    return replace(replace(training, **defaults), labels="none", source_name=None)
+    return replace(replace(training, **defaults), labels="none", optional_references=True, source_name=None)
 
 
 def _refuse_overlap(folder: Source, training: Sequence[GivenSource]) -> None:

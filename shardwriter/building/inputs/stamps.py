@@ -58,6 +58,7 @@ def _named_locations(options: BuildOptions) -> list[str]:
     labels = None if options.labels in LABEL_WORDS else options.labels
     values = [*(options.captions or ()), labels, options.class_names]
     values += [getattr(options, option) for option in COMPANIONS]
+    values += options.reference or ()
     values += [value for value in lists if value and local_paths.is_list_file(value)]
     return [value for value in values if value]
 

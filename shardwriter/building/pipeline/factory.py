@@ -23,7 +23,15 @@ def set_up_pipeline(context: Context, layout: Layout | None, jobs: Iterator[Job]
     own_members = {one.name: OwnMembers.of(one.options, one.options) for one in inputs.sources.given}
     if layout is None:
         first = load_first(jobs, readers)
-        layout = layout_for(first, options, own_members, encoders, inputs.metadata_types, inputs.geometry.resolutions)
+        layout = layout_for(
+            first,
+            options,
+            own_members,
+            encoders,
+            inputs.metadata_types,
+            inputs.geometry.resolutions,
+            inputs.has_references,
+        )
         jobs = drained(first, jobs)
     if layout.image_member is None and not layout.encoded_members and not layout.own_members:
         raise OptionError("--image-format none leaves nothing to train on: add --vae or --clip")

@@ -15,16 +15,18 @@ from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.removed import refuse_removed_image
 from shardwriter.building.pipeline.companions import OwnMembers
 from shardwriter.building.pipeline.encode import Unencoded
+from shardwriter.building.pipeline.references import FittedReferences
 from shardwriter.building.pipeline.rendition import Given, Renderer, Rendition
 from shardwriter.building.pipeline.resolutions import ResolutionsRenderer
 from shardwriter.building.stored.ledger import Layout, Origin
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
-from shardwriter.encoders.protocol import Fields, why_not_finite
+from shardwriter.encoders.protocol import DROPPED_CAPTION, CaptionsAndReferences, Fields, why_not_finite
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.caption_edits import edit_for
 from shardwriter.format.npy import to_npy
+from shardwriter.format.references import sees_references
 from shardwriter.format.rejects import Reject
 from shardwriter.format.removals import Removals
 from shardwriter.format.resolutions import note_of, resolutions_in
@@ -38,9 +40,10 @@ from shardwriter.format.sample import (
     string_code,
     text_members,
 )
+from shardwriter.imaging.codec import as_rgb
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
-from shardwriter.options import SampleOptions
+from shardwriter.options import BuildOptions, SampleOptions
 from shardwriter.sources import Content
 
 WITHOUT_LABEL = "images without a label"
@@ -75,6 +78,10 @@ class Draft:
 
 
 def prepared_for(encoder: Encoder, pixels: Any, captions: list[str], notes: Counter[str], is_users: bool) -> Any:
+    """For an encoder that reads references, `pixels` is the list of those."""
+    if sees_references(encoder.identity):
+        references = [as_rgb(one).copy() for one in pixels]
+        return encoder.prepare(CaptionsAndReferences([*(captions or [""]), DROPPED_CAPTION], references), notes)
     item = (captions or [""]) if encoder.reads == "captions" else pixels
     if is_users:
         item = item.copy()  # A user's encoder may change it, while the others still wait to read it.
@@ -92,7 +99,7 @@ class Preparer:
     geometry: Geometry
     layout: Layout
     recipe: Recipe
-    options: Mapping[str, SampleOptions]  # by source
+    options: Mapping[str, BuildOptions]  # by source
     own_members: Mapping[str, OwnMembers]  # by source
     masks_from_alpha: bool
     encoders: Sequence[Encoder]
@@ -125,7 +132,7 @@ class Preparer:
 
         if job.reusable:
             # What the input brings goes before what is stored.
-            members = self._reused_text_features(job.reusable, captions or [""]) | members
+            members = self._reused_text_features(job.reusable, captions or [""], rendition.references) | members
         path = finished.path if finished else job.record.path
         metadata = kept_metadata(content, options.drop)
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys, rendition.more_facts)
@@ -133,6 +140,8 @@ class Preparer:
         notes = _notes(picture, facts, bool(captions), bool(metadata))
         for resolution in resolutions_in(rendition.more_facts):
             notes[note_of(resolution)] = 1
+        if rendition.references and not rendition.references.count:
+            notes["images without a reference"] = 1
         columns = metadata_columns(metadata, self.layout.metadata)
         sample = Sample(job.key, facts, members, columns, rendition.more_facts)
         origin = Origin(string_code(job.source), job.stamp, content.image_digest())
@@ -140,7 +149,12 @@ class Preparer:
             refuse_removed_image(self.removals, job, origin.digest, members.get(self.layout.image_member or ""))
         draft = Draft(sample, origin, notes, job.source, path)
         for encoder in self.encoders:
-            if encoder.reads == "captions":
+            if sees_references(encoder.identity):
+                if f"{encoder.fields[0]}.npy" not in members:
+                    assert rendition.references
+                    prepared = self._prepared_for(encoder, rendition.references.pixels, captions, notes)
+                    draft.unencoded[encoder.name] = {"": prepared}
+            elif encoder.reads == "captions":
                 # Even if its fields are there, preparing is what counts the long captions.
                 prepared = self._prepared_for(encoder, None, captions, notes)
                 if f"{encoder.fields[0]}.npy" not in members:
@@ -165,10 +179,14 @@ class Preparer:
     def _prepared_for(self, encoder: Encoder, pixels: Any, captions: list[str], notes: Counter[str]) -> Any:
         return prepared_for(encoder, pixels, captions, notes, is_users=encoder.name in self.users_encoders)
 
-    def _reused_text_features(self, stored: StoredSample, captions: list[str]) -> dict[str, bytes]:
+    def _reused_text_features(
+        self, stored: StoredSample, captions: list[str], references: FittedReferences | None
+    ) -> dict[str, bytes]:
         """Those that a stored sample has of the same captions, made the way they would be now."""
         members = []
         for encoder in self.encoders:
+            if sees_references(encoder.identity) and not (references and references.are_those_of(stored)):
+                continue
             if encoder.reads == "captions" and stored.recipe.get(encoder.name) == self.recipe[encoder.name]:
                 members += [f"{name}.npy" for name in encoder.fields]
         try:

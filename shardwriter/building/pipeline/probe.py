@@ -14,6 +14,7 @@ from shardwriter.building.stored.ledger import Layout
 from shardwriter.encoders import Encoder
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.fields import RESERVED_NAMES, field_of
+from shardwriter.format.references import REFERENCES_MEMBER
 from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import COMPANIONS, IMAGE_MEMBERS, NO_LABEL, add_types, even_keys
 from shardwriter.imaging import formats
@@ -48,6 +49,7 @@ def layout_for(
     encoders: Sequence[Encoder],
     metadata_types: Mapping[str, str],
     resolutions: Sequence[int],
+    has_references: bool,
 ) -> Layout:
     """`own_members` are by source, and `metadata_types` are those that the sources know of ahead."""
     contents: list[Content] = []
@@ -61,6 +63,13 @@ def layout_for(
     commonest = max(member_sets, key=member_sets.__getitem__, default=frozenset())
     asked_for = {f"{name}.png" for name in COMPANIONS if getattr(options, name)}
     own = sorted(asked_for | commonest.difference(encoded))
+    if REFERENCES_MEMBER in own:
+        raise OptionError(
+            f"the name {REFERENCES_MEMBER} is taken: rename that member, or pass --drop {REFERENCES_MEMBER}"
+        )
+    image_format = _commonest_format(contents) if options.image_format == "auto" else options.image_format
+    if has_references and image_format != "none":
+        own.append(REFERENCES_MEMBER)
     check_member_names([*encoded, *own], "rename it, or pass --drop {member}")
 
     metadata = [kept_metadata(content, options.drop) for content in contents]
@@ -75,9 +84,8 @@ def layout_for(
         if not options.clip and not any(content.finished or content.added is not None for content in contents):
             _check_dropped(options.drop or (), contents)
 
-    image_format = _commonest_format(contents) if options.image_format == "auto" else options.image_format
     image_member = None if image_format == "none" else image_format
-    spatial = [member for member in own if member in FITTED_MEMBERS]
+    spatial = [member for member in own if member in (*FITTED_MEMBERS, REFERENCES_MEMBER)]
     spatial += [image_member] if image_member else []
     spatial += [f"{name}.npy" for encoder in spatial_encoders(encoders) for name in encoder.fields]
     if clashing := set(own).difference(ordinary(own, resolutions)):

@@ -8,25 +8,29 @@ still holds.
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline import companions
 from shardwriter.building.pipeline.companions import OwnMembers
+from shardwriter.building.pipeline.references import FittedReferences
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.building.stored.recipe import Recipe, revision_of
 from shardwriter.building.stored.revision import PRESENT, may_decode_differently
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
 from shardwriter.errors import DamagedError, Rejected
+from shardwriter.format.references import REFERENCES, REFERENCES_MEMBER
 from shardwriter.format.sample import Facts, caption_count
 from shardwriter.imaging import codec, formats
 from shardwriter.imaging.exif import without_metadata
 from shardwriter.imaging.geometry import Geometry, Placement
 from shardwriter.imaging.picture import Picture
-from shardwriter.options import SampleOptions
+from shardwriter.options import BuildOptions, SampleOptions
 from shardwriter.sources import Content
 
 
@@ -38,7 +42,7 @@ class Given:
     content: Content
     picture: Picture
     captions: list[str]
-    options: SampleOptions
+    options: BuildOptions
 
 
 @dataclass(slots=True)
@@ -48,7 +52,8 @@ class Rendition:
     more_facts: dict[str, int] = field(default_factory=dict)
     # By encoder, the pictures that it has still to run on. Each stands under the prefix that its outputs' members get,
     # which is "" for the image.
-    unencoded: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
+    unencoded: dict[str, dict[str, Any]] = field(default_factory=dict)
+    references: FittedReferences | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,8 @@ class Renderer:
         for encoder in waiting:
             assert pixels is not None
             rendition.unencoded[encoder.name] = {"": pixels}
+        if REFERENCES in self.recipe:
+            self._add_references(rendition, given, placement)
         return rendition
 
     def _reusable(self, job: Job) -> StoredSample | None:
@@ -91,6 +98,22 @@ class Renderer:
         stored, buckets = job.reusable, self.geometry.buckets
         resolution = self.resolution or (buckets and math.isqrt(buckets.area))
         return stored.at_resolution(resolution) if stored and resolution else stored
+
+    def _add_references(self, rendition: Rendition, given: Given, placement: Placement) -> None:
+        references = FittedReferences(given.content, given.picture, placement, self.geometry, given.options)
+        rendition.references = references
+        rendition.more_facts |= references.facts
+        members, stored = rendition.members, self._reusable(given.job)
+        encoders = [one for one in self.encoders if one.reads == REFERENCES]
+        if stored and references.are_those_of(stored):
+            same = [one for one in encoders if stored.recipe.get(one.name) == self.recipe[one.name]]
+            with suppress(DamagedError):  # They are made again.
+                members |= stored.read([f"{one.name}.npy" for one in same]).members | members
+        if self.layout.image_member:
+            members[REFERENCES_MEMBER] = references.packed(self.layout.image_member)
+        for encoder in encoders:
+            if f"{encoder.name}.npy" not in members:
+                rendition.unencoded[encoder.name] = {"": references.pixels}
 
     def _own_members(self, given: Given, placement: Placement) -> dict[str, bytes]:
         content, picture = given.content, given.picture
@@ -113,11 +136,12 @@ class Renderer:
             members["mask.png"] = companions.alpha_mask(picture, placement, self.geometry)
 
         own = members.keys() - self.layout.encoded_members
-        if missing := set(self.layout.own_members) - own:
+        expected = set(self.layout.own_members) - {REFERENCES_MEMBER}
+        if missing := expected - own:
             name = min(missing)
             stem = name.rpartition(".")[0] or name
             raise Rejected(f"no {stem}", f"every sample must have {name}")
-        if extra := own - set(self.layout.own_members):
+        if extra := own - expected:
             raise Rejected("extra member", f"it has {min(extra)}, which the first inputs lack; --drop leaves that out")
         return members
 

@@ -15,6 +15,7 @@ from shardwriter.building.stored.recipe import recipe_at
 from shardwriter.encoders import Encoder
 from shardwriter.format.fields import KNOWN_FIELDS
 from shardwriter.format.npy import from_npy, to_npy
+from shardwriter.format.references import pack_files
 from shardwriter.format.resolutions import RESOLUTION, SIZE_FACTS, prefix_of, without_prefix
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging import codec
@@ -102,6 +103,8 @@ def _placeholder(extension: str, ordinary: bytes) -> bytes:
     if extension == "npy":  # Readers that are based on Arrow need the same type and number of axes in every sample.
         array = from_npy(ordinary)
         return to_npy(np.zeros([1] * array.ndim, array.dtype))
+    if extension == "zip":
+        return pack_files([], extension)
     return _one_pixel(extension) if extension in IMAGE_MEMBERS else b""
 
 

@@ -15,6 +15,7 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.ledger import Ledger
 from shardwriter.encoders import MODEL_OPTIONS, Encoder
 from shardwriter.errors import BuildError
+from shardwriter.format.references import REFERENCE_LATENTS
 from shardwriter.messages import counted
 
 UPDATE_FIRST = "first run --update with all of its sources, and without --append"
@@ -47,6 +48,7 @@ def _check_dropping(request: Request, name: str, fields: Sequence[str]) -> None:
         is_meant = name in dropped or set(fields) <= set(dropped)
     else:
         is_meant = any(request.old_settings[one] != request.settings[one] for one in (*MODEL_OPTIONS, "flip", "drop"))
+    is_meant |= name in REFERENCE_LATENTS and "reference" in request.flags
     if is_meant and request.may_change_settings:
         return
     drop = " ".join(f"--drop {field}" for field in [*dropped, name])

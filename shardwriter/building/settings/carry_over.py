@@ -29,7 +29,7 @@ def forgets_lists(flags: Mapping[str, Any]) -> bool:
 def without_none(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The command line gives a flag that may be repeated as a list, so there `none` is one of the values."""
     plain = dict(flags)
-    for name in ("include", "exclude", "repeats", "drop"):
+    for name in ("include", "exclude", "repeats", "drop", "reference"):
         if isinstance(flags.get(name), list | tuple) and "none" in flags[name]:
             plain[name] = [value for value in flags[name] if value != "none"] or None
     return plain
@@ -46,9 +46,9 @@ def carried_over(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[st
     asked_for = {encoder.name for encoder in flags.get("encoders") or ()}
     for option, encoders in ENCODERS_OF.items():
         if flags.get(option):
-            asked_for.update(name for name in encoders if name != "latent_flip")
+            asked_for.update(name for name in encoders if not name.endswith("_flip"))
     if flags.get("flip"):
-        asked_for.add("latent_flip")
+        asked_for.update(["latent_flip", "reference_latents_flip"])
     kept["drop"] = [name for name in kept.get("drop", ()) if name not in asked_for] or None
     return kept
 

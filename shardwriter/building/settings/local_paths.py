@@ -20,7 +20,7 @@ from shardwriter.options import LABEL_WORDS, BuildOptions, flag_of
 from shardwriter.storage import Store, read_location, redact
 
 _LIST_OPTIONS = ("include", "exclude", "positions")
-_INPUT_OPTIONS = ("captions", "labels", "class_names", "regularisation", "conditioning", "mask")
+_INPUT_OPTIONS = ("captions", "labels", "class_names", "regularisation", "conditioning", "mask", "reference")
 _PATH_OPTIONS = (*MODEL_OPTIONS, "vae_family", *_LIST_OPTIONS, *_INPUT_OPTIONS)
 _VAE_FAMILIES = ("sd", "sdxl", "sd3", "flux", "flux2", "qwen-image", "wan")  # words, even if a folder has the name
 

@@ -16,6 +16,7 @@ from shardwriter.building.stored.revision import FIRST
 from shardwriter.encoders import Encoder
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.manifest import meaning_of
+from shardwriter.format.references import REFERENCES, reads_references
 from shardwriter.format.resolutions import prefix_of, without_prefix
 from shardwriter.options import GEOMETRY, SHARDS, BuildOptions, settings_to_store
 
@@ -30,6 +31,7 @@ def recipe_of(
     metadata_types: Mapping[str, str],
     revision: int,
     resolutions: Sequence[int],
+    has_references: bool,
 ) -> Recipe:
     """`resolutions` are those of the options, or else those that a copy takes over from its source."""
     geometry = settings_to_store(options.settings(GEOMETRY))
@@ -39,13 +41,17 @@ def recipe_of(
         "image": [geometry, options.image_format, options.quality],
         "order": options.settings(SHARDS),
     }
+    if has_references:
+        steps[REFERENCES] = [geometry, options.reference_size]
     for encoder in encoders:
         identity = [meaning_of(encoder.identity), encoder.identity.get("precision")]
         steps[encoder.name] = [identity, list(encoder.fields), geometry if encoder.reads == "pixels" else None]
+        if reads_references(encoder.reads, encoder.identity):
+            steps[encoder.name].append(steps.get(REFERENCES))
     recipe = {step: fingerprint(settings) for step, settings in steps.items()}
     for resolution in resolutions:
         alone = replace(options, resolutions=None, buckets=(resolution, resolution)) if options.resolutions else options
-        its_recipe = recipe_of(alone, encoders, metadata_types, FIRST, resolutions=())
+        its_recipe = recipe_of(alone, encoders, metadata_types, FIRST, (), has_references)
         for step in ("image", *(encoder.name for encoder in encoders if encoder.reads != "captions")):
             of_a_copy = fingerprint([its_recipe[step], resolution])  # Its options do not tell the resolutions apart.
             recipe[prefix_of(resolution) + step] = its_recipe[step] if options.resolutions else of_a_copy

@@ -21,7 +21,8 @@ from shardwriter.options import CAPTIONS, INPUTS, LABEL_WORDS, BuildOptions, set
 from shardwriter.storage import Store
 
 # The options that each source has for itself. All others hold for the whole dataset.
-PER_SOURCE = (*BuildOptions().settings(INPUTS, CAPTIONS), "labels", "label_column", *COMPANIONS)
+_OTHER_OWN_OPTIONS = ("labels", "label_column", *COMPANIONS, "reference", "optional_references")
+PER_SOURCE = (*BuildOptions().settings(INPUTS, CAPTIONS), *_OTHER_OWN_OPTIONS)
 REGULARISATION_SOURCE = "regularisation images"  # the name of the source that --regularisation gives
 NO_FINGERPRINT = -1  # for a source that does not list all of its samples, and so is never up to date
 

@@ -23,11 +23,16 @@ from shardwriter.storage.hidden import is_hidden
 
 # By option.
 ONETRAINER_SUFFIXES = {"mask": "-masklabel", "conditioning": "-condlabel"}
-PLURALS = {"mask": "masks", "conditioning": "conditioning images", "captions": "caption files"}
+PLURALS = {
+    "mask": "masks",
+    "conditioning": "conditioning images",
+    "reference": "references",
+    "captions": "caption files",
+}
 
 
 class CompanionFolder:
-    """The files that one value of --mask, --conditioning or --captions names."""
+    """The files that one value of --mask, --conditioning, --reference or --captions names."""
 
     def __init__(self, option: str, location: str, source: Tree, options: SourceOptions) -> None:
         self.option = option
@@ -152,7 +157,7 @@ class CompanionFolder:
         self.by_extension = {extension: files for extension, files in by_extension.items() if files}
 
     def _list_images(self, given_pattern: str) -> None:
-        suffix = ONETRAINER_SUFFIXES[self.option]
+        suffix = ONETRAINER_SUFFIXES.get(self.option, f"_{self.option}")
         pattern = given_pattern
         if self.is_source and not pattern:
             pattern = f"*{suffix}"

@@ -6,23 +6,25 @@ is a file's number in its tree, and `at` is an image's position among the images
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from shardwriter.errors import OptionError
+from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.captions import check_caption_size, read_sidecar
 from shardwriter.format.foreign import Reading
-from shardwriter.format.sample import COMPANIONS
+from shardwriter.format.sample import COMPANIONS, string_code
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import SourceOptions, flag_of
 from shardwriter.sources.files import json_sidecars
 from shardwriter.sources.files.choose import Chooser
 from shardwriter.sources.files.companions import PLURALS, CompanionFolder
 from shardwriter.sources.files.labels import FileLabels, synset_of
+from shardwriter.sources.files.references import ReferenceFolder
 from shardwriter.sources.files.sidecars import NO_FILE, ByName, Sidecar, Sidecars, name_codes, pair
 from shardwriter.sources.files.sorting import sort_files
+from shardwriter.sources.references import none_found, with_references
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
 from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
 from shardwriter.sources.tables.image_rows import RowContent
@@ -32,12 +34,12 @@ from shardwriter.sources.trees.folder import FolderTree
 from shardwriter.sources.trees.tree import Read, Tree, stem_of
 from shardwriter.storage import open_store, redact
 
-_NAME_A_TABLE_OR_FOLDER = ("captions", "labels", *COMPANIONS)
+_NAME_A_TABLE_OR_FOLDER = ("captions", "labels", *COMPANIONS, "reference")
 _LIKE_KOHYAS_FOLDER = re.compile(r"[1-9]\d{0,2}_")
 
 
 class FilesSource(Source):
-    follows = frozenset(["captions", "labels", "file_column", "rows", "caption_per"])
+    follows = frozenset(["captions", "labels", "file_column", "rows", "caption_per", "reference"])
     may_bring_keys = False
     lies_in_archives = True
 
@@ -47,6 +49,7 @@ class FilesSource(Source):
         self.remote = tree.remote
         self.paths_may_repeat = tree.sequential
         self.root = tree.store.root if isinstance(tree, FolderTree) else ""
+        self.has_references = bool(options.reference)
         self.notes.update(tree.notes)
         self.other_sources: Sequence[str] = ()  # the names of the build's other sources, which a table may name
 
@@ -63,6 +66,7 @@ class FilesSource(Source):
         self._images: np.ndarray = np.empty(0, np.int32)  # the file of each image
         self._taken: np.ndarray = np.empty(0, np.int32)  # the positions of the images that become records
         self._companion_folders: list[CompanionFolder] = []
+        self._reference_folders: dict[str, ReferenceFolder] = {}  # by location
         self._sidecars = Sidecars()
 
     def records(self) -> Sequence[Record] | Iterator[Record]:
@@ -113,22 +117,29 @@ class FilesSource(Source):
         if option not in _NAME_A_TABLE_OR_FOLDER:
             return []
         value = getattr(self._options, option)
-        locations = list(value or ()) if option == "captions" else [value]
+        locations = list(value or ()) if option in ("captions", "reference") else [value]
         matched = {location for location, use in self.table_uses.items() if use.matched.any()}
         return [one for one in locations if one in matched or len(self.claimed.get(one, ()))]
 
-    def _list(self) -> None:
+    def _list(self, reference_columns: Collection[str] = ()) -> None:
         tree, options = self._tree, self._options
+        notes_before = self.notes.copy()
         count = FileCount(tree, self.notes)
         self._open_image_folders()
+        self._open_reference_folders(reference_columns)
         caption_tables = self._open_caption_folders()
         named = list(named_tables(tree, caption_tables, options))
-        files = sort_files(tree, named, self._companion_folders, options, count)
+        files = sort_files(tree, named, self._folders, options, count)
         self._images = files.images
         if not len(files.images):
             return
 
         self._join_tables(files.tables, named)
+        if self._reference_folders.keys() & self._joined.references.cells.keys():
+            # The column `control` may name files in the folder control/. Then the table says which is whose.
+            self.notes, self._companion_folders = notes_before, []
+            self._list(self._joined.references.cells.keys())
+            return
         self._choice = Chooser(tree, files, self._joined, options, count, self.notes).choose(self.name, self._own_name)
         self._taken, self.split = self._choice.taken, self._choice.split
         self.claimed = {table: np.flatnonzero(use.matched).astype(np.int32) for table, use in self.table_uses.items()}
@@ -154,6 +165,15 @@ class FilesSource(Source):
             folder = CompanionFolder(option, location, self._tree, self._options)
             if folder.has_files:
                 self._companion_folders.append(folder)
+
+    def _open_reference_folders(self, columns: Collection[str]) -> None:
+        locations = [one for one in self._options.reference or () if one not in columns]
+        folders = [ReferenceFolder(location, self._tree, self._options) for location in locations]
+        self._reference_folders = {folder.location: folder for folder in folders if folder.has_files}
+
+    @property
+    def _folders(self) -> list[CompanionFolder]:
+        return [*self._companion_folders, *self._reference_folders.values()]
 
     def _open_caption_folders(self) -> list[str]:
         """Lists the folders among --captions, and returns the rest, which are tables."""
@@ -197,9 +217,10 @@ class FilesSource(Source):
         for option in COMPANIONS:
             value = getattr(options, option)
             if value not in (None, "alpha", *columns, *folders):
-                raise OptionError(
-                    f"{flag_of(option)} {redact(value)} is neither a folder of images nor a column of a table"
-                )
+                raise _names_nothing(option, value)
+        for value in options.reference or ():
+            if value not in (*self._reference_folders, *self._joined.references.cells):
+                raise _names_nothing("reference", value)
         if self._joined.has_tables:
             self._refuse_garbled("miss their table", self._images_without(self._has_row))
 
@@ -222,7 +243,7 @@ class FilesSource(Source):
             count.skip(unused[~has_image], note)
 
     def _pair_folders(self, count: FileCount) -> None:
-        for folder in self._companion_folders:
+        for folder in self._folders:
             folder.pair_with(self._images)
             if not folder.is_inside:
                 self._refuse_garbled(f"miss their {PLURALS[folder.option]}", self._images_without(folder.has_file_for))
@@ -232,7 +253,7 @@ class FilesSource(Source):
                 count.companions(folder.found.ravel())
 
         # What is left over is counted only now, since two options may name the same folder.
-        for folder in self._companion_folders:
+        for folder in self._folders:
             note = f"{PLURALS[folder.option]} without an image"
             if folder.is_inside:
                 count.skip(count.unsettled(folder.files), note)
@@ -317,10 +338,41 @@ class FilesSource(Source):
             stamps.append(its_tree.stamps[companion])
             members[f"{option}.bin"] = its_tree.reader(companion)
 
+        references = None
+        if self.has_references:
+            try:
+                reference_files = self._reference_files(at)
+            except Rejected as rejected:
+                return Record.rejected(path, rejected)
+            stamps += [its_tree.stamps[one] for its_tree, one in reference_files]
+            # Two references may swap their names, and keep their sizes and times.
+            stamps += [string_code(its_tree.path(one).rpartition("/")[2]) for its_tree, one in reference_files]
+            references = [(its_tree.path(one), its_tree.reader(one)) for its_tree, one in reference_files]
+
         read = read or tree.reader(file)
         load = partial(_load, read, sidecars, members, row.text, folder.caption, self._labels.reading)
+        if references is not None:
+            load = partial(with_references, load, references)
         label = self._labels.of(at, folder_path, name) if row.label is None else row.label
         return Record(path, f"{stamps} {row.stamp} {folder.caption}", load, tree.sizes[file], label, folder.repeats)
+
+    def _reference_files(self, at: int) -> list[tuple[Tree, int]]:
+        """Raises Rejected if the image lacks one."""
+        found = []
+        for given in self._options.reference or ():
+            if folder := self._reference_folders.get(given):
+                tree, files = folder.tree, folder.files_of(at) or None
+            else:
+                named = self._joined.references.of(given, at)
+                tree, files = self._tree, None if named is None else self._images[named].tolist()
+            if files is None and not self._options.optional_references:
+                raise none_found(given)
+            found += [(tree, file) for file in files or ()]
+        return found
+
+
+def _names_nothing(option: str, value: str) -> OptionError:
+    return OptionError(f"{flag_of(option)} {redact(value)} is neither a folder of images nor a column of a table")
 
 
 def _load(

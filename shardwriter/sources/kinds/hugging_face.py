@@ -19,7 +19,7 @@ class HuggingFaceSource(Source):
     kind = "Hugging Face dataset"
     may_bring_keys = False
     paths_may_repeat = False
-    follows = frozenset(["image_column"])
+    follows = frozenset(["image_column", "reference"])
 
     def __init__(self, dataset: Any, options: SourceOptions) -> None:
         import datasets
@@ -36,6 +36,7 @@ class HuggingFaceSource(Source):
 
         super().__init__(dataset.info.dataset_name or "dataset")
         self.split = split
+        self.has_references = bool(options.reference)
         self.total = getattr(dataset, "num_rows", None)
         self._dataset = dataset
 

@@ -4,6 +4,7 @@ import io
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,8 @@ from shardwriter.format.checksum import checksum, fingerprint
 from shardwriter.format.npy import to_npy
 from shardwriter.imaging.profiles import copy_of
 from shardwriter.options import SourceOptions
-from shardwriter.sources.source import Content, Record, Source
+from shardwriter.sources.references import BAD_REFERENCE, NO_REFERENCE, none_found, values_in
+from shardwriter.sources.source import Content, Record, Source, digest_of_image
 from shardwriter.sources.trees.folder import read_file
 from shardwriter.storage import File, Location, Store, open_store
 
@@ -26,10 +28,12 @@ _MOST_CHANNELS = 4
 
 class IterableSource(Source):
     kind = "Python iterable"
+    follows = frozenset(["reference"])
     may_bring_keys = False
 
     def __init__(self, name: str, items: Iterable[Any], options: SourceOptions) -> None:
         super().__init__(name)
+        self.has_references = bool(options.reference)
         self._items = items
         self._options = options
         self.total = len(items) if isinstance(items, Sized) else None
@@ -61,13 +65,18 @@ def _record_of(path: str, item: Any, options: SourceOptions, original_size: tupl
     stamp = fingerprint([captions, metadata, {name: checksum(data) for name, data in members.items()}])
     if original_size:
         stamp += str(original_size)
+    references = _references(item, options) if options.reference else None
+    for reference in references or ():
+        stamp += digest_of_image(reference).hex()
+        member_bytes += _bytes_in(reference)
+    content = Content(b"", captions, members, metadata, original_size, references=references)
 
     image = _unwrapped(item["image"])
     if isinstance(image, str | os.PathLike):
         store, file = _find_file(image, options)
-        load = partial(_load_file, store, file, captions, members, metadata, original_size)
+        load = partial(_load_file, store, file, content)
         return Record(path, stamp + file.stamp, load, file.size + member_bytes, label)
-    content = Content(copy_of_image(image), captions, members, metadata, original_size)
+    content = replace(content, image=copy_of_image(image))
     size = _bytes_in(content.image) + member_bytes
     return Record.holding(path, stamp + content.image_digest().hex(), content, size, label)
 
@@ -77,6 +86,8 @@ def _members_and_metadata(item: Mapping[str, Any], options: SourceOptions) -> tu
     members, metadata = {}, {}
     for key, value in _other_values(item).items():
         name, value = str(key), _unwrapped(value)
+        if name in (options.reference or ()):
+            continue
         if name in (options.conditioning, options.mask) and isinstance(value, str | os.PathLike):
             store, file = _find_file(value, options)
             value = read_file(store, "", file.size, version=file.version)
@@ -86,6 +97,29 @@ def _members_and_metadata(item: Mapping[str, Any], options: SourceOptions) -> tu
         else:
             metadata[name] = cells.metadata(value)
     return members, metadata
+
+
+def _references(item: Mapping[str, Any], options: SourceOptions) -> list[bytes | Image.Image | np.ndarray]:
+    """None or an empty list says that there are none. A key that is not there may be misspelt."""
+    values = _other_values(item)
+    references = []
+    for given in options.reference or ():
+        if given not in values and not options.optional_references:
+            raise none_found(given)
+        references += [_reference(given, _unwrapped(value), options) for value in values_in(values.get(given))]
+    return references
+
+
+def _reference(column: str, value: Any, options: SourceOptions) -> bytes | Image.Image | np.ndarray:
+    if value is None:
+        raise Rejected(NO_REFERENCE, f"its list {column!r} has a gap")
+    try:
+        if isinstance(value, str | os.PathLike):
+            store, file = _find_file(value, options)
+            return read_file(store, "", file.size, version=file.version)
+        return copy_of_image(value)
+    except Rejected as rejected:
+        raise Rejected(BAD_REFERENCE, f"in {column!r}: {rejected}") from rejected
 
 
 def as_member(name: str, value: Any) -> tuple[str, bytes] | None:
@@ -121,15 +155,8 @@ def _find_file(location: Location, options: SourceOptions) -> tuple[Store, File]
     return store, file
 
 
-def _load_file(
-    store: Store,
-    file: File,
-    captions: list[str],
-    members: dict[str, bytes],
-    metadata: dict[str, Any],
-    original_size: tuple[int, int] | None,
-) -> Content:
-    return Content(read_file(store, "", file.size, version=file.version), captions, members, metadata, original_size)
+def _load_file(store: Store, file: File, without_image: Content) -> Content:
+    return replace(without_image, image=read_file(store, "", file.size, version=file.version))
 
 
 def _bytes_in(image: bytes | Image.Image | np.ndarray) -> int:

@@ -20,6 +20,8 @@ from shardwriter.format.index import Index, member_columns
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.metadata_keys import indexable_types, known_types
 from shardwriter.format.names import MANIFEST, MARKER
+from shardwriter.format.needs import has_references
+from shardwriter.format.references import REFERENCES_MEMBER, unpack_files
 from shardwriter.format.resolutions import resolutions_in, sample_at
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Sample, string_code
 from shardwriter.format.shard_writer import shuffle_rank
@@ -45,6 +47,7 @@ class OwnSource(Source):
         self.classes = dict(zip(manifest.class_ids, manifest.class_names))
         self.metadata_types = indexable_types(known_types(dataset))
         self.members = list(dict.fromkeys([*manifest.members, *dataset.added_members]))
+        self.has_references = has_references(manifest)
         self.total = None if options.where else manifest.samples
         self._where = Filter.parse(options.where, dataset) if options.where else None
 
@@ -163,5 +166,6 @@ def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str], resolu
 def _content(sample: Sample, described: Described, digest: bytes) -> Content:
     members = sample.members
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
-    finished = Finished(sample.facts, digest, described.source)
-    return Content(image, described.captions, members, described.metadata, finished=finished)
+    finished = Finished(sample.facts, digest, described.source, more_facts=sample.more_facts)
+    references = list(unpack_files(members.pop(REFERENCES_MEMBER)).values()) if REFERENCES_MEMBER in members else None
+    return Content(image, described.captions, members, described.metadata, finished=finished, references=references)

@@ -29,12 +29,13 @@ class _OpenFile(NamedTuple):
 
 
 class ParquetSource(FileByFileSource):
-    follows = frozenset(["image_column"])
+    follows = frozenset(["image_column", "reference"])
     paths_may_repeat_in_a_file = False  # They are the rows' numbers.
 
     def __init__(self, name: str, store: Store, files: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)
         self.kind = "Arrow" if files[0].name.endswith(".arrow") else "Parquet"
+        self.has_references = bool(options.reference)
         self._store = store
         self._options = options
         self._every_file = {file.name: file for file in sorted(files)}

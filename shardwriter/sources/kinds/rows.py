@@ -10,7 +10,9 @@ from shardwriter.format.foreign import json_without_places, kept_metadata, origi
 from shardwriter.format.json_values import compile_path, lookup
 from shardwriter.options import SourceOptions
 from shardwriter.sources.kinds.iterable import is_path, record_of
+from shardwriter.sources.references import values_in
 from shardwriter.sources.source import Record, classes_named
+from shardwriter.storage import redact
 
 
 class RowReader:
@@ -26,6 +28,9 @@ class RowReader:
     ) -> None:
         """`image_names` are the columns among `names` that may hold images. `class_names` are by column."""
         self._source, self._names, self._options = source, names, options
+        for given in options.reference or ():
+            if given not in names:
+                raise OptionError(f"--reference {redact(given)}: {source} has no such column among {', '.join(names)}")
         self.image_column = self._choose_image(image_names)
         self.caption_column = self._choose(headers.CAPTION, options.caption_column, "--caption-column")
         self.label_column = self._choose(headers.LABEL, options.label_column, "--label-column")
@@ -35,7 +40,8 @@ class RowReader:
 
     def _choose_image(self, image_names: Sequence[str]) -> str:
         options = self._options
-        images = [name for name in image_names if name not in (options.conditioning, options.mask)]
+        others = (options.conditioning, options.mask, *(options.reference or ()))
+        images = [name for name in image_names if name not in others]
         candidates = self._names if options.image_column else images
         chosen = headers.pick(candidates, headers.IMAGE, options.image_column, "--image-column", self._source)
         if chosen is not None:
@@ -60,7 +66,8 @@ class RowReader:
     def names_a_file(self, row: Mapping[str, Any]) -> bool:
         """Whether one of the row's pictures is only a path, so that the row does not show when that changes."""
         pictures = (self.image_column, self._options.conditioning, self._options.mask)
-        return any(is_path(row.get(column)) for column in pictures if column)
+        references = [value for column in self._options.reference or () for value in values_in(row.get(column))]
+        return any(map(is_path, [*references, *(row.get(column) for column in pictures if column)]))
 
     def record(self, row: dict[str, Any], path: str) -> Record:
         """The chosen columns are taken out of `row`, and what remains of it is metadata."""
@@ -78,7 +85,8 @@ class RowReader:
         json_cell = row.get("json")
         if isinstance(json_cell, str):
             row["json"] = json_without_places(json_cell.encode()).decode()
-        item["metadata"] = kept_metadata(row)
+        references = {column: row.pop(column) for column in self._options.reference or () if column in row}
+        item["metadata"] = kept_metadata(row) | references
         size = original_size(json_cell if isinstance(json_cell, dict) else row)
         return record_of(path, item, self._options, size).at_position()
 

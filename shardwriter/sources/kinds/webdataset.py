@@ -30,6 +30,7 @@ from shardwriter.sources.kinds.index_beside import (
 )
 from shardwriter.sources.kinds.index_filter import IndexFilter
 from shardwriter.sources.kinds.shard_samples import BadSample, Member, ShardSample, ShardSamples, is_picture, split_name
+from shardwriter.sources.references import in_numeric_order, members_named, none_found
 from shardwriter.sources.source import Content, MapFiles, Record, in_order
 from shardwriter.sources.splits import files_of_split
 from shardwriter.sources.trees.tar import read_now, read_span
@@ -44,7 +45,7 @@ _SMALL_PICTURE, _SMALL_MEMBER = 4 << 10, 64 << 10
 
 
 class WebDatasetSource(FileByFileSource):
-    follows = frozenset(["caption_per", "image_column"])
+    follows = frozenset(["caption_per", "image_column", "reference"])
 
     def __init__(self, name: str, store: Store, shards: Sequence[File], options: SourceOptions) -> None:
         super().__init__(name)
@@ -52,6 +53,7 @@ class WebDatasetSource(FileByFileSource):
         names, self.split = files_of_split(sorted(by_name), options.split, name)
         self.kind = f"WebDataset of {counted(len(names), 'shard')}"
         self.notes[f"shards outside the split {self.split}"] = len(shards) - len(names)
+        self.has_references = bool(options.reference)
         self._store = store
         self._options = options
         self._every_shard = shards
@@ -177,7 +179,7 @@ def _scan(
     reading = Reading.of(options)
     if options.labels == "none":
         reading = replace(reading, label_column="none")
-    companions = [name for name in (options.conditioning, options.mask) if name]
+    companions = [name for name in (options.conditioning, options.mask, *(options.reference or ())) if name]
 
     def reader(tar: TarReader, member: TarMember) -> Read:
         small = _SMALL_PICTURE if is_picture(member.name.lower()) else _SMALL_MEMBER
@@ -207,7 +209,7 @@ def _scan(
                     for suffix in _CAMERA_RECORDS.intersection(sample.others):
                         del sample.others[suffix]
                         notes[f"{suffix} members dropped, which may say where a photo was taken"] += 1
-                yield _record(shard, sample, columns, arrays)
+                yield _record(shard, sample, columns, arrays, options)
     except DamagedError as error:
         cause = str(error).removeprefix(shown)
         yield Record.rejected(shard.name, Rejected("damaged shard", f"after {count:,} samples, it{cause}"))
@@ -215,7 +217,11 @@ def _scan(
 
 
 def _record(
-    shard: File, sample: ShardSample | BadSample, columns: Sequence[ShardColumns], arrays: Sequence[str]
+    shard: File,
+    sample: ShardSample | BadSample,
+    columns: Sequence[ShardColumns],
+    arrays: Sequence[str],
+    options: SourceOptions,
 ) -> Record:
     if isinstance(sample, ShardSample) and sample.image:
         stamp = shard.stamp
@@ -225,6 +231,9 @@ def _record(
         assert sample.image
         described = sample.described._replace(record={})  # A waiting record need not hold the whole JSON.
         load = partial(_load, sample.image, sample.others, described)
+        if options.reference:
+            load = partial(_with_members_as_references, load, options.reference, options.optional_references)
+            stamp += f" {options.reference} {options.optional_references}"
         if columns:
             load = partial(_with_arrays, load, columns[-1].arrays(sample, arrays))
         size = sample.image.size + sum(member.size for member in sample.others.values())
@@ -238,6 +247,17 @@ def _load(image: Member, others: Mapping[str, Member], described: Description) -
     members = {suffix: member.content() for suffix, member in others.items()}
     members |= {suffix: json_without_places(data) for suffix, data in members.items() if suffix.endswith(".json")}
     return Content(image.content(), described.captions, members, described.metadata, described.original_size)
+
+
+def _with_members_as_references(load: Callable[[], Content], names: Sequence[str], are_optional: bool) -> Content:
+    content = load()
+    members, references = dict(content.members), []
+    for given in names:
+        named = members_named(given, filter(is_picture, members))
+        if not named and not are_optional:
+            raise none_found(given)
+        references += [members.pop(suffix) for suffix in in_numeric_order(named, 0, given)]
+    return replace(content, members=members, references=references)
 
 
 def _with_arrays(load: Callable[[], Content], read_arrays: Callable[[], Mapping[str, bytes]]) -> Content:

@@ -69,7 +69,7 @@ def _with_tags(captions: list[str], tags: list[str]) -> list[str]:
 
 
 def is_companion_column(column: str, given: str | None) -> bool:
-    """Whether --mask or --conditioning names it. Hugging Face calls the column mask_file_name `mask`."""
+    """Whether --mask or a like option names it. Hugging Face calls the column mask_file_name `mask`."""
     return given is not None and headers.plain(column) in (headers.plain(given), headers.plain(given) + "filename")
 
 
@@ -137,10 +137,11 @@ def captions_in(value: Any, column: str) -> list[str]:
 
 def _refuse_unclaimed_text(first: Mapping[str, Any], others: Mapping[str, Callable[[Any], Any]], table: Table) -> None:
     """A table that was passed for its captions, and has text under no usual name, must not give none."""
+    of_pictures = [*(getattr(table.options, option) for option in COMPANIONS), *(table.options.reference or ())]
     texts = []
     for name, parse in others.items():
         value = parse(first.get(name))
-        if any(is_companion_column(name, getattr(table.options, companion)) for companion in COMPANIONS):
+        if any(is_companion_column(name, given) for given in of_pictures):
             continue
         if isinstance(value, str):
             texts.append((name, value))

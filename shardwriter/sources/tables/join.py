@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from shardwriter.sources.tables.image_rows import ImageRows, Row, RowContent
 from shardwriter.sources.tables.json_tables import is_stylegans
 from shardwriter.sources.tables.match import Matcher, split_named_in
 from shardwriter.sources.tables.read import read_labels, read_table
+from shardwriter.sources.tables.references import NamedReferences
 from shardwriter.sources.tables.table import Entry, NoFileColumnError, names_an_image
 from shardwriter.sources.trees.file_count import FileCount
 from shardwriter.sources.trees.tree import Tree
@@ -78,6 +79,7 @@ class Joined:
         self.has_labels = False
         self.labels: set[int | str] = set()
         self.companion_options: set[str] = set()  # "mask" and "conditioning", if they name a column
+        self.references = NamedReferences(options.reference or ())
 
     def join(self, tables: Iterable[FoundTable]) -> None:
         """A fault in a table that no option names waits for `settle`, since the table may belong to another split."""
@@ -100,14 +102,15 @@ class Joined:
         return self._rows.row(at)
 
     def companions(self) -> list[int]:
-        """The images that serve only as masks or conditioning. In a chain of edits, one is also a sample."""
-        return [at for at in self._companions if not self.row(at).companions]
+        """The images that serve only as masks, conditioning or references. In a chain of edits, one is a sample."""
+        named = self._companions | self.references.images
+        return [at for at in named if not self.row(at).companions and not self.references.has_row(at)]
 
     def named_by_other_columns(self) -> dict[str, list[int]]:
         """By column, the images that it names and that have no row of their own."""
         by_column: dict[str, list[int]] = {}
         for at, column in self._named_by.items():
-            if not self.row(at).text and at not in self._companions:
+            if not self.row(at).text and at not in self._companions and at not in self.references.images:
                 by_column.setdefault(column, []).append(at)
         return by_column
 
@@ -185,6 +188,7 @@ class Joined:
         is_whole = is_first & self._rows.are_without_row(image_of_pair) & ~read.names_others[name_of_pair]
         self._assign(image_of_pair[is_whole], read.first_entry + name_of_pair[is_whole])
         self._merge_entries(read, pairs[~is_whole], found)
+        self.references.end_table()
 
         self.types |= {key: kind for key, kind in read.types.items() if key not in self.types}
         _refuse_two_spellings(self.labels, found.name)
@@ -198,7 +202,7 @@ class Joined:
         types: dict[str, str] = {}
         split_of_table = split_named_in(found.name) or options.split or "train"
         takes_labels = options.labels not in ("none", "folders", "subfolders")
-        has_companions = bool(options.mask or options.conditioning)
+        has_companions = bool(options.mask or options.conditioning or options.reference)
         for name, captions, label, metadata in entries:
             names.append(name)
             self._rows.add_entry(captions, label if takes_labels else None, metadata)
@@ -224,13 +228,15 @@ class Joined:
         numbers = np.union1d(name_of_pair, np.flatnonzero(read.names_others))
         starts, stops = name_of_pair.searchsorted(numbers), name_of_pair.searchsorted(numbers, side="right")
         name_of_image = {}
-        if self._options.mask or self._options.conditioning:
+        if self._options.mask or self._options.conditioning or self._options.reference:
             name_of_image = {at: read.names[number] for number, at in pairs.tolist()}
         for number, start, stop in zip(numbers.data, starts.data, stops.data):
             captions, label, metadata, _ = self._rows.entry(read.first_entry + number)
             metadata = dict(metadata)
             images = image_of_pair[start:stop].tolist()
             companions = self._take_companions(metadata, images, name_of_image, found, read.splits[number])
+            find = partial(self._named_images, name_of_image, found, read.splits[number])
+            self.references.take(metadata, images, find)
             add_types(read.types, metadata)
             self._note_named_images(metadata, found)
             content = RowContent(captions, label, metadata, companions)
@@ -289,9 +295,7 @@ class Joined:
             for column in [one for one in metadata if is_companion_column(one, given)]:
                 self.companion_options.add(option)
                 name = str(metadata.pop(column))
-                for at in self._matcher.find(name, split, found.name, found.folder).images:
-                    if name_of_image.get(at, name) != name:
-                        continue  # masks/a.jpg is not there, and the image a.jpg must not stand in for it
+                for at in self._named_images(name_of_image, found, split, name):
                     if at in images and option == "mask":
                         raise OptionError(
                             f"{found.name} makes {name} its own mask: pass --mask with the column of the masks, "
@@ -300,6 +304,11 @@ class Joined:
                     companions[option] = int(self._images[at])
                     self._companions.add(at)
         return companions
+
+    def _named_images(self, name_of_image: Mapping[int, str], found: FoundTable, split: str, name: str) -> list[int]:
+        """If masks/a.jpg is not there, the image a.jpg must not stand in for it."""
+        images = self._matcher.find(name, split, found.name, found.folder).images
+        return [at for at in images if name_of_image.get(at, name) == name]
 
 
 class _NoMatchError(OptionError):

@@ -1,0 +1,39 @@
+"""Decodes `references` and `reference_latents`.
+
+While transforms work on a batch, such a field has an entry for each sample like any other: the list of that sample's
+arrays. `Batch.finish` turns that around, so that the trainer gets a tensor for each reference.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwriter.format.fields import Field, Kind
+from shardwriter.format.npy import from_npy
+from shardwriter.format.references import sizes_from, split_latents, unpack_files
+from shardwriter.format.sample import fact_column
+from shardwriter.imaging import codec
+from shardwriter.imaging.buckets import Size
+
+
+def decode_references(field: Field, files: Sequence[bytes], rows: np.ndarray) -> list[list[np.ndarray]]:
+    """A build has checked all of these, so they need only decoding."""
+    samples = []
+    for file, row in zip(files, rows):
+        sizes = _sizes(row)
+        if field.kind is Kind.ARRAY:
+            samples.append([latent.copy() for latent in split_latents(from_npy(file), sizes)])
+        else:
+            samples.append(list(map(_pixels, unpack_files(file).values(), sizes)))
+    return samples
+
+
+def _sizes(row: np.void) -> list[Size]:
+    return sizes_from(lambda name: row[fact_column(name)])
+
+
+def _pixels(file: bytes, size: Size) -> np.ndarray:
+    width, height = size
+    pixels = np.empty((height, width, 3), np.uint8)
+    codec.decode_into(file, pixels)
+    return pixels

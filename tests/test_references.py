@@ -1,0 +1,281 @@
+"""References from the build to the batch: their sizes, their latents, and text that has seen them."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import build, is_whole, picture, stored, tree, write
+
+import shardwriter
+from shardwriter.encoders import Encoder, VaeOptions, encode, load_vae
+from shardwriter.errors import BuildError, OptionError
+from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomCrop, RandomFlip, ToFloat
+
+SAMPLES = 12
+LATENTS = ["image", "latent", "references", "reference_latents", "source"]
+TEXT = ["caption", "seen", "references"]
+
+
+def make_edits(folder):
+    """A third has no reference, a third has its own image, and a third has a tall picture besides."""
+    for n in range(SAMPLES):
+        image = picture(n, (96, 64))
+        write(folder / "images", {f"{n}.png": image, f"{n}.txt": f"edit {n}\n{'!' * (n + 1)}"})
+        references = [image, picture(100 + n, (40 + n, 200))][: n % 3]
+        write(folder / "refs", {f"{n}_{at}.png": one for at, one in enumerate(references)})
+    return folder
+
+
+def build_edits(folder, dest, **options):
+    given = {"reference": folder / "refs", "optional_references": True, "size": 64, "shard_samples": 5}
+    return build(folder / "images", dest, **given | options)
+
+
+@pytest.fixture
+def edits(tmp_path):
+    return make_edits(tmp_path / "edits")
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, tiny_vae):
+    folder = make_edits(tmp_path_factory.mktemp("edits"))
+    build_edits(folder, folder / "out", vae=tiny_vae, flip=True)
+    return folder / "out"
+
+
+@pytest.fixture(scope="module")
+def vae(tiny_vae):
+    (encoder,) = load_vae(VaeOptions(vae=str(tiny_vae)))
+    return encoder
+
+
+class Sees(Encoder):
+    """Gives the length of each caption, and the sum of the references."""
+
+    name, fields, reads = "seen", ("seen",), "captions"
+
+    def __init__(self):
+        self.identity = {"sees_references": True}
+        self.count = 0
+
+    def encode(self, prepared):
+        self.count += len(prepared)
+        return [
+            {"seen": np.array([value_of(one, references) for one in captions])} for captions, references in prepared
+        ]
+
+
+def value_of(caption, references):
+    return [len(caption), sum(int(one.sum()) for one in references)]
+
+
+def samples_of(dataset, fields, *transforms, **keywords):
+    """Through a loader, which must deliver each sample once."""
+    samples = []
+    for batch in Loader(dataset, batch_size=3, fields=fields, transforms=transforms, **keywords):
+        for at in np.flatnonzero(~batch["padding"]):
+            sample = {name: value[at] for name, value in batch.items() if "reference" not in name}
+            samples.append(sample | {name: [one[at] for one in batch[name]] for name in batch.keys() - sample.keys()})
+    assert len({sample["key"] for sample in samples}) == len(samples) == shardwriter.info(dataset).samples
+    return samples
+
+
+def assert_latents_fit(dataset, vae, *transforms, **keywords):
+    for sample in samples_of(dataset, LATENTS, *transforms, **keywords):
+        for pixels, latent in zip(sample["references"], sample["reference_latents"], strict=True):
+            (expected,) = encode(vae, [pixels.permute(1, 2, 0).numpy()])
+            np.testing.assert_allclose(latent, expected["latent"], atol=2e-3)
+
+
+def assert_text_fits(dataset):
+    samples = samples_of(dataset, TEXT, RandomCaption(), DropCaption(0.4))
+    assert {sample["caption"][:1] for sample in samples} >= {"", "e", "!"}
+    for sample in samples:
+        assert sample["seen"].tolist() == value_of(sample["caption"], sample["references"])
+
+
+def test_a_batch_shares_the_number_and_the_shapes(built):
+    manifest = shardwriter.info(built)
+    assert manifest.needs == ["references"]
+    batches = list(Loader(built, batch_size=4))
+    shapes = [[tuple(one.shape) for one in batch["references"]] for batch in batches]
+    assert sorted(shapes) == [[], [(4, 3, 64, 64)], [(4, 3, 64, 64), (4, 3, 128, 32)]]
+    for batch in batches:
+        assert [one.shape[2:] for one in batch["reference_latents"]] == [(8, 8), (16, 4)][: len(batch["references"])]
+        assert all(torch.equal(one, batch["image"]) for one in batch["references"][:1])  # It was cropped alike.
+
+
+def test_latents_are_those_of_the_references_also_flipped_and_in_processes(built, vae):
+    assert_latents_fit(built, vae)
+    assert_latents_fit(built, vae, RandomFlip(), processes=1)
+    samples = samples_of(built, LATENTS, RandomFlip(), ToFloat(), lambda sample: sample)
+    assert {bool(sample["flipped"]) for sample in samples} == {False, True}
+    for sample in samples:
+        assert all(torch.equal(one, sample["image"]) for one in sample["references"][:1])
+        assert all(torch.allclose(one, sample["latent"], atol=2e-3) for one in sample["reference_latents"][:1])
+
+
+def test_ranks_get_every_sample_once_and_resume(built):
+    def loader(rank):
+        return Loader(built, batch_size=2, rank=rank, world_size=2, fields=["references"])
+
+    by_rank = [[batch["key"] for batch in loader(rank)] for rank in range(2)]
+    assert sorted(key for keys in by_rank for batch in keys for key in batch) == sorted(
+        sample["key"] for sample in stored(built).values()
+    )
+    first, second = loader(0), loader(0)
+    for step, _ in enumerate(first):
+        if step == 1:
+            second.load_state_dict(first.state_dict())
+    assert [batch["key"] for batch in second] == by_rank[0][2:]
+
+
+def test_a_dataset_and_a_device_get_lists(built):
+    for sample in Dataset(built, fields=LATENTS).__getitems__(range(SAMPLES)):
+        count = int(sample["source"].removesuffix(".png")) % 3
+        assert [one.shape for one in sample["references"]] == [(3, 64, 64), (3, 128, 32)][:count]
+        assert len(sample["reference_latents"]) == count
+    batches = Loader(built, batch_size=4, device="meta")
+    assert {one.device.type for batch in batches for one in batch["references"]} == {"meta"}
+
+
+def test_what_would_move_the_image_alone_is_refused(built):
+    from torchvision.transforms import v2
+
+    def halve(sample):
+        return sample | {"image": sample["image"][:, :32]}
+
+    fields = ["image", "references"]
+    for keywords in ({"transforms": [RandomCrop(32)]}, {"transforms": [v2.RandomHorizontalFlip()]}, {"size": 32}):
+        with pytest.raises(OptionError, match="references"):
+            Loader(built, batch_size=2, fields=fields, **keywords)
+        assert len(list(Loader(built, batch_size=4, fields=["image"], **keywords))) == 3
+    with pytest.raises(OptionError, match="not the references"):
+        list(Loader(built, batch_size=2, fields=fields, transforms=[halve]))
+
+
+def test_reference_size_sizes_those_of_another_aspect(edits, out):
+    build_edits(edits, out, reference_size=128)
+    shapes = {tuple(one.shape[1:]) for sample in samples_of(out, ["references"]) for one in sample["references"]}
+    assert shapes == {(64, 64), (256, 64)}
+    with pytest.raises(OptionError, match="--reference-size needs --reference"):
+        build(edits / "images", out.with_name("other"), reference_size=128)
+
+
+def test_an_update_encodes_again_only_what_a_changed_reference_touches(edits, out, tiny_vae, vae):
+    build_edits(edits, out, vae=tiny_vae, encoders=[Sees()])
+    assert_text_fits(out)
+    with pytest.raises(OptionError, match="saw the references"):
+        Loader(out, batch_size=2, fields=TEXT, transforms=[RandomFlip()])
+    with pytest.raises(OptionError, match="needs flipped latents"):
+        Loader(out, batch_size=2, fields=["reference_latents"], transforms=[RandomFlip()])
+
+    write(edits / "refs", {"1_0.png": picture(50), "3_0.png": picture(51)})
+    write(edits / "images", {"2.png": picture(52, (96, 64))})
+    with pytest.raises(BuildError, match="--update"):
+        build_edits(edits, out, vae=tiny_vae, encoders=[Sees()])
+    sees = Sees()
+    assert build(edits / "images", out, update=True, encoders=[sees]).changes.changed == 3
+    assert sees.count == 3
+    assert_text_fits(out)
+
+    build(edits / "images", out, update=True, encoders=[sees], flip=True)
+    assert sees.count == 3
+    assert_latents_fit(out, vae, RandomFlip())
+
+    manifest = build(edits / "images", out, update=True, reference="none", drop="seen")
+    assert not manifest.needs and not [name for name in manifest.fields if "reference" in name]
+
+
+def test_added_fields_follow_references_and_captions(edits, out, tiny_vae, vae):
+    build_edits(edits, out)
+    shardwriter.add(out, vae=tiny_vae, flip=True, encoders=[Sees()], quiet=True)
+    write(edits / "refs", {"1_0.png": picture(50)})
+    sees = Sees()
+    build(edits / "images", out, update=True, encoders=[sees])
+    assert sees.count == 1
+    table = write(edits, {"new.csv": "source,caption\n2.png,a new caption\n"}) / "new.csv"
+    shardwriter.add(out, table=table, on="source", replace_captions=True, encoders=[sees], quiet=True)
+    assert_text_fits(out)
+    assert_latents_fit(out, vae, RandomFlip())
+    with pytest.raises(OptionError, match="made from the stored references"):
+        build(edits / "images", out, update=True, reference="none", encoders=[sees])
+
+    build(out, edits / "copy")
+    assert_text_fits(edits / "copy")
+    assert_latents_fit(edits / "copy", vae, RandomFlip())
+    write(edits, {"new.csv": "source,caption\n4.png,another\n"})
+    shardwriter.add(edits / "copy", table=table, on="source", replace_captions=True, encoders=[sees], quiet=True)
+    assert_text_fits(edits / "copy")
+
+
+def test_text_that_sees_references_is_refused_without_them(edits, out):
+    with pytest.raises(OptionError, match="pass --reference"):
+        build(edits / "images", out, encoders=[Sees()])
+    build(edits / "images", out, size=32)
+    with pytest.raises(OptionError, match="with --reference"):
+        shardwriter.add(out, encoders=[Sees()])
+
+
+def test_a_copy_keeps_them_or_fits_them_anew(built, out, tiny_vae, vae):
+    build(built, out)
+    assert {path: one["raw"] for path, one in stored(out).items()} == {
+        path: one["raw"] for path, one in stored(built).items()
+    }
+    assert "reference_latents" not in build(built, out.with_name("stale"), size=32).fields
+    build(built, out.with_name("small"), size=32, vae=tiny_vae)
+    assert_latents_fit(out.with_name("small"), vae)
+    assert not build(built, out.with_name("plain"), drop="references").needs
+
+    build(built, out.with_name("slim"), image_format="none")
+    build(out.with_name("slim"), out.with_name("slim-copy"))
+    samples = samples_of(out.with_name("slim-copy"), ["reference_latents"])
+    assert sorted(len(one["reference_latents"]) for one in samples) == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_an_append_may_bring_more_or_none(edits, out):
+    build_edits(edits, out)
+    write(edits / "more", {"a.png": picture(1), **{f"three/a_{n}.png": picture(n) for n in range(3)}})
+    build(edits / "more", out, append=True, reference=edits / "more/three")
+    build(write(edits / "bare", {"b.png": picture(2)}), out, append=True, reference="none", optional_references=True)
+    counts = {one["source"]: len(one["references"]) for one in samples_of(out, ["references", "source"])}
+    assert (counts["a.png"], counts["b.png"], counts["2.png"]) == (3, 0, 2)
+
+    build(edits / "bare", edits / "plain", size=64)
+    with pytest.raises(BuildError, match="have no references"):
+        build(edits / "more", edits / "plain", append=True, reference=edits / "more/three")
+
+
+def test_the_other_commands_keep_them(built, out, vae):
+    shutil.copytree(built, out)
+    before = tree(out)
+    for lost in [*out.glob("shard-*.index"), *out.glob("shard-*.catalog")]:
+        lost.unlink()
+    shardwriter.index(out)
+    assert tree(out) == before
+    shardwriter.remove(out, where="source == '2.png'")
+    shardwriter.clean(out)
+    assert is_whole(out)
+    assert_latents_fit(out, vae)
+
+
+def test_each_resolution_has_its_own(edits, out, tiny_vae, vae):
+    sizes = {"size": None, "resolutions": [32, 64, 128], "bucket_step": 16, "no_upscale": True}
+    build_edits(edits, out, vae=tiny_vae, encoders=[Sees()], **sizes)
+    write(edits / "refs", {"1_0.png": picture(50, (48, 32))})
+    build(edits / "images", out, update=True, encoders=[Sees()], flip=True)
+    build(out, edits / "copy")
+    for resolution, tall in ((32, (3, 64, 16)), (64, (3, 128, 32))):
+        assert_latents_fit(edits / "copy", vae, RandomFlip(), resolutions=[resolution])
+        for sample in samples_of(out, LATENTS, resolutions=[resolution]):
+            assert [one.shape for one in sample["references"]] == [sample["image"].shape, tall][
+                : int(sample["source"].removesuffix(".png")) % 3
+            ]
+
+
+def test_regularisation_images_have_none(edits, out):
+    write(edits / "reg", {"r.png": picture(1)})
+    write(edits / "refs", {f"{n}.png": picture(n) for n in range(0, SAMPLES, 3)})
+    manifest = build_edits(edits, out, optional_references=False, regularisation=edits / "reg")
+    assert (manifest.samples, manifest.notes["images without a reference"]) == (SAMPLES + 1, 1)
