@@ -56,7 +56,7 @@ def tokenizer_beside(folder: str | Path) -> Path | None:
 def variant_of(model: str, subfolder: str) -> str | None:
     """Such as "fp16", where a folder or a hub id has no plain weights. The libraries load a variant only by name."""
     if is_local(model):
-        return only_variant(Path(model, subfolder).expanduser())
+        return _variant_in(Path(model, subfolder).expanduser())
     cached = _snapshot(model)[1] / subfolder
     if None in _variants(path.name for path in cached.glob("*")):
         return None
@@ -66,12 +66,12 @@ def variant_of(model: str, subfolder: str) -> str | None:
     try:
         files = [PurePosixPath(file.rfilename) for file in HfApi().model_info(model).siblings or ()]
     except Exception:  # Without the hub, the cache is all there is. If that does not do, loading reports why.
-        return only_variant(cached)
+        return _variant_in(cached)
     names = [file.name for file in files if file.parent == PurePosixPath(subfolder)]
     return _the_variant(_variants(names), f"{model}/{subfolder}")
 
 
-def only_variant(folder: Path) -> str | None:
+def _variant_in(folder: Path) -> str | None:
     return _the_variant(_variants(path.name for path in folder.glob("*")), str(folder))
 
 
