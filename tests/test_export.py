@@ -3,6 +3,7 @@ import json
 import re
 import tomllib
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,6 +168,33 @@ def test_kohya_gets_repeats_masks_and_conditioning(tiny_vae, tmp_path, out):
         one | {"conditioning_data_dir": f"{kohya}/conditioning/{one['num_repeats']}_"} for one in subsets
     ]
     assert exported(out, tmp_path / "gan", "stylegan")["repeats"] == 1
+
+
+def unnumbered(folder):
+    return {re.sub(r"\d{6}_", "", name): data for name, data in tree(folder).items()}
+
+
+def test_kohya_gets_each_resolution_as_a_dataset_with_its_regularisation_images(tiny_vae, tmp_path, out):
+    source = write(tmp_path / "in", {"large.png": picture(0, (128, 64)), "small.png": picture(1, (32, 32))})
+    write(source, {"large.txt": "large", "small.txt": "small"})
+    others = write(tmp_path / "others", {"other.png": picture(2, (64, 64)), "other.txt": "other"})
+    options = {"bucket_step": 16, "no_upscale": True, "regularisation": others, "encoders": [FLUX], "vae": tiny_vae}
+    build(source, out, resolutions=[32, 64], **options)
+    kohya = tmp_path / "kohya"
+    assert exported(out, kohya, "kohya") == {}
+    datasets = tomllib.loads((kohya / "dataset.toml").read_text())["datasets"]
+    for resolution, dataset, names in zip((32, 64), datasets, (["large", "small"], ["large"]), strict=True):
+        training, regularising = dataset["subsets"]
+        assert (training.get("is_reg"), regularising["is_reg"], dataset["resolution"]) == (None, True, resolution)
+        assert training["image_dir"] == f"{kohya}/{resolution}/1_"
+        assert sorted(path.read_text() for path in Path(training["image_dir"]).glob("*.txt")) == names
+
+        build(source, alone := tmp_path / f"alone{resolution}", buckets=resolution, **options)
+        shardwriter.export(alone, expected := tmp_path / f"expected{resolution}", to="kohya")
+        ours = unnumbered(kohya / str(resolution))
+        assert len(ours) == 4 * (len(names) + 1)  # an image, a caption and two caches
+        assert ours.items() <= unnumbered(expected).items()
+    assert "2  smaller resolutions" in shardwriter.export(out, tmp_path / "images", to="images")
 
 
 class Latents:

@@ -20,6 +20,7 @@ from shardwriter.format.fields import Kind, array_member, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
 from shardwriter.format.index import Index
 from shardwriter.format.npy import from_npy
+from shardwriter.format.resolutions import repeated, resolutions_in, sample_at
 from shardwriter.format.sample import IMAGE_MEMBERS, Facts, Sample, caption_count
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
@@ -142,6 +143,16 @@ class StoredSample:
     indexed: Indexed | None  # how they are understood, if another tool wrote them
     added_values: Mapping[str, Any]
     in_bfloat16: Collection[str]  # the names of the fields whose members hold such bits
+    more_facts: Mapping[str, int]
+
+    def at_each(self, resolutions: Sequence[int]) -> dict[int, "StoredSample"]:
+        """The sample at those of its dataset's `resolutions` that it has. It must have been read with them all."""
+        whole = Sample(self.key, self.facts, dict(self.members), {}, dict(self.more_facts))
+        each = {resolution: sample_at(whole, resolution, resolutions) for resolution in resolutions_in(self.more_facts)}
+        return {
+            resolution: replace(self, facts=one.facts, members=one.members, more_facts=one.more_facts)
+            for resolution, one in each.items()
+        }
 
     @cached_property
     def _described(self) -> Described:
@@ -191,9 +202,11 @@ class StoredSample:
 class SampleReader:
     """Reads some fields of a dataset's samples, on any thread."""
 
-    def __init__(self, dataset: StoredDataset, fields: Iterable[str], described: bool) -> None:
+    def __init__(
+        self, dataset: StoredDataset, fields: Iterable[str], described: bool, every_resolution: bool = False
+    ) -> None:
         """Of `fields`, it reads those that the dataset stores as pictures or arrays. If `described`, it also reads
-        what gives a sample's source, captions and metadata."""
+        what gives a sample's source, captions and metadata. Unless `every_resolution`, it reads only the largest."""
         self._shards = dataset.shards
         self._parts = dataset.indexes
         self._indexed = Indexed(dataset.manifest) if dataset.manifest.foreign else None
@@ -204,6 +217,8 @@ class SampleReader:
             field = stored.get(name)
             if field and field.member and field.kind in (Kind.PICTURE, Kind.ARRAY):
                 self.members.add(field.member)
+        if every_resolution:
+            self.members.update(repeated(list(self.members), dataset.manifest.resolutions))
         if described:
             self.members.update(DESCRIBING_MEMBERS if self._indexed else ["json"])
 
@@ -216,7 +231,7 @@ class SampleReader:
         facts, added = sample.facts, row.added_values()
         if CAPTIONS in added:
             facts = facts._replace(caption_count=caption_count(added[CAPTIONS]))
-        return StoredSample(sample.key, facts, members, self._indexed, added, self._in_bfloat16)
+        return StoredSample(sample.key, facts, members, self._indexed, added, self._in_bfloat16, sample.more_facts)
 
 
 def unnormalised(latent: np.ndarray, identity: Mapping[str, Any]) -> np.ndarray:

@@ -32,6 +32,7 @@ _DEFAULT_NAMES = ("captions", "label", "metadata")
 
 class Images:
     fields: Sequence[str] = ("image",)
+    takes_resolutions = False
 
     def __init__(self, dataset: StoredDataset, names: Sequence[str] | None) -> None:
         """`names` says what is written beside each image."""

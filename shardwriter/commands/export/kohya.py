@@ -1,6 +1,8 @@
 """The layout that kohya's sd-scripts trains from: images, captions, cached latents, and files that list them.
 
     000000_NAME.jpg, .txt, .npz      a sample; inside a folder such as `3_/` if the dataset has repeats
+    reg/1_/000001_NAME.jpg           a regularisation image
+    512/, 1024/                      the above once for each resolution, if the dataset has several
     conditioning/000000_NAME.png     if every sample has a conditioning image
     dataset.toml, controlnet.toml    for --dataset_config
     metadata.json                    for its fine-tuning scripts
@@ -37,6 +39,8 @@ _CONFIG, _CONTROLNET_CONFIG = "dataset.toml", "controlnet.toml"
 
 
 class Kohya:
+    takes_resolutions = True
+
     def __init__(self, selected: Selected, dest: Store) -> None:
         manifest = selected.dataset.manifest
         self._vae_identity = manifest.encoders.get("latent", {})
@@ -45,8 +49,13 @@ class Kohya:
         if fitting and [fitting.get("size")] != sizes:  # Those latents are of resized images, unlike the files.
             self._vae_identity = {}
         self._foreign = manifest.foreign
-        self._has_folders = manifest.repeats or manifest.has_regularisation
-        self._sizes = {0: [(width, height) for width, height in sizes]}
+        self._resolutions = manifest.resolutions
+        self._has_regularisation = manifest.has_regularisation
+        self._names_repeats = manifest.repeats or manifest.has_regularisation
+        # The buckets at each resolution. The table has only those of each sample's largest, so `convert` finds them.
+        self._sizes: dict[int, set[tuple[int, int]]] = {resolution: set() for resolution in self._resolutions}
+        if not self._resolutions:
+            self._sizes[0] = {(width, height) for width, height in sizes}
         # kohya would take a relative path from the folder where it is run.
         self._root = dest.name if dest.remote else os.path.abspath(dest.root)
 
@@ -77,10 +86,22 @@ class Kohya:
         self._text_advice = ""
 
     def convert(self, number: int, sample: StoredSample) -> Converted:
+        if not self._resolutions:
+            return self._convert_at(0, number, sample)
+        # kohya would resize one file to buckets of its own, which our latents are not of. So each gets its own files.
+        files: Files = {}
+        left_out: set[str] = set()
+        for resolution, one in sample.at_each(self._resolutions).items():
+            self._sizes[resolution].add((one.facts.width, one.facts.height))
+            converted = self._convert_at(resolution, number, one)
+            files |= converted.files
+            left_out.update(converted.left_out)
+        return Converted(files, sorted(left_out))
+
+    def _convert_at(self, resolution: int, number: int, sample: StoredSample) -> Converted:
         facts, captions = sample.facts, sample.captions
-        subset = Subset.of(
-            0, self._has_folders and is_regularisation(sample.metadata), facts.repeats, self._has_folders
-        )
+        regularises = self._has_regularisation and is_regularisation(sample.metadata)
+        subset = Subset.of(resolution, regularises, facts.repeats, self._names_repeats)
         stem = subset.folder + numbered_name(number, sample)
         mask = _fitted_picture(sample, self._mask_member)
         if mask is not None:
@@ -148,7 +169,7 @@ class Kohya:
 
     def _how_to_train(self, what: str, config: str) -> str:
         flags = f"--dataset_config {shlex.quote(os.path.join(self._root, config))}"
-        if not all(map(bucket_settings, self._sizes.values())):
+        if any(sizes and not bucket_settings(sizes) for sizes in self._sizes.values()):
             flags += " --resolution SIDE"
         if self._cached_for:
             flags += " --cache_latents --cache_latents_to_disk"

@@ -11,9 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwriter.commands.export.kohya_cache import npz
-from shardwriter.format.array_storage import from_bfloat16_bits, is_bfloat16
-from shardwriter.format.fields import array_member
-from shardwriter.format.npy import from_npy
 from shardwriter.format.stored_samples import StoredSample
 
 TEXT_FIELDS = ("text_hidden", "text_pooled", "text_mask")
@@ -92,9 +89,11 @@ def text_cache(sample: StoredSample, identity: Mapping[str, Any], caption_in_fil
         return None
     if family.has_clip_g and "!" in caption_in_file:  # diffusers' tokenizer takes it for padding, and kohya's does not.
         return None
-    if not all(sample.members.get(array_member(field)) for field in TEXT_FIELDS):
+    stored = sample.arrays(TEXT_FIELDS)
+    if len(stored) < len(TEXT_FIELDS):
         return None
-    arrays = family.arrays(*(_only_row(sample, field, identity) for field in TEXT_FIELDS))
+    dtype = np.float32 if "text_hidden" in sample.in_bfloat16 else np.float16  # as kohya does
+    arrays = family.arrays(*(rows[0].astype(dtype) for rows in stored.values()))
     if arrays is None:
         return None
 
@@ -105,8 +104,3 @@ def text_cache(sample: StoredSample, identity: Mapping[str, Any], caption_in_fil
     else:
         advice += " (but neither --max_token_length nor --weighted_captions, which those files would not follow)"
     return TextCache(family.suffix, npz(arrays), advice)
-
-
-def _only_row(sample: StoredSample, field: str, identity: Mapping[str, Any]) -> np.ndarray:
-    row: np.ndarray = from_npy(sample.members[array_member(field)])[0]
-    return from_bfloat16_bits(row) if is_bfloat16(identity, field) else row

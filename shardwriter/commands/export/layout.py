@@ -20,6 +20,7 @@ class Converted(NamedTuple):
 
 class Layout(Protocol):
     fields: Sequence[str]  # the pictures and arrays that it reads. `export` counts all others as left out.
+    takes_resolutions: bool  # whether it has a place for more than the largest
 
     def convert(self, number: int, sample: StoredSample) -> Converted:
         """Runs on any thread. Raises Rejected for a sample that does not decode."""

@@ -37,6 +37,7 @@ class _Entry(NamedTuple):
 
 class StyleGan:
     fields: Sequence[str] = ("image", *_LAFITE_KEYS)
+    takes_resolutions = False
 
     def __init__(self, selected: Selected) -> None:
         dataset = selected.dataset

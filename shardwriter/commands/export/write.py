@@ -19,6 +19,7 @@ from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
 from shardwriter.format.opened_version import OpenedVersion
+from shardwriter.format.resolutions import ordinary, resolutions_in
 from shardwriter.format.stored_samples import Row, SampleReader
 from shardwriter.messages import counted, printable
 from shardwriter.pacing import paced_map
@@ -82,7 +83,9 @@ class _Exporter:
         self._layout = layout
         self._dest = dest
         self._as_zip = as_zip
-        self._reader = SampleReader(selected.for_reading_samples(), layout.fields, described=True)
+        self._reader = SampleReader(
+            selected.for_reading_samples(), layout.fields, described=True, every_resolution=layout.takes_resolutions
+        )
         # A layout itself reports the captions, the label and the metadata that it leaves out.
         self._accounted_for = {*self._reader.members, *DESCRIBING_MEMBERS, "cls"}
         self._written = 0
@@ -167,11 +170,14 @@ class _Exporter:
         results: list[Converted | str] = []
         for number, row in task:
             try:
-                converted = self._layout.convert(number, self._reader.read(row))
+                sample = self._reader.read(row)
+                converted = self._layout.convert(number, sample)
             except Rejected as rejected:  # No build has decoded the images of other people's shards.
                 results.append(f"{row.key}: {rejected}")
                 continue
-            for member in row.shard.members:
+            if len(resolutions_in(sample.more_facts)) > 1 and not self._layout.takes_resolutions:
+                converted.left_out.append("smaller resolutions")
+            for member in ordinary(row.shard.members, self._dataset.manifest.resolutions):
                 if member not in self._accounted_for and row.has(member):
                     converted.left_out.append(field_of(member))
             if not self._as_zip:
