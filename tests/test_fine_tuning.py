@@ -294,3 +294,24 @@ def test_the_exports_keep_regularisation_images_apart(subject, reg, out, tmp_pat
     build(tmp_path / "images", tmp_path / "again", size=32, caption_prefix="ohwx")
     assert epoch(tmp_path / "again") == (4, 3)
     assert sorted(captions(tmp_path / "again").values()) == sorted(captions(out).values())
+
+
+def test_a_bucket_and_a_dry_run(subject, reg, s3):
+    s3.fs.put(str(reg), f"{s3.url}/reg", recursive=True)
+    options = {"size": 32, "regularisation": f"{s3.url}/reg", "caption_prefix": "ohwx"}
+    assert build(subject, f"{s3.url}/out", dry_run=True, **options).new == 7
+    build(subject, f"{s3.url}/out", **options)
+    shardwriter.build(None, f"{s3.url}/out", update=True, repeats="faces=2", quiet=True)
+    assert epoch(f"{s3.url}/out") == (6, 6)
+
+
+def test_each_resolution_has_the_repeats(subject, reg, out):
+    build(subject, out, resolutions=[64, 128], regularisation=reg, repeats="faces=2")
+    assert epoch(out) == (12, 12) and epoch(out, resolutions=[64]) == (6, 6)
+
+
+def test_regularisation_images_need_no_references(subject, reg, out):
+    before = write(subject.parent / "before", {f"{name}.jpg": picture(9) for name in ("a", "b", "faces/c", "faces/d")})
+    assert not build(subject, out, size=32, regularisation=reg, reference=before).rejects
+    for batch in Loader(out, 4):
+        assert set(batch["regularisation"].tolist()) == {not batch["references"]}

@@ -86,8 +86,6 @@ class SourceOpener:
         matcher = self._matcher(found)
         for one, name in found.named:
             self._open(one, matcher, name, may_repeat=bool(found.remembered))
-        if self._options.regularisation and not (self._options.append and self._request.old):
-            self._opened.append(open_regularisation(self._request, self._opened))
 
         opened = self.so_far()
         for record in opened.not_given():
@@ -100,6 +98,9 @@ class SourceOpener:
                 source.other_sources = sorted(names - {source.name})
         unflagged = {name: DEFAULT_SETTINGS[name] for name in PER_SOURCE if name not in self._flags}
         check_use(opened.sources, replace(self._options, **unflagged))
+        if self._options.regularisation and not (self._options.append and self._request.old):
+            self._opened.append(open_regularisation(self._request, self._opened))
+            opened = self.so_far()
         return replace(opened, given=tuple(_with_former_places(one, opened.dropped()) for one in opened.given))
 
     def _find(self, given: SourceLike) -> list[Found]:

@@ -70,7 +70,7 @@ def _options_beside(training: BuildOptions) -> BuildOptions:
 def _refuse_overlap(folder: Source, training: Sequence[GivenSource]) -> None:
     for given in training:
         roots = [os.path.realpath(root) for root in (folder.root, given.source.root) if root]
-        if len(roots) == 2 and os.path.commonpath(roots) in roots:
+        if len(roots) == 2 and folder.remote == given.source.remote and os.path.commonpath(roots) in roots:
             raise OptionError(
                 f"--regularisation {folder.name} and the source {given.name} have images in common, since one lies in "
                 "the other: give two folders that lie apart, as in `build project/img OUT --regularisation project/reg`"

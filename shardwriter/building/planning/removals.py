@@ -18,6 +18,7 @@ from shardwriter.building.pipeline.stages import reader_count
 from shardwriter.building.planning.diff import Diff
 from shardwriter.building.planning.plan import BuildPlan, listed_jobs
 from shardwriter.building.stored.samples import StoredSamples
+from shardwriter.building.stored.source_records import REGULARISATION_SOURCE
 from shardwriter.errors import BuildError, Rejected, ShardwriterError
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
@@ -98,7 +99,8 @@ def refuse_removals(context: Context, rows: np.ndarray, after_work: bool) -> Non
     if len(rows) > _NAMED_IN_ERROR:
         named.append("...")
     remedy = f"pass {'--prune' if options.update else '--update --prune'} to allow it"
-    is_from_others = stored.is_from(record.name for record in sources.not_given())[rows]
+    others = [record.name for record in sources.not_given() if record.name != REGULARISATION_SOURCE]
+    is_from_others = stored.is_from(others)[rows]
     if (is_from_others & ~stored.is_current[rows]).any():  # An append cannot make these again.
         remedy += ", or run --update with all of its sources, and without --append"
     elif is_from_others.any():
