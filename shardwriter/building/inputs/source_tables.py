@@ -98,5 +98,5 @@ def lenders_of(given: GivenSource, others: list[SourceRecord]) -> Iterator[tuple
 
 
 def _values(record: SourceRecord, option: str) -> set[Any]:
-    value = record.setting(option)
+    value = record.settings[option]
     return set(value) if isinstance(value, list) else {value}
