@@ -1,6 +1,6 @@
 """The Loader, which takes the place of torch's DataLoader.
 
-For each pass it asks the `PassTracker` where to begin, makes the `EpochPlan` from there, and has the `Prefetcher` run
+For each pass it asks the `PassTracker` where to begin, has `Batching` plan from there, and has the `Prefetcher` run
 this rank's chunks of it through the `Pipeline`. It tells the tracker of every batch as it hands it over.
 
 A pipeline reads one version of each dataset. The loader has a second one only while it finishes the epoch of a state
@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -21,9 +21,7 @@ from shardwriter.errors import OptionError
 from shardwriter.loaders.config import AnyTransform, Data, DataConfig, explains_unknown_keywords
 from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.pipeline import Pipeline
-from shardwriter.loaders.plan.assign_ranks import steps_per_rank
-from shardwriter.loaders.plan.epoch_plan import EpochPlan
-from shardwriter.loaders.plan.order import EpochOrder, batch_count
+from shardwriter.loaders.plan.batching import Batching, parse_batch_size
 from shardwriter.loaders.plan.passes import PassTracker
 from shardwriter.loaders.plan.state import Cursor, State
 from shardwriter.loaders.runtime.agreement import Agreement
@@ -45,14 +43,15 @@ class Loader:
     every sample exactly once across all ranks, and every rank takes `len(loader)` steps. Handing over the last batch
     completes the epoch, and the next pass over the loader is the next epoch.
 
-    Do not wrap it in a `DataLoader` or pass it to `accelerator.prepare`.
+    Do not wrap it in a `DataLoader`. It needs no `accelerator.prepare`, which returns it as it is.
 
     Args:
         data: The path or URL of a dataset. A list of them is read as one dataset. A dict such as
             `{"a/": 0.7, "b/": 0.3}` gives each its share of the samples. An epoch is then the shortest that has every
             sample at least once, so the samples of a dataset that is small for its share are repeated.
-        batch_size: The number of samples in a batch. Each bucket's last batch may be short, and a few batches may be
-            split so that all ranks take the same number of steps.
+        batch_size: The number of samples in a batch, or a dict such as `{512: 8, 1024: 2}` with a number for each
+            resolution. Each bucket's last batch may be short, and a few batches may be split so that all ranks take
+            the same number of steps.
         shuffle: Whether each epoch has a new random order. Otherwise samples come in the order they are stored in.
         drop_last: Whether to deliver full batches only. Under `shuffle`, what is left out changes with the epoch.
         rank: The number of this process among those that share the epoch, from 0. By default it comes from
@@ -60,6 +59,8 @@ class Loader:
         world_size: The number of processes that share the epoch. By default it is found as `rank` is.
             `world_size=1` gives this process the whole dataset.
         accumulate: The number of steps that gradients are accumulated over. `len(loader)` is a multiple of it.
+        align_ranks: Whether all ranks get the same bucket in a step, as far as the counts allow, so that none waits
+            for another's larger images. It gives the epoch another order.
         device: The device to deliver tensors on. `"cuda"` is the GPU that is current when a pass begins. For CUDA,
             tensors are pinned and copied a batch ahead.
         workers: The number of threads that decode. By default it follows this rank's share of the cores, up to 16,
@@ -105,7 +106,7 @@ class Loader:
             dataset's manifest and shard table give up sooner, so that a wrong address fails quickly.
 
     Attributes:
-        batch_size: The number of samples in a full batch.
+        batch_size: The number of samples in a full batch, or a dict with that of each resolution.
         accumulate: The number that `len(loader)` is a multiple of.
         substituted: The keys of the damaged samples that `on_damage="substitute"` has replaced so far.
 
@@ -121,13 +122,14 @@ class Loader:
     def __init__(
         self,
         data: Data,
-        batch_size: int = 1,
+        batch_size: int | Mapping[int, int] = 1,
         *,
         shuffle: bool = True,
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         accumulate: int = 1,
+        align_ranks: bool = False,
         device: str | int | torch.device | None = None,
         workers: int | None = None,
         processes: int = 0,
@@ -155,11 +157,10 @@ class Loader:
         retry_seconds: float = 600,
     ) -> None:
         config = DataConfig.from_arguments(data, locals())
-        self.batch_size: int = values.checked("batch_size", batch_size, values.whole(1))
+        self.batch_size: int | dict[int, int] = values.checked("batch_size", batch_size, parse_batch_size)
         self.accumulate: int = values.checked("accumulate", accumulate, values.whole(1))
         self.substituted: list[str] = []
-        self._shuffle = bool(shuffle)
-        self._drop_last = bool(drop_last)
+        self._batching = Batching(self.batch_size, bool(shuffle), bool(drop_last), bool(align_ranks))
         self._given_rank = rank
         self._given_world_size = world_size
         self._on_damage = values.checked("on_damage", on_damage, values.one_of("raise", "substitute"))
@@ -171,12 +172,15 @@ class Loader:
             values.checked("start_method", start_method, values.one_of("fork", "spawn", "forkserver"))
         prefetcher_for = partial(Prefetcher, workers=workers, processes=processes, start_method=start_method)
 
-        # A loader with the whole dataset to itself shares no epoch with other ranks.
-        self._agreement = None if world_size == 1 else Agreement(config, ["Loader", self._batching(), world_size])
+        # A loader with the whole dataset to itself shares no epoch with other ranks. But the processes of a
+        # tensor-parallel job, which name their rank, must read the same batches even if they are all rank 0 of 1.
+        alone = world_size == 1 and rank is None
+        self._agreement = None if alone else Agreement(config, ["Loader", self._batching.settings(), world_size])
         agree = self._agreement.version_to_open if self._agreement else None
-        self._pipeline = Pipeline(config, open_versions(config, agree))
+        self._pipeline = Pipeline(config, open_versions(config, agree), aligned=self._batching.align_ranks)
+        self._batching.check_resolutions(self._pipeline.offered_resolutions)
         self._prefetchers = Prefetchers(prefetcher_for, self._pipeline)
-        self._passes = PassTracker(self._shuffle)
+        self._passes = PassTracker(self._batching.shuffle)
         self._check_images_can_share_a_batch(self._pipeline)
         self._checked_steps()
         if drop_last:
@@ -216,6 +220,17 @@ class Loader:
     def sampler(self) -> "Loader":
         """The loader itself, so that trainers such as Lightning can call `loader.sampler.set_epoch`."""
         return self
+
+    @property
+    def dataset(self) -> NoReturn:
+        """A loader has none, and the `AttributeError` says what to use instead, such as `loader.samples`."""
+        # Trainers ask with hasattr. If there were one, Lightning's overfit_batches would rebuild us as a DataLoader.
+        raise AttributeError(
+            "a Loader has no dataset. For len(loader.dataset), use loader.samples, and for single samples make a "
+            "shardwriter Dataset. In place of accelerate's skip_first_batches, call "
+            "accelerator.register_for_checkpointing(loader) before save_state and load_state: the loader then goes on "
+            "at the exact batch. Without accelerate, use loader.state_dict() and loader.load_state_dict()"
+        )
 
     def __len__(self) -> int:
         """The number of steps that each rank takes in a whole epoch, also when a loaded state has done some."""
@@ -270,7 +285,7 @@ class Loader:
         state.warn_of_older_filter()
         cursor = state.cursor
         continued = cursor.continued_on(self.world_size, self.accumulate)
-        steps = self._plan(pipeline, continued).steps
+        steps = self._batching.plan(pipeline.mix, pipeline.config.seed, continued).steps
         if continued.steps > steps:
             raise OptionError(f"the state is at step {continued.steps} of an epoch of {steps}")
         if continued.steps == steps:  # On another world size, all that was left of the epoch may have been padding.
@@ -314,7 +329,7 @@ class Loader:
         start = cursor.continued_on(self.world_size, self.accumulate)
         prefetcher = self._prefetchers.of(start.epoch)
         pipeline = prefetcher.pipeline
-        plan = self._plan(pipeline, start)
+        plan = self._batching.plan(pipeline.mix, pipeline.config.seed, start)
         chunks = plan.chunks(self.rank, first_step_alone=pipeline.reader.remote)
         on_substitute = self._note_substitute if self._on_damage == "substitute" else None
         device = None if self._device is None else resolved_device(self._device)
@@ -322,7 +337,7 @@ class Loader:
             batches = prefetched if device is None else on_device(prefetched, device)
             for done, batch in enumerate(batches, start.steps + 1):
                 # Not at the first batch, at which one rank alone may peek.
-                if done == start.steps + 2 and self._agreement and self.world_size > 1:
+                if done == start.steps + 2 and self._agreement:
                     self._agreement.check_pass(pipeline.versions)
                 if done < plan.steps:
                     yield batch, start.at_step(done)
@@ -331,18 +346,9 @@ class Loader:
                     prefetched.close()
                     yield batch, start.next_epoch()
 
-    def _plan(self, pipeline: Pipeline, cursor: Cursor) -> EpochPlan:
-        mix = pipeline.mix
-        seed = (pipeline.config.seed, cursor.epoch) if self._shuffle else None
-        order = EpochOrder(mix.counts, mix.shuffle_sizes, self.batch_size, self._drop_last, seed)
-        return EpochPlan(order, cursor.segments, self._drop_last)
-
     def _settings(self, pipeline: Pipeline) -> dict[str, Any]:
         """What the order depends on, and so what a loaded state must agree with."""
-        return pipeline.settings() | self._batching()
-
-    def _batching(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "shuffle": self._shuffle, "drop_last": self._drop_last}
+        return pipeline.settings() | self._batching.settings()
 
     def _warn_of_longer_epoch(self, pipeline: Pipeline) -> None:
         steps = self._steps_on(pipeline)
@@ -355,8 +361,7 @@ class Loader:
             )
 
     def _steps_on(self, pipeline: Pipeline) -> int:
-        batches = batch_count(pipeline.mix.totals, self.batch_size, self._drop_last)
-        return steps_per_rank(batches, self.world_size, self.accumulate, self._drop_last)
+        return self._batching.steps(pipeline.mix, self.world_size, self.accumulate)
 
     def _note_substitute(self, damage: DamagedSample) -> None:
         if damage.key not in self.substituted:
@@ -367,7 +372,7 @@ class Loader:
         """The steps of a whole epoch on each rank, or an OptionError if there would be none."""
         steps = self._steps_on(self._pipeline)
         if not steps:
-            batches = batch_count(self._pipeline.mix.totals, self.batch_size, self._drop_last)
+            batches = int(self._batching.batches(self._pipeline.mix).sum())
             raise OptionError(
                 f"an epoch would have no steps: {counted(self.samples, 'sample makes', 'samples make')} "
                 f"{counted(batches, 'full batch', 'full batches')} of {self.batch_size}, "
@@ -378,7 +383,7 @@ class Loader:
 
     def _check_images_can_share_a_batch(self, pipeline: Pipeline) -> None:
         schema = pipeline.schema
-        if schema.any_size and schema.pictures and self.batch_size > 1:
+        if schema.any_size and schema.pictures and self._batching.batch_sizes(pipeline.mix).max() > 1:
             raise OptionError(
                 "the images differ in size, so they cannot share a batch: pass size= or buckets=, or a crop "
                 "among the transforms, or build with --size or --buckets"
@@ -386,10 +391,14 @@ class Loader:
 
     def _warn_of_small_buckets(self) -> None:
         mix = self._pipeline.mix
-        small = [bucket for bucket, samples in zip(mix.buckets, mix.totals) if 0 < samples < self.batch_size]
+        small = [
+            bucket
+            for bucket, samples, batches in zip(mix.buckets, mix.totals, self._batching.batches(mix))
+            if samples and not batches
+        ]
         if small:
+            too_few = f"{self.batch_size} samples" if isinstance(self.batch_size, int) else "a batch's samples"
             warnings.warn(
-                f"with drop_last=True, buckets of fewer than {self.batch_size} samples never train: "
-                + ", ".join(map(str, small)),
+                f"with drop_last=True, buckets of fewer than {too_few} never train: " + ", ".join(map(str, small)),
                 stacklevel=4,  # This points past `__init__` and its decorator, at the user's line.
             )

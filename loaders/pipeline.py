@@ -31,6 +31,7 @@ from shardwriter.loaders.io.outages import waiting_out
 from shardwriter.loaders.io.reader import Reader
 from shardwriter.loaders.io.removed import Substitutes
 from shardwriter.loaders.io.shard_rows import RowMaker
+from shardwriter.loaders.plan.bucket import NO_RESOLUTION
 from shardwriter.loaders.plan.mix import Mix
 from shardwriter.loaders.plan.selection import Selection
 from shardwriter.loaders.transforms.adapters import as_transform
@@ -40,12 +41,17 @@ class Pipeline:
     """Making one checks the keywords against the data, so that a mistake shows before the first batch.
 
     Attributes:
+        aligned: Whether it is read in the order of `align_ranks=True`.
+        offered_resolutions: Those that the datasets have, whether or not any sample is selected at them.
         versions: The version of each dataset that it reads.
         has_removed: Whether any of those may have samples that were removed later.
     """
 
-    def __init__(self, config: DataConfig, opened: Sequence[OpenedVersion], random_access: bool = False) -> None:
+    def __init__(
+        self, config: DataConfig, opened: Sequence[OpenedVersion], random_access: bool = False, aligned: bool = False
+    ) -> None:
         self.config = config
+        self.aligned = aligned
         self.versions = [one.dataset.manifest.dataset_version for one in opened]
         self.has_removed = any(one.removals for one in opened)
         disk_cache = _disk_cache(config, [one.dataset for one in opened])
@@ -57,8 +63,10 @@ class Pipeline:
         self.takes_geometry_from_fields = selection.geometry != self._given_selection.geometry
         if selection.geometry:
             _check_images_are_stored(datasets)
+        offered = [replace(selection, resolutions=None).resolutions_of(dataset.manifest) for dataset in datasets]
+        self.offered_resolutions = {one for its_own in offered for one in its_own or [NO_RESOLUTION]}
         if config.resolutions:
-            _check_resolutions(datasets, selection)
+            _check_resolutions(datasets, offered, config.resolutions)
         with waiting_out(datasets, config.retry_seconds) as patient:
             self.mix = mix = Mix(patient, config.weights, selection)
             self.schema, self.assembler = _decoding(config, datasets, mix.any_size, selection, random_access)
@@ -68,7 +76,7 @@ class Pipeline:
 
         removals = [one.removals for one in opened]
         row_maker = RowMaker(datasets, removals, selection, members, self.assembler.added)
-        index_cache = IndexCache(mix, row_maker, disk_cache, random_access)
+        index_cache = IndexCache(mix, row_maker, disk_cache, random_access, aligned)
         substitutes = Substitutes(mix, index_cache) if self.has_removed else None
         self.reader = Reader(
             datasets=datasets,
@@ -115,10 +123,8 @@ def _check_images_are_stored(datasets: Sequence[StoredDataset]) -> None:
             )
 
 
-def _check_resolutions(datasets: Sequence[StoredDataset], selection: Selection) -> None:
+def _check_resolutions(datasets: Sequence[StoredDataset], offered: list[list[int]], wanted: Sequence[int]) -> None:
     """Some dataset must have each of `resolutions=`, and none may be left without a sample."""
-    wanted, everything = selection.resolutions or [], replace(selection, resolutions=None)
-    offered = [everything.resolutions_of(dataset.manifest) for dataset in datasets]
     if not any(offered):
         raise OptionError(
             f"resolutions= chooses among those of a dataset, and {datasets[0].shards} has none: build it with "

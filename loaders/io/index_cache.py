@@ -1,7 +1,7 @@
 """Looks up the rows of planned samples, and keeps those of the shards that were used last.
 
 The shuffle works through one group of shards at a time, so holding two groups means that each index is read about
-once an epoch.
+once an epoch. With `align_ranks`, some buckets are a group or two ahead of others, so more groups are held.
 
 A `Dataset` jumps between all shards. If their rows are too many to hold, it keeps the outlines of a shard's indexes
 when it lets go of the rows. A later look-up then reads a few rows from the file, and not the whole index again.
@@ -23,10 +23,11 @@ from shardwriter.loaders.forks import PerProcess
 from shardwriter.loaders.io.disk_cache import DiskCache
 from shardwriter.loaders.io.outline import BLOCK_ROWS
 from shardwriter.loaders.io.shard_rows import RowMaker, ShardRows
+from shardwriter.loaders.plan.blocks import GROUP_SAMPLES
 from shardwriter.loaders.plan.mix import Mix
-from shardwriter.loaders.plan.order import GROUP_SAMPLES
 
 GROUPS_HELD = 2
+GROUPS_HELD_IF_ALIGNED = 4
 OUTLINED_BYTES = 256 << 20  # for all that is kept of shards whose rows are not
 OUTLINE_OVERHEAD_BYTES = 1024  # Python's objects for one such shard
 
@@ -75,14 +76,17 @@ class _LastUsed:
 class IndexCache(PerProcess):
     _per_process = ("_whole", "_outlined", "_lock")
 
-    def __init__(self, mix: Mix, maker: RowMaker, disk_cache: DiskCache | None, random_access: bool) -> None:
+    def __init__(
+        self, mix: Mix, maker: RowMaker, disk_cache: DiskCache | None, random_access: bool, aligned: bool
+    ) -> None:
         self._mix = mix
         self._maker = maker
         self._disk_cache = disk_cache
         # numpy moves rows of plain bytes much faster, since it need not visit each column.
         self._row_as_bytes = np.dtype((np.void, maker.row_type.itemsize))
         largest_group = mix.shuffle_sizes.group_shards * int(mix.counts.sum(axis=1).max())
-        self._most_rows = GROUPS_HELD * max(GROUP_SAMPLES, largest_group)
+        groups_held = GROUPS_HELD_IF_ALIGNED if aligned else GROUPS_HELD
+        self._most_rows = groups_held * max(GROUP_SAMPLES, largest_group)
         self._keeps_outlines = random_access and int(mix.stored_counts.sum(dtype=np.int64)) > self._most_rows
         super().__init__()
 

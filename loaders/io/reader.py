@@ -26,9 +26,9 @@ from shardwriter.loaders.io.fetch import Fetch, LocalFetch, Members, RemoteFetch
 from shardwriter.loaders.io.keys import KeyFinder
 from shardwriter.loaders.io.locate import LocatedChunk, Locator
 from shardwriter.loaders.io.outages import waiting_out
+from shardwriter.loaders.plan.blocks import WINDOW_BYTES
 from shardwriter.loaders.plan.epoch_plan import Chunk
 from shardwriter.loaders.plan.mix import Mix
-from shardwriter.loaders.plan.order import WINDOW_BYTES
 from shardwriter.parallel import threads
 
 DOWNLOAD_BYTES = WINDOW_BYTES  # of one chunk, as a rule

@@ -20,6 +20,7 @@ from shardwriter.loaders.rng import Draws
 class Substitutes:
     def __init__(self, mix: Mix, index_cache: IndexCache) -> None:
         self._counts = mix.stored_counts
+        self._resolutions = mix.resolutions
         self._index_cache = index_cache
         self._exhausted = np.zeros(self._counts.shape, bool)  # where a shard has turned out to have none of a bucket
 
@@ -52,9 +53,11 @@ class Substitutes:
         """The first shard from this one on that has samples of the wanted bucket left, and their positions.
 
         If all of that bucket is removed, so is all of each of its batches. Those can then take another bucket's shape.
+        A higher resolution is the last resort, since the batch's size may be too large for it.
         """
-        bucket_count = self._counts.shape[1]
-        for bucket in np.roll(np.arange(bucket_count), -wanted).tolist():
+        in_turn = np.roll(np.arange(len(self._resolutions)), -wanted)
+        above = self._resolutions[in_turn] - self._resolutions[wanted]
+        for bucket in in_turn[np.lexsort((abs(above), above > 0))].tolist():
             shards = np.flatnonzero((self._counts[:, bucket] > 0) & ~self._exhausted[:, bucket])
             for shard in np.roll(shards, -shards.searchsorted(first)).tolist():
                 start = int(self._counts[shard, :bucket].sum())

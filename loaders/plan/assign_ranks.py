@@ -90,11 +90,17 @@ def _lengthened(steps: Steps, missing: int, order: EpochOrder) -> Steps:
     slices = [BatchSlice(batch, 0, order.size_of(batch)) for batch in last_batches]
     slices += [part for part in steps if isinstance(part, BatchSlice)]
 
-    split = _split(slices, missing)
-    still_missing = missing - (len(split) - len(slices))
+    # Where some buckets have a batch size of 1, those may not do, and the others' batches are sought further back.
+    cuts_lacking = missing - sum(one.size - 1 for one in slices)
+    if cuts_lacking > 0:
+        ranges, splittable = _take_splittable(ranges, cuts_lacking, order)
+        slices = [*splittable, *slices]
+
+    cut = split(slices, missing)
+    still_missing = missing - (len(cut) - len(slices))
     # If any step is still missing, every step is a single sample by now, so this repeats as few as possible.
-    padding = [one._replace(padding=True) for one in islice(cycle(split), still_missing)]
-    return [*ranges, *split, *padding]
+    padding = [one._replace(padding=True) for one in islice(cycle(cut), still_missing)]
+    return [*ranges, *cut, *padding]
 
 
 def _take_last(ranges: list[range], count: int) -> tuple[list[range], list[int]]:
@@ -110,7 +116,21 @@ def _take_last(ranges: list[range], count: int) -> tuple[list[range], list[int]]
     return kept, taken
 
 
-def _split(slices: list[BatchSlice], most_cuts: int) -> list[BatchSlice]:
+def _take_splittable(ranges: list[range], count: int, order: EpochOrder) -> tuple[list[range], list[BatchSlice]]:
+    """The ranges without their last `count` batches of more than one sample, and those batches."""
+    kept: list[range] = []  # Both lists are filled from the end.
+    taken: list[BatchSlice] = []
+    for batches in reversed(ranges):
+        stop = batches.stop
+        for batch in islice(order.splittable(batches), count - len(taken)):
+            taken.append(BatchSlice(batch, 0, order.size_of(batch)))
+            kept.append(range(batch + 1, stop))
+            stop = batch
+        kept.append(range(batches.start, stop))
+    return [part for part in reversed(kept) if part], taken[::-1]
+
+
+def split(slices: list[BatchSlice], most_cuts: int) -> list[BatchSlice]:
     """Cuts these slices so often in all, or until each is a single sample.
 
     Each cut goes to the slice whose parts are the largest afterwards, and of several such to the last. That keeps the
@@ -131,8 +151,8 @@ def _split(slices: list[BatchSlice], most_cuts: int) -> list[BatchSlice]:
         part_counts[best] += 1
         heapq.heapreplace(heap, priority(best))
 
-    split = []
+    parts = []
     for whole, part_count in zip(slices, part_counts):
         bounds = [whole.start + whole.size * part // part_count for part in range(part_count + 1)]
-        split += [BatchSlice(whole.batch, start, stop) for start, stop in pairwise(bounds)]
-    return split
+        parts += [BatchSlice(whole.batch, start, stop) for start, stop in pairwise(bounds)]
+    return parts

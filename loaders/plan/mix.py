@@ -24,8 +24,8 @@ from shardwriter.format.removals import Removals, contains
 from shardwriter.format.table import ANY_SIZE
 from shardwriter.imaging.buckets import Size
 from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, parts_holding
+from shardwriter.loaders.plan.blocks import ShuffleSizes
 from shardwriter.loaders.plan.bucket import NO_RESOLUTION, Bucket
-from shardwriter.loaders.plan.order import ShuffleSizes
 from shardwriter.loaders.plan.selection import Selection
 from shardwriter.messages import counted
 from shardwriter.parallel import map_on_threads
@@ -60,6 +60,7 @@ class Mix:
 
     Attributes:
         buckets: The buckets of all the datasets, ascending.
+        resolutions: The resolution of each bucket.
         counts: The number of samples for each planned shard and bucket.
         stored_counts: The same for each stored shard, before any weights.
         totals: The number of samples in each bucket.
@@ -77,6 +78,7 @@ class Mix:
         selected = _select_from_all(datasets, selection)
         numbers = _numbered(one.buckets for one in selected)
         self.buckets = list(numbers)
+        self.resolutions = np.array([bucket.resolution for bucket in self.buckets])
 
         self._first_shards = [0, *accumulate(len(one.counts) for one in selected)]  # of each dataset
         self.stored_counts = np.zeros((self._first_shards[-1], len(numbers)), np.uint32)

@@ -49,7 +49,8 @@ class Agreement:
                 raise OptionError(
                     f"this rank reads version {own} of a dataset and another rank reads version {other}, so they "
                     "would not share one epoch: pass the same version= on every rank. Or make loaders after the "
-                    "process group has started, and give world_size=1 to a loader that only some ranks make"
+                    "process group has started, and give a loader that only some ranks make world_size=1 "
+                    "and no rank="
                 )
 
 

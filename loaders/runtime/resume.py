@@ -73,7 +73,7 @@ def pipeline_for(state: State, own: Pipeline, settings: Mapping[str, Any]) -> Pi
         return own
 
     try:
-        earlier = Pipeline(own.config, opened)
+        earlier = Pipeline(own.config, opened, aligned=own.aligned)
     except OptionError as error:
         problem = f"{_saved_on(state)}, which has another order than this one and does not fit these keywords ({error})"
         raise state.refused(problem) from error

@@ -44,7 +44,7 @@ def billion(dataset):
 
     def first_chunk(loader):
         cursor = loader._passes.cursor.continued_on(loader.world_size, 1)
-        return next(loader._plan(cursor).chunks(loader.rank))
+        return next(loader._batching.plan(loader._pipeline.mix, 0, cursor).chunks(loader.rank))
 
     loader = Loader(dataset, 32, rank=700, world_size=1024)
     assert len(loader) > 30_000
