@@ -170,6 +170,12 @@ def test_kohya_gets_repeats_masks_and_conditioning(tiny_vae, tmp_path, out):
     assert exported(out, tmp_path / "gan", "stylegan")["repeats"] == 1
 
 
+def test_references_are_counted_where_a_sample_has_some(tmp_path, out):
+    source = write(tmp_path / "in", {"a.png": picture(0), "b.png": picture(1)})
+    build(source, out, reference=write(tmp_path / "before", {"a.png": picture(2)}), optional_references=True)
+    assert exported(out, tmp_path / "kohya", "kohya") == {"references": 1}
+
+
 def unnumbered(folder):
     return {re.sub(r"\d{6}_", "", name): data for name, data in tree(folder).items()}
 

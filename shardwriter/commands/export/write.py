@@ -19,8 +19,9 @@ from shardwriter.errors import BuildError, OptionError, Rejected
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
 from shardwriter.format.opened_version import OpenedVersion
+from shardwriter.format.references import sizes_from
 from shardwriter.format.resolutions import ordinary, resolutions_in
-from shardwriter.format.stored_samples import Row, SampleReader
+from shardwriter.format.stored_samples import Row, SampleReader, StoredSample
 from shardwriter.messages import counted, printable
 from shardwriter.pacing import paced_map
 from shardwriter.parallel import threads, usable_cores
@@ -88,6 +89,9 @@ class _Exporter:
         )
         # A layout itself reports the captions, the label and the metadata that it leaves out.
         self._accounted_for = {*self._reader.members, *DESCRIBING_MEMBERS, "cls"}
+        self._reference_members = {
+            field.member for field in stored_fields(self._dataset.manifest).values() if field.per_reference
+        }
         self._written = 0
         self._left_out: Counter[str] = Counter()
         self._failures: list[str] = []
@@ -165,6 +169,16 @@ class _Exporter:
         while task := list(islice(rows, size)):
             yield task
 
+    def _not_read(self, row: Row, sample: StoredSample) -> Iterator[str]:
+        """What the sample has besides the fields that the layout reads."""
+        if len(resolutions_in(sample.more_facts)) > 1 and not self._layout.takes_resolutions:
+            yield "smaller resolutions"
+        has_references = bool(sizes_from(lambda name: sample.more_facts.get(name, 0)))
+        for member in ordinary(row.shard.members, self._dataset.manifest.resolutions):
+            is_placeholder = member in self._reference_members and not has_references
+            if member not in self._accounted_for and row.has(member) and not is_placeholder:
+                yield field_of(member)
+
     def _run_task(self, task: _Task) -> list[Converted | str]:
         """For each sample, its files or why it is unusable."""
         results: list[Converted | str] = []
@@ -175,11 +189,7 @@ class _Exporter:
             except Rejected as rejected:  # No build has decoded the images of other people's shards.
                 results.append(f"{row.key}: {rejected}")
                 continue
-            if len(resolutions_in(sample.more_facts)) > 1 and not self._layout.takes_resolutions:
-                converted.left_out.append("smaller resolutions")
-            for member in ordinary(row.shard.members, self._dataset.manifest.resolutions):
-                if member not in self._accounted_for and row.has(member):
-                    converted.left_out.append(field_of(member))
+            converted.left_out.extend(self._not_read(row, sample))
             if not self._as_zip:
                 for name, data in converted.files.items():
                     self._dest.write_in_place(name, data)
