@@ -1,27 +1,22 @@
 """The outline of `add`: drop, join and encode under the lock, and commit all of it as one version."""
 
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from shardwriter.building.adding.asked import asked_of
 from shardwriter.building.adding.drop import without_fields
-from shardwriter.building.adding.encoders import AddedEncoder, added_encoders
+from shardwriter.building.adding.encoders import added_encoders
+from shardwriter.building.adding.pipeline import Trial
 from shardwriter.building.adding.plan import plan_parts
 from shardwriter.building.adding.refresh import refreshed, require_text_encoders
 from shardwriter.building.adding.result import Addition
 from shardwriter.building.engines.local import LocalEngine
 from shardwriter.building.inputs.inherited_fields import can_stand_for
 from shardwriter.building.joining.join import matched_table
-from shardwriter.building.planning.dry_run import MEASURED_SAMPLES
 from shardwriter.encoders import ENCODERS_OF, Models
-from shardwriter.encoders.protocol import Fields
 from shardwriter.errors import OptionError
-from shardwriter.format import tar, versions
+from shardwriter.format import versions
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.manifest import Change
-from shardwriter.format.npy import to_npy
 from shardwriter.options import AddOptions
 from shardwriter.storage import Store
 
@@ -95,7 +90,7 @@ def _dropped(old: StoredDataset, new: StoredDataset) -> list[str]:
 
 
 def _dry_run(old: StoredDataset, indexes: Store | None, options: AddOptions) -> Addition:
-    """The sizes are estimated from the first few samples."""
+    """The sizes are estimated from samples that are drawn from the whole dataset."""
     new = _without_dropped(old, options)
     asked = asked_of(new, options)
     added, sizes, replaced = {}, {}, []
@@ -109,9 +104,9 @@ def _dry_run(old: StoredDataset, indexes: Store | None, options: AddOptions) -> 
         for encoder in asked.encoders(new, loaded, engine):
             if not plan_parts(old, new, encoder).needs_model:
                 continue
-            outputs = asked.first_outputs(new, encoder, loaded[encoder.name], engine, MEASURED_SAMPLES)
             added[encoder.name] = list(encoder.types)
-            sizes[encoder.name] = round(new.manifest.samples * _mean_bytes(encoder, outputs))
+            trial = Trial(new, {encoder.name: encoder}, [loaded[encoder.name]], options.workers)
+            sizes[encoder.name] = trial.estimate(encoder)
             replaced += [
                 one for one in encoder.types if one in before and not can_stand_for(before[one], encoder.identity)
             ]
@@ -119,12 +114,3 @@ def _dry_run(old: StoredDataset, indexes: Store | None, options: AddOptions) -> 
     return Addition(
         old.shards.url, index, old.manifest, added, sizes, replaced, _dropped(old, new), [], {}, dry_run=True
     )
-
-
-def _mean_bytes(encoder: AddedEncoder, outputs: Sequence[Fields]) -> float:
-    values = [fields[name] for fields in outputs for name in encoder.types]
-    arrays = tar.size_of(to_npy(value) for value in values if isinstance(value, np.ndarray))
-    others = sum(
-        len(value.encode()) if isinstance(value, str) else 8 for value in values if not isinstance(value, np.ndarray)
-    )
-    return (arrays + others) / len(outputs)

@@ -5,6 +5,7 @@ the models run, and a shard's parts are committed while those of the next fill. 
 shards, so a resumed run makes the same batches.
 """
 
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from shardwriter.building.adding.sink import OpenParts, Parts
 from shardwriter.building.adding.source import RowDraft, RowJob, RowPreparer, ShardInputs
 from shardwriter.building.inputs.inherited_fields import sizes_for
 from shardwriter.building.pipeline.encode import encoded
+from shardwriter.building.pipeline.sizes import MEASURED_SAMPLES, EncodedSizes
 from shardwriter.building.pipeline.stages import no_progress
 from shardwriter.building.pipeline.tasks import Tasks, prepared
 from shardwriter.encoders import Encoder
@@ -164,7 +166,7 @@ class PartPipeline(_Stages):
 class Trial(_Stages):
     """Encodes the first samples of the dataset, and writes nothing. A task is how many outputs are wanted.
 
-    That shows which fields of a user's encoder are arrays, and how large a column would be.
+    That shows which fields of a user's encoder are arrays.
     """
 
     def samples_in(self, task: int) -> int:
@@ -175,6 +177,29 @@ class Trial(_Stages):
         return [
             {name: self._first_outputs(inputs, one, wanted) for name, one in self.added.items()} for wanted in tasks
         ]
+
+    def estimate(self, encoder: AddedEncoder) -> int:
+        """How large its columns would be, going by samples that are drawn from all shards."""
+        dataset, reads_all, rng = self.dataset, replace(encoder, in_shards=None), random.Random(0)
+        samples = dataset.manifest.samples
+        numbers = np.sort(rng.sample(range(samples), min(samples, MEASURED_SAMPLES)))
+        counts = dataset.table.counts.sum(axis=1, dtype=np.int64)
+        starts = counts.cumsum() - counts
+        shards = starts.searchsorted(numbers, side="right") - 1
+
+        def jobs_in(shard: int) -> list[RowJob]:
+            reads = ShardInputs(dataset, shard).reads([(reads_all, numbers[shards == shard] - starts[shard])])
+            return [job for read in reads for job in read()]
+
+        jobs = list(chain.from_iterable(dataset.map_reads(jobs_in, np.unique(shards).tolist())))
+        rng.shuffle(jobs)
+        sizes = EncodedSizes(self.models)
+        preparing = Tasks(self._preparer(), lambda job: len(job.image), lambda draft: 0)
+        with prepared(preparing, jobs, self.workers) as drafts:
+            for draft in drafts:
+                sizes.add(draft)
+        drawn_bytes = sum(size for name, size in sizes.totals().items() if name in encoder.types)
+        return round(drawn_bytes * samples / len(numbers))
 
     def _first_outputs(self, inputs: ShardInputs, encoder: AddedEncoder, wanted: int) -> list[Fields]:
         preparer, reads_all = self._preparer(), replace(encoder, in_shards=None)

@@ -48,6 +48,8 @@ class Addition:
         for name, fields in self.added.items():
             verb = "replace" if set(fields) & set(self.replaced) else "add"
             yield f"It would {verb} {', '.join(fields)}: about {human_bytes(self.bytes[name])}"
+        if len(self.added) > 1:
+            yield f"That is about {human_bytes(sum(self.bytes.values()))} in all"
         if self.dropped:
             yield f"It would drop {', '.join(self.dropped)}"
         yield "Nothing was written."

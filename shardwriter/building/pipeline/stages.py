@@ -7,6 +7,8 @@ any other input, which is why a shard's inputs can be told ahead.
 A build in one process runs the pipeline over all of its work. On Ray, each worker runs it on one shard at a time.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -16,12 +18,14 @@ from itertools import chain, islice
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.encode import encoded
 from shardwriter.building.pipeline.prepare import Draft, Preparer
+from shardwriter.building.pipeline.sizes import EncodedSizes
 from shardwriter.building.pipeline.tasks import TASK_BYTES, Tasks, prepared
 from shardwriter.building.pipeline.write import Committed, OpenShard
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
 from shardwriter.format import tar
+from shardwriter.format.fields import field_of
 from shardwriter.format.rejects import Reject
 from shardwriter.options import ShardOptions
 from shardwriter.parallel import drained, ordered_map, threads, usable_cores
@@ -68,6 +72,21 @@ class Pipeline:
         """The mean stored size of these samples. Nothing is written."""
         with self._prepared(work) as drafts:
             return _mean_size(encoded(drafts, self.preparer.encoders, no_progress))
+
+    def estimate(self, work: Iterable[Work]) -> dict[str, float]:
+        """The mean stored size of each field, for samples in a random order. It is empty if all are rejects."""
+        totals: dict[str, float] = defaultdict(float)
+        to_encode, samples = EncodedSizes(self.preparer.encoders), 0
+        with self._prepared(work) as drafts:
+            for draft in drafts:
+                if isinstance(draft, Draft):
+                    samples += 1
+                    for member, data in draft.sample.members.items():
+                        totals[_counted_under(member)] += tar.size_of([data])
+                    to_encode.add(draft)
+        for name, size in to_encode.totals().items():
+            totals[name] += size
+        return {name: size / samples for name, size in totals.items()}
 
     def run(
         self, work: Iterable[Work], numbers: Iterator[int], advance: Callable[[], None] = no_progress
@@ -129,6 +148,13 @@ class Pipeline:
 def _mean_size(drafts: Iterable[Draft | Reject]) -> float | None:
     sizes = [tar.size_of(one.sample.members.values()) for one in drafts if isinstance(one, Draft)]
     return sum(sizes) / len(sizes) if sizes else None
+
+
+def _counted_under(member: str) -> str:
+    """A field's members at all resolutions count together."""
+    if member in ("json", "txt", "cls"):
+        return "captions and metadata"
+    return field_of(re.sub(r"^\d+\.(?=.)", "", member))
 
 
 def _preloaded(item: Work) -> Work:

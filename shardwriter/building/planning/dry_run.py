@@ -1,17 +1,20 @@
-"""What a dry run says: the plan's counts, and a size that is estimated from a few samples."""
+"""What a dry run says: the plan's counts, and a size that is estimated from a random choice of the inputs."""
 
 import math
-from dataclasses import dataclass
-from itertools import islice
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from shardwriter.building.context import Context
+from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.factory import set_up_pipeline
-from shardwriter.building.planning.plan import BuildPlan, PlannedWork
+from shardwriter.building.pipeline.probe import PROBE_INPUTS
+from shardwriter.building.pipeline.sizes import MEASURED_SAMPLES
+from shardwriter.building.planning.plan import BuildPlan, PlannedWork, listed_jobs
 from shardwriter.building.planning.removals import foreseen_removals
 from shardwriter.building.stored.samples import StoredSamples
 from shardwriter.messages import counted, human_bytes, printable
-
-MEASURED_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class DryRun:
         removed: How many it would remove, which needs `prune=True`.
         bytes: An estimate of the whole dataset's size.
         shards: An estimate of its number of shards.
+        bytes_by_field: An estimate of what each field takes in the new and changed samples.
     """
 
     sources: dict[str, str]
@@ -35,6 +39,7 @@ class DryRun:
     removed: int
     bytes: int
     shards: int
+    bytes_by_field: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = [f"Source {name}: {kind}" for name, kind in self.sources.items()]
@@ -45,16 +50,22 @@ class DryRun:
             f"The dataset would be about {human_bytes(self.bytes)} in {counted(self.shards, 'shard')}, "
             "less any rejects. Nothing was written.",
         ]
+        if self.bytes_by_field:
+            sizes = ", ".join(f"{name} {human_bytes(size)}" for name, size in self.bytes_by_field.items())
+            lines.append(f"It would write: {sizes}.")
         return "\n".join(map(printable, lines))
 
 
 def dry_run(context: Context, plan: BuildPlan, work: PlannedWork) -> DryRun:
     stored = context.stored
-    pipeline, jobs = set_up_pipeline(context, plan.layout, work.jobs())
-    first = list(islice(jobs, MEASURED_SAMPLES))
+    first = list(islice(work.jobs(), PROBE_INPUTS))
+    layout = set_up_pipeline(context, plan.layout, iter(first))[0].layout
+    # The listed inputs come first, so any others among `first` have been taken from the streams.
+    streamed = chain(first[len(plan.to_make) :], work.stream_jobs())
+    pipeline, jobs = set_up_pipeline(context, layout, iter(_drawn(context, plan, work, streamed)))
     diff = work.finish().diff
-    first += islice(work.retries(), MEASURED_SAMPLES - len(first))
-    sample_bytes = pipeline.measure(first) if first else None
+    by_field = pipeline.estimate(jobs)
+    sample_bytes = sum(by_field.values())
     inputs_per_shard = pipeline.sized_for(sample_bytes).layout.inputs_per_shard
     assert inputs_per_shard
 
@@ -67,9 +78,25 @@ def dry_run(context: Context, plan: BuildPlan, work: PlannedWork) -> DryRun:
         changed=diff.jobs - diff.new,
         unchanged=diff.kept,
         removed=removed,
-        bytes=round(diff.jobs * (sample_bytes or 0) + diff.kept * _mean_sample_bytes(stored)),
+        bytes=round(diff.jobs * sample_bytes + diff.kept * _mean_sample_bytes(stored)),
         shards=math.ceil((diff.jobs + diff.kept) / inputs_per_shard),
+        bytes_by_field={name: round(diff.jobs * by_field[name]) for name in sorted(by_field)},
     )
+
+
+def _drawn(context: Context, plan: BuildPlan, work: PlannedWork, streamed: Iterator[Job]) -> list[Job]:
+    """Some of the inputs to be made, each as likely as any other, since a source may be sorted by size."""
+    rng = random.Random(0)
+    numbers = rng.sample(range(len(plan.to_make)), min(len(plan.to_make), MEASURED_SAMPLES))
+    drawn = list(listed_jobs(plan, context.inputs.listing, plan.to_make[numbers]))
+    # Nobody knows how long a stream is, so this is reservoir sampling.
+    for seen, job in enumerate(streamed, len(plan.to_make) + 1):
+        if len(drawn) < MEASURED_SAMPLES:
+            drawn.append(job)
+        elif (place := rng.randrange(seen)) < MEASURED_SAMPLES:
+            drawn[place] = job
+    rng.shuffle(drawn)
+    return drawn or list(islice(work.retries(), MEASURED_SAMPLES))
 
 
 def _mean_sample_bytes(stored: StoredSamples) -> float:

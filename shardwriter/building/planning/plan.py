@@ -115,6 +115,10 @@ class PlannedWork:
     def jobs(self) -> Iterator[Job]:
         return chain(listed_jobs(self._plan, self._listing, self._plan.to_make), self._stream_jobs)
 
+    def stream_jobs(self) -> Iterator[Job]:
+        """Those of the jobs that come from streams, and have not been taken yet."""
+        return self._stream_jobs
+
     def copies(self) -> Iterator[StoredSample]:
         """To be taken after the last job, since a stream's last input may still break up a shard."""
         for row in self.finish().diff.rows_to_copy:
