@@ -59,7 +59,7 @@ def test_a_build_is_foreseen_by_field_and_a_model_of_fixed_size_runs_little(tmp_
 
     foreseen = build(source(), out, size=16, encoders=[slow := Slow(), Words()], dry_run=True)
     assert (slow.seen, out.exists()) == (8, False)
-    assert ", slow 2.2 MB, words " in str(foreseen)
+    assert ", slow 2.5 MB, words " in str(foreseen)
     assert foreseen.bytes == pytest.approx(build(source(), out, size=16, encoders=[Slow(), Words()]).bytes, rel=0.1)
     real = bytes_by_member(out)
     assert foreseen.bytes_by_field == {
@@ -76,3 +76,15 @@ def test_an_addition_is_foreseen_from_all_shards(out):
     assert slow.seen <= 9  # One more shows the types of its fields.
     assert "in all" in str(foreseen)
     assert foreseen.bytes == pytest.approx(shardwriter.add(out, encoders=[Slow(), Words()]).bytes, rel=0.15)
+
+
+def test_variants_resolutions_and_references_are_counted(tmp_path, out, tiny_vae):
+    numbers = range(24)
+    files = {f"{number}.jpg": jpeg(number) for number in numbers}
+    photos = write(tmp_path / "photos", files | {f"{number}.txt": "a, b, " * 9 + "c" for number in numbers})
+    references = {f"{number}_{at}.jpg": jpeg(at) for number in numbers for at in range(1 + number % 3)}
+    options = {"resolutions": [32, 64], "bucket_step": 8, "reference": write(tmp_path / "references", references)}
+    options |= {"vae": tiny_vae, "caption_variants": 4, "encoders": [Words()]}
+    foreseen = build(photos, out, dry_run=True, **options)
+    assert {"image", "latent", "references", "reference_latents", "words"} < foreseen.bytes_by_field.keys()
+    assert foreseen.bytes == pytest.approx(build(photos, out, **options).bytes, rel=0.03)
