@@ -20,6 +20,10 @@ class WatchedTokenizer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
 
+    def tokenize(self, text: str) -> Any:
+        """The pipelines look for textual inversions with this. It would warn of a length that they go on to cut."""
+        return self._tokenizer.tokenize(text, verbose=False)
+
     def __call__(self, text: str | list[str], **options: Any) -> Any:
         if options.get("padding") == "longest" and not options.get("truncation") and self._last_tokens is not None:
             # The pipeline asks again without a limit, only to print what was cut off. The summary counts that instead.
