@@ -67,6 +67,8 @@ class Bench:
             row += f"{max(run['peak_mb'] for run in some):>9,.0f}"
             if first:
                 row += f"   first batch {statistics.median(first):.2f} s"
+            if "bytes" in some[0]:
+                row += f"   {some[0]['bytes'] / 1000:,.1f} kB a sample"
             if "busy" in some[0]:
                 row += f"   GPU {statistics.median(run['busy'] for run in some):.0%} busy"
             print(row, flush=True)

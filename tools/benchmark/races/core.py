@@ -73,6 +73,20 @@ def clip(bench: Bench) -> None:
     bench.race("Encode an image and a short caption with CLIP ViT-B/32", contenders)
 
 
+def text(bench: Bench) -> None:
+    def make(folder):
+        bench.run(Contender("pipelines", "text:make_pipelines", {"out": folder}))
+
+    captions = [data.caption(number) for number in range(bench.scaled(128))]
+    for name, title in (("Wan", "Wan's UMT5"), ("ZImage", "Z-Image's Qwen3")):
+        shared = {"folder": bench.once("text-pipelines", make) / name, "captions": captions}
+        contenders = [Contender("shardwriter", "text:ours", shared)]
+        for size in (1, 8):
+            fewer = shared | {"captions": captions[:24], "batch_size": size}
+            contenders.append(Contender(f"encode_prompt, batch {size}", "text:pipeline", fewer))
+        bench.race(f"Encode short captions with {title}, at a width of 512 and 6 layers", contenders)
+
+
 def scaling(bench: Bench) -> None:
     counts = sorted({len(CORES), *(1 << power for power in range(len(CORES).bit_length()))})
     photos, images = data.photos(bench), {"dataset": data.images(bench), "kind": "images"}
