@@ -15,6 +15,8 @@ IMPORTED_FOR_US = {
     "accelerate": "by diffusers",
     "beautifulsoup4": "by diffusers",
     "ftfy": "by diffusers",
+    "protobuf": "by transformers",
+    "sentencepiece": "by transformers",
     "s3fs": "by fsspec",
     "gcsfs": "by fsspec",
 }

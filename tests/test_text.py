@@ -19,6 +19,7 @@ from shardwriter.encoders import CaptionsAndReferences, TextEncoderOptions, enco
 from shardwriter.encoders.pipelines import _LISTED_TEXT_PRESETS
 from shardwriter.encoders.runtime import weights_hash
 from shardwriter.encoders.text.families import FAMILIES
+from shardwriter.encoders.text.files import TextModel
 from shardwriter.errors import OptionError, Rejected
 from shardwriter.loaders import DropCaption, Loader
 
@@ -33,9 +34,13 @@ pipeline_of = functools.cache(tiny_pipelines.make)
 
 
 @pytest.fixture(autouse=True)
-def without_gradients():
+def on_one_thread_without_gradients():
+    """Such tiny models gain nothing from more threads, which wait long for each other on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with torch.no_grad():
         yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
@@ -303,6 +308,22 @@ def test_bfloat16_gives_what_the_pipeline_gives_in_bfloat16(saved_pipeline, name
     ours = encode(encoder, [[CAPTIONS[2]]])[0]["text_hidden"]
     assert (ours != theirs.float().numpy()).mean() < 0.02
     assert encoder.identity["weights"] == encoder_of(folder).identity["weights"]
+
+
+def test_weights_are_never_widened_and_those_that_no_pipeline_reads_are_left_out(saved_pipeline, tmp_path):
+    plain = saved_pipeline("Flux2KleinPipeline")
+    folder = shutil.copytree(plain, tmp_path / "halved", ignore=shutil.ignore_patterns("model.safetensors"))
+    network = transformers.Qwen3ForCausalLM.from_pretrained(plain / "text_encoder").half()
+    network.save_pretrained(folder / "text_encoder", variant="fp16")
+    shutil.copy(plain / "text_encoder" / "config.json", folder / "text_encoder")  # as on the hub, it says float32
+    weights = TextModel.find(str(folder)).read_networks().state_dict()
+    assert {one.dtype for one in weights.values()} == {torch.float16}
+    assert not [name for name in weights if "lm_head" in name or "layers.28" in name]
+
+    config = json.loads((plain / "text_encoder" / "config.json").read_text())
+    write(folder, {"text_encoder/config.json": json.dumps(config | {"quantization_config": {"quant_method": "fp8"}})})
+    with pytest.raises(OptionError, match="name the unquantised pipeline"):
+        encoder_of(folder)
 
 
 def test_values_past_float16_are_kept(saved_pipeline, source, tmp_path, out):

@@ -260,7 +260,7 @@ PARTS = {
     "FluxKontextPipeline": flux,
     "ChromaPipeline": chroma,
     "Flux2Pipeline": lambda: flux2(mistral(), has_guidance=True),
-    "Flux2KleinPipeline": lambda: flux2(qwen3("Qwen3ForCausalLM", 28), has_guidance=False),
+    "Flux2KleinPipeline": lambda: flux2(qwen3("Qwen3ForCausalLM", 29), has_guidance=False),
     "QwenImagePipeline": qwen_image,
     "QwenImageEditPipeline": qwen_image_edit,
     "QwenImageEditPlusPipeline": qwen_image_edit,

@@ -1,5 +1,6 @@
 """Finds and reads the text encoders and tokenizers of a pipeline, or of a lone model."""
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,11 +38,15 @@ class TextModel(NamedTuple):
     def family(self) -> Family:
         return FAMILIES[self.preset]
 
-    @property
-    def called_as(self) -> str:
-        """The pipeline whose `__call__` has the defaults. A sibling may have a length of its own."""
-        is_listed = self.pipeline is not None and self.pipeline.listed_text_preset is not None
-        return self.pipeline.name if self.pipeline and is_listed else str(self.family.pipeline)
+    def call_defaults(self) -> dict[str, Any]:
+        """Those of the pipeline's `__call__`, where `encode_prompt` may have others. A sibling may have its own."""
+        import diffusers
+
+        name = self.pipeline.name if self.pipeline and self.pipeline.listed_text_preset else self.family.pipeline
+        if name is None:
+            return {}
+        parameters = inspect.signature(getattr(diffusers, name).__call__).parameters.values()
+        return {one.name: one.default for one in parameters if one.default is not one.empty}
 
     @property
     def zeros_for_empty_prompt(self) -> bool:
@@ -125,6 +130,8 @@ class TextModel(NamedTuple):
             raise OptionError(
                 f"--text-encoder {self.given} holds a {kind} model, which is no {name}: {_WRITE_YOUR_OWN}"
             )
+        if config.get("quantization_config"):  # Casting such weights would part them from their scales.
+            raise OptionError(f"--text-encoder {self.given} has a quantised {name}: name the unquantised pipeline")
         variant = variant_of(self.where, folder)
         # A variant shares the config of the plain weights, which would have it copied into float32.
         is_widened = (config.get("dtype") or config.get("torch_dtype")) == "float32"
@@ -134,6 +141,9 @@ class TextModel(NamedTuple):
         )
         if hasattr(network, "lm_head"):  # No pipeline reads the next word's scores, which are larger than all else.
             network.lm_head = torch.nn.Identity()
+        if layers := self.call_defaults().get("text_encoder_out_layers"):
+            # FLUX.2 reads no later layer. One more stays, because the last one's output comes normalised.
+            del network.get_decoder().layers[max(layers) + 1 :]
         if missing := [key for key in report["missing_keys"] if not key.startswith("lm_head.")]:
             raise OptionError(f"--text-encoder {self.given} lacks weights of {name}, such as {min(missing)}")
         # A decoder or an image tower may be left over, but no part of the encoder itself.

@@ -34,17 +34,10 @@ def default_length(model: TextModel) -> int | None:
     """The length that the pipeline is called with. None where CLIP's own applies, or no caption is ever cut."""
     if model.family.reference_area:
         return None
-    if model.family.pipeline is None:
-        return _LONE_T5_LENGTH if model.preset == "t5" else None
-    length: int | None = _call_defaults(model).get("max_sequence_length")
+    if model.preset == "t5":
+        return _LONE_T5_LENGTH
+    length: int | None = model.call_defaults().get("max_sequence_length")
     return length
-
-
-def _call_defaults(model: TextModel) -> dict[str, Any]:
-    import diffusers
-
-    parameters = inspect.signature(getattr(diffusers, model.called_as).__call__).parameters
-    return {name: one.default for name, one in parameters.items() if one.default is not one.empty}
 
 
 class Prompts:
@@ -59,8 +52,7 @@ class Prompts:
             tokenizers.each[0].padding_side = "right"
         if self._preset == "hidream":  # as its constructor does
             tokenizers.each[3].pad_token = tokenizers.each[3].eos_token
-        wanted = _call_defaults(model) if self._family.pipeline else {}
-        wanted |= {"do_classifier_free_guidance": False, "max_sequence_length": length}
+        wanted = model.call_defaults() | {"do_classifier_free_guidance": False, "max_sequence_length": length}
         taken = inspect.signature(self._pipeline.encode_prompt).parameters
         self._arguments = {name: value for name, value in wanted.items() if name in taken}
 
