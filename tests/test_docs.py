@@ -35,6 +35,8 @@ def make_the_inputs():
     build(photos, "other", size=32)
     photo_folder("more-photos", 2, start=50)
     write("masks", {f"{photo.stem}.png": Image.open(photo).convert("L") for photo in photos.glob("*.jpg")})
+    write("references", {f"{photo.stem}_0.png": Image.open(photo) for photo in photos.glob("*.jpg")})
+    write("references", {f"{photo.stem}_1.png": Image.new("RGB", (40, 88)) for photo in photos.glob("*.jpg")})
     write("with-a-broken-file", {"a.jpg": jpeg(0), "b.jpg": jpeg(1), "broken.jpg": "not a JPEG"})
     write("splits", {"train/a.jpg": jpeg(0), "val/b.jpg": jpeg(1)})
     write("animals", {"fox/a.jpg": jpeg(0), "owl/b.jpg": jpeg(1)})

@@ -6,9 +6,18 @@ import numpy as np
 import pytest
 import torch
 from helpers import build, is_whole, picture, stored, tree, write
+from pyarrow import parquet
 
 import shardwriter
-from shardwriter.encoders import Encoder, VaeOptions, encode, load_vae
+from shardwriter.encoders import (
+    CaptionsAndReferences,
+    Encoder,
+    TextEncoderOptions,
+    VaeOptions,
+    encode,
+    load_text_encoder,
+    load_vae,
+)
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.loaders import Dataset, DropCaption, Loader, RandomCaption, RandomCrop, RandomFlip, ToFloat
 
@@ -279,3 +288,32 @@ def test_regularisation_images_have_none(edits, out):
     write(edits / "refs", {f"{n}.png": picture(n) for n in range(0, SAMPLES, 3)})
     manifest = build_edits(edits, out, optional_references=False, regularisation=edits / "reg")
     assert (manifest.samples, manifest.notes["images without a reference"]) == (SAMPLES + 1, 1)
+
+
+def test_exports_and_the_preview_have_them_or_say_that_they_do_not(built, tmp_path, cli):
+    assert "--reference" in cli("export", built, tmp_path / "files", "--to", "images").out
+    build(tmp_path / "files", tmp_path / "again", reference=tmp_path / "files/references", optional_references=True)
+    before, after = ({one["caption"]: one["raw"] for one in stored(d).values()} for d in (built, tmp_path / "again"))
+    assert all(after[caption]["references.zip"] == raw["references.zip"] for caption, raw in before.items())
+
+    assert "references" in cli("export", built, tmp_path / "kohya", "--to", "kohya").out
+    assert cli("export", built, tmp_path / "all.parquet", "--to", "parquet").status == 0
+    rows = {row["source"]: row for row in parquet.read_table(tmp_path / "all.parquet").to_pylist()}
+    assert (rows["2.png"]["reference_sizes"], rows["0.png"]["reference_sizes"]) == ([[64, 64], [32, 128]], [])
+    assert rows["2.png"]["reference_latents"] == stored(built)["2.png"]["reference_latents"].ravel().tolist()
+
+    assert cli("preview", built, tmp_path / "page.html").status == 0
+    assert (tmp_path / "page.html").read_text().count("data:image/jpeg") == 2 * SAMPLES
+
+
+def test_a_real_edit_pipeline_encodes_each_caption_with_the_stored_references(edits, out, saved_pipeline):
+    folder = str(saved_pipeline("QwenImageEditPlusPipeline"))
+    build_edits(edits, out, limit=5, text_encoder=folder)
+    (encoder,) = load_text_encoder(TextEncoderOptions(text_encoder=folder))
+    samples = samples_of(out, ["caption", "references", "text_hidden", "text_mask"], DropCaption(0.5))
+    assert {bool(sample["caption"]) for sample in samples} == {False, True}
+    for sample in samples:
+        references = [one.permute(1, 2, 0).numpy() for one in sample["references"]]
+        (expected,) = encode(encoder, [CaptionsAndReferences([sample["caption"]], references)])
+        delivered = sample["text_hidden"][sample["text_mask"]].float()
+        np.testing.assert_allclose(delivered, expected["text_hidden"][0], atol=0.03)

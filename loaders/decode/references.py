@@ -10,8 +10,7 @@ import numpy as np
 
 from shardwriter.format.fields import Field, Kind
 from shardwriter.format.npy import from_npy
-from shardwriter.format.references import sizes_from, split_latents, unpack_files
-from shardwriter.format.sample import fact_column
+from shardwriter.format.references import sizes_in_row, split_latents, unpack_files
 from shardwriter.imaging import codec
 from shardwriter.imaging.buckets import Size
 
@@ -20,16 +19,12 @@ def decode_references(field: Field, files: Sequence[bytes], rows: np.ndarray) ->
     """A build has checked all of these, so they need only decoding."""
     samples = []
     for file, row in zip(files, rows):
-        sizes = _sizes(row)
+        sizes = sizes_in_row(row)
         if field.kind is Kind.ARRAY:
             samples.append([latent.copy() for latent in split_latents(from_npy(file), sizes)])
         else:
             samples.append(list(map(_pixels, unpack_files(file).values(), sizes)))
     return samples
-
-
-def _sizes(row: np.void) -> list[Size]:
-    return sizes_from(lambda name: row[fact_column(name)])
 
 
 def _pixels(file: bytes, size: Size) -> np.ndarray:

@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwriter.format.sample import fact_column
+
 REFERENCES = "references"  # the field, the name in a manifest's `needs`, and what their encoders read
 REFERENCES_MEMBER = "references.zip"
 REFERENCE_LATENTS = ("reference_latents", "reference_latents_flip")
@@ -46,6 +48,11 @@ def size_facts(sizes: Sequence[_Size]) -> dict[str, int]:
 def sizes_from(fact: Callable[[str], int]) -> list[_Size]:
     """The reverse of `size_facts`. `fact` gives one of a sample's facts by its name."""
     return [(int(fact(width)), int(fact(height))) for width, height in SIZE_FACTS if fact(width)]
+
+
+def sizes_in_row(row: np.void) -> list[_Size]:
+    """From a sample's row of an index."""
+    return sizes_from(lambda name: row[fact_column(name)])
 
 
 def pack_files(files: Iterable[bytes], extension: str) -> bytes:

@@ -20,6 +20,7 @@ from shardwriter.format.fields import Kind, array_member, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed
 from shardwriter.format.index import Index
 from shardwriter.format.npy import from_npy
+from shardwriter.format.references import REFERENCES_MEMBER, unpack_files
 from shardwriter.format.resolutions import repeated, resolutions_in, sample_at
 from shardwriter.format.sample import IMAGE_MEMBERS, Facts, Sample, caption_count
 from shardwriter.imaging.geometry import Geometry
@@ -178,6 +179,12 @@ class StoredSample:
                 return self.members[member]
         return None
 
+    @property
+    def references(self) -> list[bytes]:
+        """The image file of each."""
+        packed = self.members.get(REFERENCES_MEMBER)
+        return list(unpack_files(packed).values()) if packed else []
+
     def pixels(self, geometry: Geometry | None = None) -> np.ndarray:
         """The decoded image, which the sample must have. Raises Rejected if it does not decode."""
         assert self.image
@@ -215,7 +222,7 @@ class SampleReader:
         self._in_bfloat16 = {name for name, field in stored.items() if field.bfloat16}
         for name in fields:
             field = stored.get(name)
-            if field and field.member and field.kind in (Kind.PICTURE, Kind.ARRAY):
+            if field and field.member and (field.kind in (Kind.PICTURE, Kind.ARRAY) or field.per_reference):
                 self.members.add(field.member)
         if every_resolution:
             self.members.update(repeated(list(self.members), dataset.manifest.resolutions))

@@ -3,6 +3,7 @@
     000000_NAME.jpg     the image, as it is stored
     000000_NAME.txt     its captions, one on each line
     000000_NAME.json    its label and metadata, if it has any
+    references/000000_NAME_0.jpg and so on, if it has references
 
 The JSON has the keys of our own json member. A build then takes the metadata as it is, and does not guess from names
 such as "prompt" or "class".
@@ -20,6 +21,7 @@ from shardwriter.format.columns import CAPTIONS
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.foreign import kept_metadata
 from shardwriter.format.metadata_keys import check_names
+from shardwriter.format.references import REFERENCES
 from shardwriter.format.sample import NO_LABEL
 from shardwriter.format.stored_samples import StoredSample
 from shardwriter.format.value_names import BUILT_IN, metadata_key
@@ -31,7 +33,7 @@ _DEFAULT_NAMES = ("captions", "label", "metadata")
 
 
 class Images:
-    fields: Sequence[str] = ("image",)
+    fields: Sequence[str] = ("image", REFERENCES)
     takes_resolutions = False
 
     def __init__(self, dataset: StoredDataset, names: Sequence[str] | None) -> None:
@@ -46,11 +48,15 @@ class Images:
         self._foreign = dataset.manifest.foreign
         self._class_ids = dataset.manifest.class_ids
         self._has_captions_in_json = False
+        self._has_references = False
 
     def convert(self, number: int, sample: StoredSample) -> Converted:
         stem = numbered_name(number, sample)
         image = self._image_file(sample)
         files = {f"{stem}.{formats.member_suffix(image)}": image}
+        for at, reference in enumerate(sample.references):
+            files[f"{REFERENCES}/{stem}_{at}.{formats.member_suffix(reference)}"] = reference
+            self._has_references = True
 
         captions = self._captions(sample)
         text = "\n".join(captions)
@@ -83,9 +89,14 @@ class Images:
         return Counter()
 
     def advice(self) -> list[str]:
+        advice = []
         if self._has_captions_in_json:
-            return ["Some captions have line breaks that a .txt file cannot keep, so they are in the .json file alone."]
-        return []
+            advice.append(
+                "Some captions have line breaks that a .txt file cannot keep, so they are in the .json file alone."
+            )
+        if self._has_references:
+            advice.append(f"The references are in {REFERENCES}/: pass that folder to --reference when you build again.")
+        return advice
 
     def _image_file(self, sample: StoredSample) -> bytes:
         if sample.image and not self._foreign:

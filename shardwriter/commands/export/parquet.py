@@ -21,6 +21,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Kind, Origin, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS, Indexed, is_place, without_place
 from shardwriter.format.metadata_keys import check_names, every_key
+from shardwriter.format.references import sizes_in_row
 from shardwriter.format.sample import Facts
 from shardwriter.format.stored_samples import StoredShard, read_member_of_rows
 from shardwriter.format.value_names import metadata_key, name_of, subscript
@@ -94,6 +95,7 @@ class _Export:
         }
         self._long_integers = [name for name in kinds if "long integer" in kinds[name] and self._value_types[name]]
         self._member_types = self._settle_members(members) if members else []
+        self._has_references = any(stored_fields(self._dataset.manifest)[name].per_reference for name in members)
         self.headers: list[str] = []  # known once it is written
 
     def write(self, file: IO[bytes]) -> None:
@@ -167,11 +169,18 @@ class _Export:
             members: dict[str, Any] = {}
             for one in self._member_types:
                 members |= one.arrow_arrays(self._read(shard, one.member, rows.positions[start : start + step]))
+            if self._has_references:  # Their latents stand end to end, and cannot be told apart without these.
+                members["reference_sizes"] = _reference_sizes(shard.index.rows[rows.positions[start : start + step]])
             yield _batch({name: array[start : start + step] for name, array in values.items()}, members)
 
     def _read(self, shard: StoredShard, member: str, positions: Sequence[int]) -> list[bytes]:
         files = read_member_of_rows(self._dataset, shard, member, positions)
         return [self._indexed.unpacked(member, data) for data in files] if self._indexed else files
+
+
+def _reference_sizes(index_rows: np.ndarray) -> Any:
+    """Each sample's list of (width, height)."""
+    return pa.array(list(map(sizes_in_row, index_rows)), pa.list_(pa.list_(pa.int32())))
 
 
 def _batch(values: dict[str, Any], members: dict[str, Any]) -> Any:

@@ -17,11 +17,13 @@ from shardwriter.errors import NotFoundError, OptionError, Rejected
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.names import REJECTS
 from shardwriter.format.opened_version import OpenedVersion
+from shardwriter.format.references import REFERENCES
 from shardwriter.format.rejects import parse_rejects
 from shardwriter.format.sample import Facts
 from shardwriter.format.stored_samples import Row, SampleReader, StoredSample, StoredShard
 from shardwriter.imaging import codec
 from shardwriter.imaging.geometry import Geometry
+from shardwriter.imaging.picture import Picture
 from shardwriter.messages import human_bytes
 from shardwriter.parallel import map_on_threads, usable_cores
 from shardwriter.summary import shown_notes
@@ -120,12 +122,14 @@ def _agreement(sample: StoredSample) -> _Agreement | None:
 
 def _cards(dataset: StoredDataset, samples: dict[int, tuple[Row, StoredSample]], workers: int) -> dict[int, _Json]:
     """A thumbnail with a few facts for each of these samples, under the same keys."""
-    images = SampleReader(dataset, ["image"], described=False)
+    images = SampleReader(dataset, ["image", REFERENCES], described=False)
 
     def card(at: int) -> _Json:
         row, sample = samples[at]
+        pictures = images.read(row)
         return {
-            "image": _thumbnail(images.read(row)),
+            "image": _thumbnail(pictures),
+            "references": list(map(_reference_thumbnail, pictures.references)),
             "source": sample.source,
             "captions": sample.captions,
             "bucket": f"{sample.facts.width}x{sample.facts.height}",
@@ -148,6 +152,11 @@ def _thumbnail(sample: StoredSample) -> str | None:
         return _data_url(sample.pixels(_THUMBNAIL))
     except Rejected:  # No build has decoded the images of other people's shards.
         return None
+
+
+def _reference_thumbnail(file: bytes) -> str:
+    picture = Picture(file)
+    return _data_url(picture.render(_THUMBNAIL.place(picture.size), _THUMBNAIL))
 
 
 def _data_url(pixels: np.ndarray) -> str:

@@ -38,7 +38,8 @@ function card(sample) {
   const facts = [sample.score === undefined ? "" : `cosine ${sample.score.toFixed(3)}`, sample.label, sample.bucket];
   const caption = sample.captions.length ? element("p", {}, sample.captions.join("\n")) : quiet("p", "no caption");
   const below = [caption, quiet("div", facts.filter(Boolean).join(" · ")), quiet("div", sample.source)];
-  return element("figure", {}, picture(sample.image, ""), element("figcaption", {}, ...below));
+  const references = element("div", { className: "references" }, ...sample.references.map((one) => picture(one, "a reference")));
+  return element("figure", {}, picture(sample.image, ""), references, element("figcaption", {}, ...below));
 }
 
 function fill(section, figures) {
