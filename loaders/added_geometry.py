@@ -2,7 +2,8 @@
 
 Indexed shards keep their images at any size, so `add --vae` fits them with `--size` or `--buckets` before it encodes
 them, and records that geometry with the column. A loader that reads such a field acts as if it had been given the same
-`size=` or `buckets=`. Its batches, its images and its size fields then match the field.
+`size=` or `buckets=`. Its batches, its images and its size fields then match the field. With `add --resolutions` the
+geometry has one for each resolution, and each occurrence of a sample is fitted to its own.
 """
 
 from collections.abc import Iterable, Sequence
@@ -47,8 +48,8 @@ def refuse_without_geometry(datasets: Sequence[StoredDataset], loaded: Iterable[
         for name in loaded:
             if name in stored and _recorded(dataset, stored[name]):
                 raise OptionError(
-                    f"a transform needs the {name} of {dataset.shards}, which was added with --size or --buckets: "
-                    "name it in fields=, so that the images are fitted in the same way"
+                    f"a transform needs the {name} of {dataset.shards}, which was added with --size, --buckets or "
+                    "--resolutions: name it in fields=, so that the images are fitted in the same way"
                 )
 
 
@@ -61,13 +62,18 @@ def _recorded(dataset: StoredDataset, field: Field) -> Geometry | None:
     if "size" in keywords:
         width, height = keywords["size"]
         return geometry_of(size=(width, height))
+    if "resolutions" in keywords:
+        each = {
+            at: geometry_of(buckets=(at, at), bucket_step=keywords["bucket_step"]) for at in keywords["resolutions"]
+        }
+        return Geometry.of_resolutions({at: geometry for at, geometry in each.items() if geometry})
     width, height = keywords["buckets"]
     return geometry_of(buckets=(width, height), bucket_step=keywords["bucket_step"])
 
 
 def _leaves_as_stored(geometry: Geometry, dataset: StoredDataset) -> bool:
     """Whether a dataset of a mix was built with the sizes that this geometry gives."""
-    if "any" in dataset.manifest.buckets:
+    if "any" in dataset.manifest.buckets or len(geometry.resolutions) > 1:
         return False
     sizes = [(width, height) for width, height in dataset.table.buckets.tolist()]
     return all(geometry.place(size) == Placement.whole(size) for size in sizes)

@@ -17,6 +17,7 @@ from shardwriter.errors import OptionError
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Field, Kind
 from shardwriter.format.opened_version import OpenedVersion
+from shardwriter.format.resolutions import prefix_of
 from shardwriter.loaders.added_geometry import fields_made_with, geometry_of_fields, refuse_without_geometry
 from shardwriter.loaders.config import DataConfig
 from shardwriter.loaders.decode.assemble import Assembler
@@ -139,6 +140,17 @@ def _check_resolutions(datasets: Sequence[StoredDataset], offered: list[list[int
             )
 
 
+def _refuse_unrepeated(datasets: Sequence[StoredDataset], selection: Selection, schema: Schema) -> None:
+    """A field that is laid out like the image fits only the largest resolution, unless it is stored for each."""
+    for dataset, fields in zip(datasets, schema.with_members):
+        manifest = dataset.manifest
+        smaller = [one for one in selection.resolutions_of(manifest) if one != manifest.resolutions[-1]]
+        stored = {*manifest.members, *dataset.added_members}
+        for name in schema.spec().spatial_fields if smaller else ():
+            if name in fields and f"{prefix_of(smaller[0])}{fields[name].member}" not in stored:
+                schema.refuse([name], f"the resolution {smaller[0]}", "which is stored only once for each sample")
+
+
 def _disk_cache(config: DataConfig, datasets: Sequence[StoredDataset]) -> DiskCache | None:
     if config.cache_dir is None:
         return None
@@ -177,4 +189,5 @@ def _decoding(
     schema.check()
     if not geometry:
         refuse_without_geometry(datasets, schema.spec().loaded)
+        _refuse_unrepeated(datasets, selection, schema)
     return schema, Assembler(schema, transforms, geometry, datasets, by_sample)

@@ -134,7 +134,10 @@ class Assembler:
         if self._pictures or self._geometry:
             foreign = [self._indexed[dataset] is not None for dataset in raw.datasets.tolist()]
             members = {name: raw.members[name] for name in self._pictures}
-            columns.load_pictures(batch, members, raw.rows, foreign, self._geometry)
+            geometry = self._geometry
+            if geometry and geometry.resolutions:  # The samples of a batch have the same one.
+                geometry = geometry.at(int(raw.rows[RESOLUTION][0]))
+            columns.load_pictures(batch, members, raw.rows, foreign, geometry)
         for field in self._other_fields:
             batch.fields[field.name] = self._column(batch, field, raw, parsed)
         if self._padded:

@@ -22,12 +22,14 @@ import numpy as np
 from shardwriter.format.checksum import checksum, read_checked
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.packing import pack, unpack
+from shardwriter.format.sample import prefix_of
 from shardwriter.storage import Store
 
 COLUMNS_FOLDER = "columns/"
 CAPTIONS = "captions"  # the name of the column of replaced captions, and of its one field
 IN_SHARDS = "in_shards"  # in `made_from`: the identity of the encoder whose fields the shards hold under the same names
 JOINED_ON = "on"  # in `made_from`: the fields by which the rows of its tables found their samples
+SMALLER_RESOLUTIONS = "smaller_resolutions"  # in `made_from`: those whose arrays it holds under a prefix
 
 _PART_TABLE_PREFIX = COLUMNS_FOLDER + "parts-"
 _PART_TABLE_SUFFIX = ".index"
@@ -54,7 +56,15 @@ class Column:
     @property
     def members(self) -> list[str]:
         """The suffixes of a sample's files in a part. A column of values has none."""
-        return [array_member(field) for field in self.fields] if self.kind == "arrays" else []
+        if self.kind != "arrays":
+            return []
+        return [*map(array_member, self.fields), *self.repeated_members]
+
+    @property
+    def repeated_members(self) -> list[str]:
+        """Those of its `members` that hold the smaller resolutions."""
+        prefixes = map(prefix_of, self.made_from.get(SMALLER_RESOLUTIONS, ()))
+        return [prefix + array_member(field) for prefix in prefixes for field in self.fields]
 
 
 class Part(NamedTuple):

@@ -50,7 +50,8 @@ def _has_varying_length(manifest: Manifest) -> bool:
 
 
 def _has_resolutions(manifest: Manifest) -> bool:
-    return bool(manifest.resolutions)
+    geometries = [column["made_from"].get("geometry") or {} for column in manifest.columns.values()]
+    return bool(manifest.resolutions) or any("resolutions" in geometry for geometry in geometries)
 
 
 def has_references(manifest: Manifest) -> bool:

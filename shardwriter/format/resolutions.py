@@ -14,14 +14,11 @@ import numpy as np
 
 from shardwriter.format.index import Index
 from shardwriter.format.sample import FACT, Facts, Sample, fact_column
+from shardwriter.format.sample import prefix_of as prefix_of
 from shardwriter.format.values import ShardValues
 
 RESOLUTION = "resolution"  # the name of a fact, and of a field of a batch
 SIZE_FACTS = ("width", "height", "resized_width", "resized_height", "crop_left", "crop_top")  # those that are repeated
-
-
-def prefix_of(resolution: int) -> str:
-    return f"{resolution}."
 
 
 def note_of(resolution: int) -> str:

@@ -53,6 +53,11 @@ def fact_column(name: str) -> str:
     return f"{FACT}{name}"
 
 
+def prefix_of(resolution: int) -> str:
+    """What the names of a smaller resolution's members and facts begin with."""
+    return f"{resolution}."
+
+
 def caption_count(captions: Sequence[str]) -> int:
     """A sample without a caption counts as having the empty one."""
     return len(captions) or 1

@@ -8,6 +8,7 @@ from shardwriter.building.adding.encoders import (
     ARRAY,
     AddedEncoder,
     added_encoders,
+    at_resolutions_of,
     identity_of,
     is_the_same_model,
     maker_of,
@@ -24,6 +25,7 @@ from shardwriter.encoders.protocol import Fields, type_of
 from shardwriter.errors import OptionError
 from shardwriter.format.columns import array_member
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.format.manifest import Manifest
 from shardwriter.format.needs import has_references
 from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES_MEMBER, sees_references
 from shardwriter.options import AddOptions, flag_of
@@ -55,7 +57,7 @@ class Asked:
                 wanted = replace(wanted, types={field: type_of(outputs[field]) for field in wanted.types})
             _check_fields(dataset, wanted, [field for other in encoders for field in other.types])
             encoders.append(wanted)
-        return encoders
+        return at_resolutions_of(dataset, encoders)
 
     def first_outputs(
         self, dataset: StoredDataset, added: AddedEncoder, model: Encoder, engine: Engine, count: int
@@ -125,21 +127,54 @@ def _geometry(dataset: StoredDataset, options: AddOptions) -> dict[str, Any] | N
         geometry = {"size": list(options.size)}
     elif options.buckets:
         geometry = {"buckets": list(options.buckets), "bucket_step": options.bucket_step}
+    elif options.resolutions and not _stores_as_asked(manifest, options):
+        geometry = {"resolutions": list(options.resolutions), "bucket_step": options.bucket_step}
 
     rebuild = f"`shardwriter build {dataset.shards} OUT` with --size or --buckets"
     if geometry:
         flag = flag_of(next(iter(geometry)))
         if not options.vae and not any(one.reads == "pixels" for one in options.encoders):
             raise OptionError(f"{flag} says how a VAE or your own encoder sees the images, so it needs --vae")
-        if not manifest.foreign:
+        if options.resolutions:
+            _check_resolutions(dataset, geometry)
+        elif not manifest.foreign:
             raise OptionError(
                 f"{flag} goes with indexed shards, since fields of {dataset.shards} must fit the images as they are "
                 f"stored: leave it out, or resize them with {rebuild}"
             )
     elif options.vae and "any" in manifest.buckets:
-        remedy = "pass --size or --buckets" if manifest.foreign else f"pass --vae to {rebuild}"
+        remedy = "pass --size or --buckets" if manifest.foreign else f"pass --resolutions, or --vae to {rebuild}"
         raise OptionError(f"the images of {dataset.shards} have many sizes, so their latents would not batch: {remedy}")
     return geometry
+
+
+def _stores_as_asked(manifest: Manifest, options: AddOptions) -> bool:
+    """Whether the shards hold the images at these --resolutions already."""
+    steps = (AddOptions.bucket_step, manifest.settings.get("bucket_step"))
+    return manifest.resolutions == options.resolutions and options.bucket_step in steps
+
+
+def _check_resolutions(dataset: StoredDataset, keywords: Mapping[str, Any]) -> None:
+    manifest, geometry = dataset.manifest, sizes_for(dataset, keywords)
+    assert geometry
+    assert geometry.buckets
+    update = "give --resolutions to `shardwriter build --update`"
+    if manifest.resolutions:
+        stored = ",".join(map(str, manifest.resolutions))
+        raise OptionError(
+            f"{dataset.shards} stores its images at the resolutions {stored}, with buckets of its own: leave out "
+            f"--resolutions to encode each of those, or first {update}"
+        )
+    if has_references(manifest):
+        raise OptionError(f"the references of {dataset.shards} cannot be fitted as they load: {update}")
+    if manifest.foreign or "any" in manifest.buckets:
+        return
+    for width, height in dataset.table.buckets.tolist():
+        if not geometry.buckets.is_filled_by((width, height)):
+            raise OptionError(
+                f"{dataset.shards} stores images of {width}x{height}, which would be enlarged for the resolution "
+                f"{geometry.resolutions[-1]}: leave that one out, or {update}, which reads the originals"
+            )
 
 
 def _check_fields(dataset: StoredDataset, encoder: AddedEncoder, also_added: Collection[str]) -> None:

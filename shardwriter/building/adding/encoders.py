@@ -8,13 +8,14 @@ and hides them. If they came from the same model, it needs rows only for the sam
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwriter.building.inputs.inherited_fields import can_stand_for
+from shardwriter.building.pipeline.resolutions import spatial_encoders
 from shardwriter.encoders import ENCODERS_OF, Encoder
-from shardwriter.format.columns import CAPTIONS, IN_SHARDS, Column
+from shardwriter.format.columns import CAPTIONS, IN_SHARDS, SMALLER_RESOLUTIONS, Column
 from shardwriter.format.dataset import StoredDataset
 
 ARRAY = "array"  # the type of a field that is no number or text
@@ -36,6 +37,11 @@ class AddedEncoder:
     options: dict[str, Any] | None  # those that load it, with no local path. None for a user's own encoder.
     geometry: dict[str, Any] | None  # the loader's keywords that fit images as it sees them. None for stored sizes.
     in_shards: dict[str, Any] | None  # the identity of the encoder of this name whose outputs the shards hold
+    smaller_resolutions: tuple[int, ...] = ()  # those at which it runs too, besides each sample's largest
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self.types)
 
     @property
     def model_option(self) -> str | None:
@@ -51,12 +57,13 @@ class AddedEncoder:
     def stands_for(self, wanted: "AddedEncoder") -> bool:
         """Whether its rows serve for those of `wanted`."""
         has_fields = wanted.types.items() <= self.types.items()
-        return has_fields and self.reads == wanted.reads and can_stand_for(self.identity, wanted.identity)
+        same_inputs = (self.reads, self.smaller_resolutions) == (wanted.reads, wanted.smaller_resolutions)
+        return has_fields and same_inputs and can_stand_for(self.identity, wanted.identity)
 
     def columns(self) -> list[Column]:
         arrays = {field: kind for field, kind in self.types.items() if kind == ARRAY}
         values = {field: kind for field, kind in self.types.items() if kind != ARRAY}
-        made_from = {"made_by": self.name, "options": self.options, "geometry": self.geometry}
+        made_from: dict[str, Any] = {"made_by": self.name, "options": self.options, "geometry": self.geometry}
         identity = {**self.identity, "reads": self.reads}
         # Only an identity under "encoder" is listed in the manifest's encoders, whose fields are all arrays.
         columns = [
@@ -66,6 +73,8 @@ class AddedEncoder:
         if arrays:
             name = next(iter(arrays)) if self.name in values else self.name
             made_from |= {"encoder": {**identity, "fields": list(arrays)}, IN_SHARDS: self.in_shards}
+            if self.smaller_resolutions:
+                made_from[SMALLER_RESOLUTIONS] = list(self.smaller_resolutions)
             columns.insert(0, Column(name, "arrays", arrays, made_from))
         return columns
 
@@ -96,7 +105,19 @@ def _from_columns(name: str, columns: list[Column]) -> AddedEncoder:
         options=made_from["options"],
         geometry=made_from["geometry"],
         in_shards=made_from.get(IN_SHARDS),
+        smaller_resolutions=tuple(made_from.get(SMALLER_RESOLUTIONS, ())),
     )
+
+
+def at_resolutions_of(dataset: StoredDataset, encoders: Sequence[AddedEncoder]) -> list[AddedEncoder]:
+    """These, of which the spatial ones run at each resolution of their geometry, or else at each that is stored."""
+    spatial = {encoder.name for encoder in spatial_encoders([*encoders, *added_encoders(dataset).values()])}
+    adjusted = []
+    for encoder in encoders:
+        resolutions = encoder.geometry.get("resolutions", []) if encoder.geometry else dataset.manifest.resolutions
+        repeats = encoder.name in spatial and ARRAY in encoder.types.values()
+        adjusted.append(replace(encoder, smaller_resolutions=tuple(resolutions[:-1]) if repeats else ()))
+    return adjusted
 
 
 def encoders_to_keep(dataset: StoredDataset) -> dict[str, AddedEncoder]:

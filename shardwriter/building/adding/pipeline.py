@@ -93,6 +93,7 @@ class _Stages:
         return RowPreparer(
             encoders={one.name: one for one in self.models},
             geometries={name: fitted.get(name) or Geometry() for name in self.added},
+            smaller_resolutions={name: one.smaller_resolutions for name, one in self.added.items()},
             users_encoders={name for name, one in self.added.items() if not one.options},
         )
 

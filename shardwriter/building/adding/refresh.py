@@ -15,7 +15,13 @@ import numpy as np
 
 from shardwriter.building.adding.asked import Asked
 from shardwriter.building.adding.carry import with_values_carried
-from shardwriter.building.adding.encoders import added_encoders, encoders_to_keep, every_kept_encoder, maker_of
+from shardwriter.building.adding.encoders import (
+    added_encoders,
+    at_resolutions_of,
+    encoders_to_keep,
+    every_kept_encoder,
+    maker_of,
+)
 from shardwriter.building.adding.models import Found, check_loaded, models_for, own_encoder, remember_models
 from shardwriter.building.adding.pipeline import PartPipeline, ShardTask, Written
 from shardwriter.building.adding.plan import EncoderPlan, plan_parts
@@ -84,7 +90,7 @@ def refreshed(
         return Refreshed(new, [], Counter())
     new = with_values_carried(old, new)
     to_keep = [one for name, one in encoders_to_keep(new).items() if not asked or name not in asked.names]
-    plans = [plan_parts(old, new, encoder) for encoder in to_keep]
+    plans = [plan_parts(old, new, encoder) for encoder in at_resolutions_of(new, to_keep)]
     needed = [plan.encoder for plan in plans if plan.needs_model]
     models = [*([asked.models] if asked else []), *models_for(new, needed, options, at_hand or {})]
 

@@ -85,6 +85,10 @@ class Addition:
         columns = columns_of(self.manifest)
         geometries = [columns[name].made_from.get("geometry") for name in self.added]
         geometry: dict[str, Any] = next(filter(None, geometries), {})
+        if (
+            "resolutions" in geometry
+        ):  # A loader has no keywords that fit images to those, and takes them from the field.
+            geometry = {}
         for keyword, value in geometry.items():
             arguments.append(f"{keyword}={tuple(value) if isinstance(value, list) else value}")
         if self.rejects:

@@ -18,6 +18,7 @@ from shardwriter.encoders.protocol import Fields, type_of
 from shardwriter.errors import BuildError, Rejected
 from shardwriter.format import parts as part_files
 from shardwriter.format.columns import Column, Part, array_member
+from shardwriter.format.fields import field_of
 from shardwriter.format.index import Index
 from shardwriter.format.npy import to_npy
 from shardwriter.format.rejects import Reject
@@ -114,6 +115,9 @@ class OpenParts:
                 cells[array_member(field)] = to_npy(value)
             else:
                 cells[field] = float(value) if kind == "number" else value
+        for member in self._columns[0].repeated_members:
+            if field_of(member) in output:  # It is not if the sample skips that resolution.
+                cells[member] = to_npy(output[field_of(member)])
         self._put(row, cells)
 
     def _put(self, row: int, cells: Mapping[str, Any]) -> None:
@@ -123,8 +127,9 @@ class OpenParts:
             values[row] = cells.get(field)
         if self._arrays:
             members = {member: cells.get(member, b"") for member in self._columns[0].members}
-            if not all(members.values()):
-                self._refuse_to_uncover(row, list(members))
+            ordinary = list(map(array_member, self._columns[0].fields))
+            if not all(members[member] for member in ordinary):
+                self._refuse_to_uncover(row, ordinary)
             self._arrays.add(row, members, int(self._inputs[row]))
 
     def _check_type(self, row: int, field: str, kind: str, value: Any) -> None:

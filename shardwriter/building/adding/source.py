@@ -7,8 +7,8 @@ reason in the place of that encoder's fields.
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import NamedTuple, Self
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from shardwriter.format.foreign import Indexed
 from shardwriter.format.index import Index
 from shardwriter.format.references import REFERENCES, REFERENCES_MEMBER, reads_references, sees_references, unpack_files
 from shardwriter.format.removals import image_member
+from shardwriter.format.resolutions import index_at, prefix_of
 from shardwriter.imaging.geometry import Geometry
 from shardwriter.imaging.picture import Picture
 
@@ -38,6 +39,11 @@ def image_checksums(index: Index) -> np.ndarray:
     return np.where(index.sizes(member) > 0, index.checksums(member), np.uint64(NO_IMAGE))
 
 
+def _reads_smaller(encoder: AddedEncoder) -> bool:
+    """Whether it reads the smaller resolutions from the shards. With a geometry, it makes them from the one image."""
+    return bool(encoder.smaller_resolutions) and not encoder.geometry
+
+
 class RowJob(NamedTuple):
     """A sample, and the names of the encoders that must run on it."""
 
@@ -46,6 +52,9 @@ class RowJob(NamedTuple):
     image: bytes  # empty if none of them reads it
     captions: list[str]
     references: bytes = b""  # their member, if any of them reads it
+    smaller: Mapping[
+        int, "RowJob"
+    ] = {}  # the same at each smaller resolution that it has, if any of them runs at those
 
 
 class ShardInputs:
@@ -62,14 +71,22 @@ class ShardInputs:
     def of(self, encoder: AddedEncoder) -> np.ndarray:
         """The checksum of each row's input."""
         if encoder.reads == "pixels":
-            return image_checksums(self.index)
+            return self._plus_smaller(image_checksums(self.index), encoder, image_member(self.index))
         if encoder.reads == REFERENCES:
-            return self._references_checksums()
+            return self._plus_smaller(self._references_checksums(), encoder, REFERENCES_MEMBER)
         captions = self._captions_for(encoder.is_in_shards)
         inputs = np.array([LEFT_OUT if some is None else captions_checksum(some) for some in captions], np.uint64)
         if sees_references(encoder.identity):
             inputs[inputs != LEFT_OUT] ^= self._references_checksums()[inputs != LEFT_OUT]
         return inputs
+
+    def _plus_smaller(self, checksums: np.ndarray, encoder: AddedEncoder, member: str | None) -> np.ndarray:
+        """A member's checksums, plus those that it has at the smaller resolutions which the encoder reads."""
+        total = checksums.copy()
+        if member and _reads_smaller(encoder):
+            for resolution in encoder.smaller_resolutions:
+                total += self.index.checksums(prefix_of(resolution) + member)
+        return total
 
     def _references_checksums(self) -> np.ndarray:
         if REFERENCES_MEMBER not in self.index.members:
@@ -92,6 +109,29 @@ class ShardInputs:
 
     def reads(self, wanted: Sequence[tuple[AddedEncoder, np.ndarray]]) -> list[Callable[[], list[RowJob]]]:
         """Each of these makes few requests, and gives some of the jobs. `wanted` has each encoder's rows."""
+        reads = self._reads_of_largest(wanted)
+        if readers := {encoder.name for encoder, _ in wanted if _reads_smaller(encoder)}:
+            return [partial(self._with_smaller, read, readers) for read in reads]
+        return reads
+
+    def _with_smaller(self, read: Callable[[], list[RowJob]], readers: set[str]) -> list[RowJob]:
+        """The jobs that `read` gives. Those for one of the `readers` also get their pictures at each resolution."""
+        return [job if readers.isdisjoint(job.encoders) else job._replace(smaller=self._smaller(job)) for job in read()]
+
+    def _smaller(self, job: RowJob) -> dict[int, RowJob]:
+        image, own_index = image_member(self.index) or "", self.index.only(job.position)
+        wanted = [member for member, data in ((image, job.image), (REFERENCES_MEMBER, job.references)) if data]
+        smaller = {}
+        for resolution in self._dataset.manifest.resolutions[:-1]:
+            index = index_at(own_index, resolution)
+            if index and index is not own_index:
+                members = index.read_sample(self._dataset.shards, 0, wanted).members
+                smaller[resolution] = job._replace(
+                    image=members.get(image, b""), references=members.get(REFERENCES_MEMBER, b"")
+                )
+        return smaller
+
+    def _reads_of_largest(self, wanted: Sequence[tuple[AddedEncoder, np.ndarray]]) -> list[Callable[[], list[RowJob]]]:
         encoders: dict[int, list[str]] = {}
         captions: dict[int, list[str]] = {}
         with_image: set[int] = set()
@@ -149,7 +189,10 @@ class RowDraft:
     takes_values = True
 
     def with_fields(self, encoder: Encoder, fields: Fields, prefix: str) -> Self:
-        self.outputs[encoder.name] = not_finite(encoder, fields) or fields
+        so_far = self.outputs.get(encoder.name, {})
+        if not isinstance(so_far, Rejected):  # A sample has a field at all of its resolutions or at none.
+            named = {prefix + name: value for name, value in fields.items()}
+            self.outputs[encoder.name] = not_finite(encoder, fields) or {**so_far, **named}
         return self
 
 
@@ -159,6 +202,7 @@ class RowPreparer:
 
     encoders: Mapping[str, Encoder]  # by name
     geometries: Mapping[str, Geometry]  # by the encoder's name
+    smaller_resolutions: Mapping[str, Sequence[int]]  # by the encoder's name
     users_encoders: Collection[str]  # the names of those that are not ours
 
     def __call__(self, jobs: list[RowJob]) -> list[RowDraft]:
@@ -166,20 +210,34 @@ class RowPreparer:
 
     def _draft(self, job: RowJob) -> RowDraft:
         draft = RowDraft(job.position, len(job.captions) or 1)
-        rendered: dict[Geometry, np.ndarray] = {}
-        files = unpack_files(job.references).values() if job.references else ()
-        references = [_pixels(file, Geometry()) for file in files]
+        pixels_of = cache(_pixels)
         for name in job.encoders:
-            encoder, geometry = self.encoders[name], self.geometries[name]
+            encoder, prepared = self.encoders[name], {}
             try:
-                if encoder.reads == "pixels" and geometry not in rendered:
-                    rendered[geometry] = _pixels(job.image, geometry)
-                pixels = rendered[geometry] if encoder.reads == "pixels" else references
-                prepared = prepared_for(encoder, pixels, job.captions, draft.notes, name in self.users_encoders)
-                draft.unencoded[name] = {"": prepared}
+                for prefix, (one, geometry) in self._at_each_resolution(job, name).items():
+                    if encoder.reads == "pixels":
+                        pixels: Any = pixels_of(one.image, geometry)
+                    else:
+                        files = unpack_files(one.references).values() if one.references else ()
+                        pixels = [pixels_of(file, Geometry()) for file in files]
+                    prepared[prefix] = prepared_for(
+                        encoder, pixels, job.captions, draft.notes, name in self.users_encoders
+                    )
+                draft.unencoded[name] = prepared
             except Rejected as rejected:
                 draft.outputs[name] = rejected
         return draft
+
+    def _at_each_resolution(self, job: RowJob, name: str) -> dict[str, tuple[RowJob, Geometry]]:
+        """What an encoder reads and how that is fitted, by the prefix of its outputs."""
+        geometry = self.geometries[name]
+        inputs = {"": (job, geometry)}
+        for resolution in self.smaller_resolutions[name]:
+            if geometry.resolutions:
+                inputs[prefix_of(resolution)] = job, geometry.at(resolution)
+            elif resolution in job.smaller:
+                inputs[prefix_of(resolution)] = job.smaller[resolution], geometry
+        return inputs
 
 
 def _pixels(image: bytes, geometry: Geometry) -> np.ndarray:

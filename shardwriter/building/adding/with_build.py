@@ -124,7 +124,7 @@ def check_columns(context: Context, plan: BuildPlan) -> None:
         remedy = f"or first take it away with `shardwriter add {old.shards} --drop {name}`"
         if request.options.image_format == "none":
             raise OptionError(f"the added {name} is made from the stored images: keep those, {remedy}")
-        if encoder.model_option == "vae" and not context.inputs.geometry.bucketed:
+        if encoder.model_option == "vae" and not encoder.geometry and not context.inputs.geometry.bucketed:
             raise OptionError(f"the added {name} needs images that batch: pass --size or --buckets, {remedy}")
 
     given = {one.name for one in request.column_encoders}

@@ -125,7 +125,8 @@ def settle_fields(
             _refuse_missing_images(source, needs_pixels, options.image_format, is_alone=len(sources) == 1)
         elif options.image_format == "none" and not needs_pixels:
             unwanted.add("image")
-        members = ordinary(source.members, manifest.resolutions)
+        repeated_in_columns = {member for column in dataset.columns.values() for member in column.repeated_members}
+        members = [one for one in ordinary(source.members, manifest.resolutions) if one not in repeated_in_columns]
         members = [one for one in members if one == "json" or field_of(one) not in unwanted]
         if geometry.resolutions:
             members += [one for one in repeated(members, manifest.resolutions) if one in source.members]
@@ -146,8 +147,10 @@ def _stored_in(source: Source, geometry: Geometry) -> tuple[StoredDataset, dict[
     """The dataset behind a source, if there is one, and its encoders by name."""
     if isinstance(source, OwnSource):
         same_pixels = _keeps_pixels(source.dataset, geometry)
+        fitted = [name for name, column in source.dataset.columns.items() if column.made_from.get("geometry")]
         return source.dataset, {
-            name: _Stored(identity, same_pixels or identity["reads"] == "captions")
+            # What was added with --resolutions shows other pictures than the stored ones.
+            name: _Stored(identity, (same_pixels and name not in fitted) or identity["reads"] == "captions")
             for name, identity in source.dataset.manifest.encoders.items()
         }
     if not isinstance(source, WebDatasetSource):
@@ -161,7 +164,7 @@ def _stored_in(source: Source, geometry: Geometry) -> tuple[StoredDataset, dict[
         # The copy stores the images fitted, so the fitting is no longer a part of the identity.
         own = {key: value for key, value in identity.items() if key != "geometry"}
         if fitting := identity.get("geometry"):
-            same_pixels = geometry == sizes_for(index.dataset, fitting)
+            same_pixels = not geometry.resolutions and geometry == sizes_for(index.dataset, fitting)
         else:
             same_pixels = _keeps_pixels(index.dataset, geometry)
         is_read_alike = has_every_shard and source.encodes_alike(index, own["reads"])

@@ -7,12 +7,12 @@ its resolution, so it needs to know nothing of the others.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from shardwriter.building.pipeline.rendition import Given, Renderer, Rendition
 from shardwriter.building.stored.recipe import recipe_at
-from shardwriter.encoders import Encoder
 from shardwriter.format.fields import KNOWN_FIELDS
 from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.format.references import pack_files
@@ -22,7 +22,21 @@ from shardwriter.imaging import codec
 from shardwriter.imaging.picture import Picture
 
 
-def spatial_encoders(encoders: Sequence[Encoder]) -> list[Encoder]:
+class _Described(Protocol):
+    """An encoder, or what a dataset remembers of one."""
+
+    @property
+    def fields(self) -> Sequence[str]: ...
+    @property
+    def reads(self) -> str: ...
+    @property
+    def identity(self) -> Mapping[str, Any]: ...
+
+
+E = TypeVar("E", bound=_Described)
+
+
+def spatial_encoders(encoders: Sequence[E]) -> list[E]:
     """Those that run at each resolution, because a field of theirs is laid out like the pictures."""
     fields = {field for encoder in encoders for field in encoder.fields}
 

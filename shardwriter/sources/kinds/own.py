@@ -22,7 +22,7 @@ from shardwriter.format.metadata_keys import indexable_types, known_types
 from shardwriter.format.names import MANIFEST, MARKER
 from shardwriter.format.needs import has_references
 from shardwriter.format.references import REFERENCES_MEMBER, unpack_files
-from shardwriter.format.resolutions import resolutions_in, sample_at
+from shardwriter.format.resolutions import ordinary, resolutions_in, sample_at
 from shardwriter.format.sample import IMAGE_MEMBERS, NO_LABEL, Sample, string_code
 from shardwriter.format.shard_writer import shuffle_rank
 from shardwriter.format.stored_samples import Row, StoredShard, read_members
@@ -146,7 +146,7 @@ def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str], resolu
     index = row.shard.index
     sample = read_members(shards, parts, row, [member for member in wanted if member not in ("txt", "cls")])
     members = sample.members
-    for member in wanted:
+    for member in ordinary(wanted, resolutions):
         if member not in index.members and member not in members:
             field = field_of(member)
             raise Rejected(f"no {field}", f"`add` could not encode its {field}; --drop {field} keeps the sample")
