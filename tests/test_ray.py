@@ -194,6 +194,15 @@ def test_add_and_the_refresh_give_the_same_bytes_although_a_worker_dies(two_core
     assert (tree(out), mark.exists()) == (tree(tmp_path / "local"), True)
 
 
+def test_resolutions_give_the_same_bytes(two_cores, photos, tmp_path, out):
+    flipping = [Counting("mean"), Counting("mean_flip")]  # A field with a mirror is stored for each resolution.
+    for dest, engine in ((out, True), (tmp_path / "local", None)):
+        build(photos, dest, resolutions=[32, 48], bucket_step=16, no_upscale=True, shard_samples=4, ray=engine)
+        build(photos, dest, resolutions=[16, 32, 48], update=True, ray=engine)
+        add(dest, ray=engine, encoders=flipping)
+    assert tree(out) == tree(tmp_path / "local")
+
+
 def test_a_busy_node_gives_the_cores_that_are_free(two_cores, photos, tmp_path, out, monkeypatch):
     @ray.remote(num_cpus=1)
     class Other:

@@ -283,6 +283,16 @@ def test_each_resolution_has_its_own(edits, out, tiny_vae, vae):
             ]
 
 
+def test_add_encodes_them_at_each_stored_resolution(edits, out, tiny_vae, vae):
+    build_edits(edits, out, size=None, buckets=64, bucket_step=16)
+    with pytest.raises(OptionError, match="cannot be fitted as they load: give --resolutions to"):
+        shardwriter.add(out, vae=tiny_vae, resolutions=[32, 64], bucket_step=16)
+    build(edits / "images", out, update=True, resolutions=[32, 64])
+    shardwriter.add(out, vae=tiny_vae, quiet=True)
+    for resolution in (32, 64):
+        assert_latents_fit(out, vae, resolutions=[resolution])
+
+
 def test_regularisation_images_have_none(edits, out):
     write(edits / "reg", {"r.png": picture(1)})
     write(edits / "refs", {f"{n}.png": picture(n) for n in range(0, SAMPLES, 3)})

@@ -197,6 +197,14 @@ def test_copies_and_merges_keep_the_resolutions_or_take_some(source, out, tmp_pa
             build(appended, tmp_path / "copy", append=True)
 
 
+def test_other_commands_show_the_largest_resolution(source, out, tmp_path, cli):
+    samples = stored(made(source, out, no_upscale=True)).values()
+    listed = cli("ls", out, "--fields", "key,width").out.split()
+    assert all(listed[listed.index(one["key"]) + 1] == str(one["width"]) for one in samples)
+    assert "all but the largest resolution" in cli("export", out, tmp_path / "all.parquet", "--to", "parquet").out
+    assert cli("preview", out, tmp_path / "preview.html").status == 0
+
+
 def test_a_killed_build_goes_on(source, out, tmp_path):
     options = {**OPTIONS, "no_upscale": True, "shard_samples": 2}
     kill(source, out, 9, **options)

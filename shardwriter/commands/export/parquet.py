@@ -58,6 +58,8 @@ def export_parquet(selected: Selected, dest: Store, names: Sequence[str] | None)
     ]
     if left_out := [name for name in members if name not in chosen]:
         lines.append(f"Left out, unless --fields names them: {', '.join(left_out)}")
+    if "resolutions" in dataset.manifest.needs:
+        lines.append("Left out: all but the largest resolution of each sample")
     return "\n".join(printable(line) for line in lines)
 
 
