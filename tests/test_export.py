@@ -203,6 +203,19 @@ def test_kohya_gets_each_resolution_as_a_dataset_with_its_regularisation_images(
     assert "2  smaller resolutions" in shardwriter.export(out, tmp_path / "images", to="images")
 
 
+def test_kohya_gets_added_latents_only_of_the_images_that_it_gets(tiny_vae, tmp_path, out):
+    source = write(tmp_path / "in", {"a.png": picture(0, (64, 64))})
+    build(source, out, resolutions=[32, 64], bucket_step=16)
+    shardwriter.add(out, vae=tiny_vae, quiet=True)
+    assert exported(out, tmp_path / "stored", "kohya") == {}
+    assert [np.load(path)["latents"].shape[1] for path in sorted((tmp_path / "stored").rglob("*.npz"))] == [4, 8]
+
+    build(source, plain := tmp_path / "plain")
+    shardwriter.add(plain, vae=tiny_vae, resolutions=[32, 64], bucket_step=16, quiet=True)
+    assert exported(plain, tmp_path / "fitted", "kohya") == {"latent": 1}
+    assert not list((tmp_path / "fitted").rglob("*.npz"))
+
+
 class Latents:
     """Stands for a VAE with this normalisation."""
 

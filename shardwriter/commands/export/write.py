@@ -16,6 +16,7 @@ from shardwriter.commands.export.layout import Converted, Files, Layout
 from shardwriter.commands.export.stylegan import StyleGan
 from shardwriter.commands.selected import Selected
 from shardwriter.errors import BuildError, OptionError, Rejected
+from shardwriter.format.columns import columns_of
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.foreign import DESCRIBING_MEMBERS
 from shardwriter.format.opened_version import OpenedVersion
@@ -89,6 +90,8 @@ class _Exporter:
         )
         # A layout itself reports the captions, the label and the metadata that it leaves out.
         self._accounted_for = {*self._reader.members, *DESCRIBING_MEMBERS, "cls"}
+        for column in columns_of(self._dataset.manifest).values():  # A field counts once for all its resolutions.
+            self._accounted_for.update(column.repeated_members)
         self._reference_members = {
             field.member for field in stored_fields(self._dataset.manifest).values() if field.per_reference
         }
