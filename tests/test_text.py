@@ -373,3 +373,23 @@ def test_add_stores_what_a_build_does_and_an_update_keeps_it(saved_pipeline, sou
     before = tree(out)
     build(source, out, update=True)
     assert tree(out) == before
+
+
+def test_an_edit_dataset_delivers_each_samples_own_unconditional_text(saved_pipeline, tmp_path, out):
+    folder = saved_pipeline("QwenImageEditPipeline")
+    images = write(tmp_path / "after", {"a.png": picture(0), "a.txt": "a cat", "b.png": picture(1), "b.txt": "a dog"})
+    before = write(tmp_path / "before", {f"{name}.png": picture(n) for n, name in enumerate(["a", "b_0", "b_1"], 2)})
+    manifest = build(images, out, size=32, reference=before, text_encoder=folder, image_format="png", precision="fp32")
+    assert (manifest.samples, manifest.rejects) == (1, {"wrong number of references": 1})
+    for chance in (0, 1):
+        fields = ["caption", "references", "text_hidden"]
+        (batch,) = Loader(out, 1, fields=fields, transforms=[DropCaption(chance)])
+        reference = Image.fromarray(batch["references"][0][0].permute(1, 2, 0).numpy())
+        resized = pipeline_of("QwenImageEditPipeline").image_processor.resize(reference, 1024, 1024)
+        theirs, _ = pipeline_of("QwenImageEditPipeline").encode_prompt(batch["caption"], resized)
+        assert close(batch["text_hidden"], theirs)
+
+
+def test_captions_are_counted_once_at_several_resolutions(saved_pipeline, source, out):
+    manifest = build(source, out, resolutions="32,48", bucket_step=16, text_encoder=saved_pipeline("WanPipeline"))
+    assert manifest.notes[TRUNCATED] == 1
