@@ -38,12 +38,24 @@ def make_the_inputs():
     write("references", {f"{photo.stem}_0.png": Image.open(photo) for photo in photos.glob("*.jpg")})
     write("references", {f"{photo.stem}_1.png": Image.new("RGB", (40, 88)) for photo in photos.glob("*.jpg")})
     write("with-a-broken-file", {"a.jpg": jpeg(0), "b.jpg": jpeg(1), "broken.jpg": "not a JPEG"})
+    photo_folder("after", 2, start=60)
+    write("before", {"060.jpg": jpeg(0), "061.jpg": jpeg(1)})
     write("splits", {"train/a.jpg": jpeg(0), "val/b.jpg": jpeg(1)})
     write("animals", {"fox/a.jpg": jpeg(0), "owl/b.jpg": jpeg(1)})
     write(".", {"photos.zip": zipped({"a.jpg": jpeg(0)}), "their-shards/0.tar": tarred({"a.jpg": jpeg(0)})})
     for number, name in enumerate(("cats", "dogs")):
         write(name, {"000.jpg": jpeg(2 * number), "001.jpg": jpeg(2 * number + 1)})
         write(".", {f"{name}.csv": f"file_name,caption\n000.jpg,two {name}"})
+
+
+@pytest.fixture
+def tiny_dino(tmp_path_factory):
+    """It has the patches and the width of dinov2-small."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("dino")
+    Dinov2Model(Dinov2Config(hidden_size=384, num_hidden_layers=1, num_attention_heads=6)).save_pretrained(folder)
+    return folder
 
 
 @pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=lambda page: page.name)
@@ -75,8 +87,20 @@ def stand_ins_for(code, request):
     makers = {
         "stabilityai/sd-vae-ft-mse": lambda: request.getfixturevalue("tiny_vae"),
         "ViT-B-32:openai": lambda: request.getfixturevalue("tiny_clip"),
+        "black-forest-labs/FLUX.2-klein-base-4B": lambda: request.getfixturevalue("saved_pipeline")(
+            "Flux2KleinPipeline"
+        ),
+        "facebook/dinov2-small": lambda: request.getfixturevalue("tiny_dino"),
         "s3://bucket": lambda: request.getfixturevalue("s3").url,
     }
+    if "tools/train_lora.py" in code:  # A tiny model is slow too, at the real sizes.
+        makers |= {
+            "tools/train_lora.py": lambda: ROOT / "tools/train_lora.py",
+            "--text-encoder": lambda: "--text-length 32 --text-encoder",
+            "512,768,1024": lambda: "64,128,192",
+            "512=4,768=2,1024=1": lambda: "64=4,128=2,192=1",
+            "512: 4, 768: 2, 1024: 1": lambda: "64: 4, 128: 2, 192: 1",
+        }
     return {real: str(make()) for real, make in makers.items() if real in code}
 
 

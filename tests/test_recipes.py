@@ -9,10 +9,12 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-from helpers import build, keys_of, torchrun, write
+import transformers
+from helpers import build, keys_of, real_photo, torchrun, write
 from PIL import Image
+from test_encoders import need_hub
 
-from shardwriter.loaders import Loader
+from shardwriter.loaders import Loader, RandomFlip
 
 TOOLS = Path(__file__).parent.parent / "tools"
 
@@ -105,3 +107,21 @@ def test_a_contrastive_step_on_two_ranks(photos, tiny_clip, tmp_path, out):
     seen = losses(torchrun(2, TOOLS / "train_clip.py", out, *settings))
     assert seen[11] < 0.8 * seen[0]
     assert "logit_scale" in torch.load(tmp_path / "clip.pt")
+
+
+def test_the_repa_recipe_with_the_real_dinov2(tiny_vae, tmp_path, monkeypatch):
+    need_hub("facebook/dinov2-small", "config.json")
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        "facebook/dinov2-small", size={"shortest_edge": 224}, do_center_crop=False
+    )
+    monkeypatch.chdir(write(tmp_path, {"animals/cat/a.png": real_photo("chelsea.png")}))
+    write("animals", {"man/b.png": real_photo("camera.png")})
+    recipe = re.search(r"^## REPA.*?```python\n(.*?)```", (TOOLS.parent / "docs/recipes.md").read_text(), re.M | re.S)
+    exec(recipe[1].replace("stabilityai/sd-vae-ft-mse", str(tiny_vae)), {"Loader": Loader, "RandomFlip": RandomFlip})
+
+    for flip in (0, 1):
+        (batch,) = Loader("repa", 2, fields=["image", "dino"], transforms=[RandomFlip(flip)])
+        with torch.no_grad():
+            expected = model(**processor(batch["image"], return_tensors="pt")).last_hidden_state[:, 1:]
+        assert torch.cosine_similarity(batch["dino"].float(), expected, dim=-1).mean() > 0.995
