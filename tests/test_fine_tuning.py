@@ -315,3 +315,10 @@ def test_regularisation_images_need_no_references(subject, reg, out):
     assert not build(subject, out, size=32, regularisation=reg, reference=before).rejects
     for batch in Loader(out, 4):
         assert set(batch["regularisation"].tolist()) == {not batch["references"]}
+
+
+def test_a_mix_with_shards_that_have_no_json(subject, reg, out):
+    build(subject, out, size=32, regularisation=reg)
+    theirs = write(out.parent / "theirs", {"0.tar": tarred({"a.jpg": jpeg(0), "a.txt": "a fox"})})
+    shardwriter.index(theirs)
+    assert epoch([out, theirs], size=32) == (5, 4)
