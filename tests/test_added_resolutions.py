@@ -118,6 +118,11 @@ def test_numbers_of_a_spatial_encoder_come_from_the_largest_resolution(source, o
         assert batch["side"].tolist() == [largest[key] for key in batch["key"]]
 
 
+def test_a_copy_leaves_out_a_field_that_proved_spatial_only_after_it_was_stored_once(source, out, tmp_path):
+    add(made(source, out, encoders=[Counting()]), encoders=[Counting("mean_flip")])
+    assert "mean" not in build(out, tmp_path / "copy").fields
+
+
 def test_a_spatial_field_that_is_stored_once_is_refused_at_smaller_resolutions(out):
     build([{"image": picture(0), "latent": np.zeros((1, 6, 8))}], out, **OPTIONS)
     with pytest.raises(OptionError, match="the resolution 32 would not match the cached latent"):

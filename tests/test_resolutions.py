@@ -138,6 +138,28 @@ def test_an_update_encodes_only_the_resolutions_that_are_new(source, out):
     assert (shardwriter.info(out).needs, is_whole(out)) == ([], True)
 
 
+def test_an_update_follows_an_encoder_that_turns_out_to_be_spatial(source, out):
+    encoder = Shrinking()
+    encoder.spatial = False
+    made(source, out, encoders=[encoder])
+    build(source, out, update=True, encoders=[Shrinking()])
+    assert members(out) == members(made(source, source.parent / "fresh", encoders=[Shrinking()]))
+
+
+def test_a_copy_in_other_buckets_is_made_from_the_largest_resolution(source, out, tmp_path):
+    build(source, out, **OPTIONS)
+    build(out, tmp_path / "copy", resolutions=[48, 64], bucket_step=16)
+    build(out, tmp_path / "alone", buckets=48, bucket_step=16)
+    assert stored(tmp_path / "copy")["0.png"]["raw"]["48.png"] == stored(tmp_path / "alone")["0.png"]["raw"]["png"]
+
+
+def test_a_copy_without_images_keeps_each_resolutions_fields(source, out, tmp_path):
+    whole = occurrences(Loader(made(source, out, no_upscale=True), batch_size=2), SPATIAL[1:])
+    build(out, tmp_path / "slim", image_format="none")
+    build(tmp_path / "slim", tmp_path / "copy")
+    assert occurrences(Loader(tmp_path / "copy", batch_size=2), SPATIAL[1:]) == whole
+
+
 def test_the_summary_counts_by_resolution_and_a_removal_leaves_nothing(source, out, cli):
     made(source, out, no_upscale=True)
     assert "Resolutions:\n        8  32\n        6  48\n        5  64\n" in cli("info", out).out

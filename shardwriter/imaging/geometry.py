@@ -154,6 +154,13 @@ class Geometry:
             return cropped._replace(size=(target[0], target[0]))
         return cropped
 
+    def keeps(self, size: Size) -> bool:
+        """Whether an image of this size stays as it is."""
+        try:
+            return self.place(size) == Placement.whole(size)
+        except Rejected:
+            return False
+
     def _scaled(self, size: Size, scale: float) -> Size:
         if not self.upscale:
             scale = min(scale, 1)

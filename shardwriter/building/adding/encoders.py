@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwriter.building.inputs.inherited_fields import can_stand_for
-from shardwriter.building.pipeline.resolutions import spatial_encoders
 from shardwriter.encoders import ENCODERS_OF, Encoder
+from shardwriter.encoders.spatial import spatial_encoders
 from shardwriter.format.columns import CAPTIONS, IN_SHARDS, SMALLER_RESOLUTIONS, Column
 from shardwriter.format.dataset import StoredDataset
 

@@ -14,15 +14,15 @@ import numpy as np
 
 from shardwriter.building.settings.request import geometry_of
 from shardwriter.encoders import Encoder
-from shardwriter.errors import OptionError, Rejected
+from shardwriter.errors import OptionError
 from shardwriter.format.columns import array_member
 from shardwriter.format.dataset import StoredDataset
-from shardwriter.format.fields import field_of
+from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.references import REFERENCES, reads_references
 from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import IMAGE_MEMBERS
-from shardwriter.imaging.geometry import Geometry, Placement
+from shardwriter.imaging.geometry import Geometry
 from shardwriter.options import GeometryOptions, SampleOptions
 from shardwriter.sources import Source
 from shardwriter.sources.kinds.own import OwnSource
@@ -147,10 +147,9 @@ def _stored_in(source: Source, geometry: Geometry) -> tuple[StoredDataset, dict[
     """The dataset behind a source, if there is one, and its encoders by name."""
     if isinstance(source, OwnSource):
         same_pixels = _keeps_pixels(source.dataset, geometry)
-        fitted = [name for name, column in source.dataset.columns.items() if column.made_from.get("geometry")]
+        unfit = _unfit_encoders(source, geometry)
         return source.dataset, {
-            # What was added with --resolutions shows other pictures than the stored ones.
-            name: _Stored(identity, (same_pixels and name not in fitted) or identity["reads"] == "captions")
+            name: _Stored(identity, (same_pixels and name not in unfit) or identity["reads"] == "captions")
             for name, identity in source.dataset.manifest.encoders.items()
         }
     if not isinstance(source, WebDatasetSource):
@@ -170,6 +169,20 @@ def _stored_in(source: Source, geometry: Geometry) -> tuple[StoredDataset, dict[
         is_read_alike = has_every_shard and source.encodes_alike(index, own["reads"])
         stored[name] = _Stored(own, is_read_alike and (same_pixels or own["reads"] == "captions"))
     return index.dataset, stored
+
+
+def _unfit_encoders(source: OwnSource, geometry: Geometry) -> set[str | None]:
+    """Those whose fields do not show the stored pictures, at some resolution that the copy has."""
+    manifest = source.dataset.manifest
+    unfit: set[str | None] = {name for name, one in source.dataset.columns.items() if one.made_from.get("geometry")}
+    for field in stored_fields(manifest).values() if geometry.resolutions else ():
+        if (
+            field.spatial
+            and field.member
+            and not {*repeated([field.member], manifest.resolutions)} <= {*source.members}
+        ):
+            unfit.add(field.encoder)
+    return unfit
 
 
 def _fields_to_copy(
@@ -240,10 +253,7 @@ def _keeps_pixels(dataset: StoredDataset, geometry: Geometry) -> bool:
         return _has_resolutions_of(dataset, geometry)
     if "any" in dataset.manifest.buckets:
         return False
-    try:
-        return all(geometry.place(size) == Placement.whole(size) for size in _sizes_of(dataset))
-    except Rejected:
-        return False
+    return all(map(geometry.keeps, _sizes_of(dataset)))
 
 
 def _has_resolutions_of(dataset: StoredDataset, geometry: Geometry) -> bool:

@@ -9,9 +9,9 @@ import numpy as np
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.pipeline.companions import FITTED_MEMBERS, OwnMembers
 from shardwriter.building.pipeline.prepare import kept_metadata
-from shardwriter.building.pipeline.resolutions import spatial_encoders
 from shardwriter.building.stored.ledger import Layout
 from shardwriter.encoders import Encoder
+from shardwriter.encoders.spatial import spatial_encoders
 from shardwriter.errors import OptionError, did_you_mean
 from shardwriter.format.fields import RESERVED_NAMES, field_of
 from shardwriter.format.references import REFERENCES_MEMBER

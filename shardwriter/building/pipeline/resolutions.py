@@ -7,49 +7,18 @@ its resolution, so it needs to know nothing of the others.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from shardwriter.building.pipeline.rendition import Given, Renderer, Rendition
 from shardwriter.building.stored.recipe import recipe_at
-from shardwriter.format.fields import KNOWN_FIELDS
+from shardwriter.encoders.spatial import spatial_encoders
 from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.format.references import pack_files
 from shardwriter.format.resolutions import RESOLUTION, SIZE_FACTS, prefix_of, without_prefix
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging import codec
 from shardwriter.imaging.picture import Picture
-
-
-class _Described(Protocol):
-    """An encoder, or what a dataset remembers of one."""
-
-    @property
-    def fields(self) -> Sequence[str]: ...
-    @property
-    def reads(self) -> str: ...
-    @property
-    def identity(self) -> Mapping[str, Any]: ...
-
-
-E = TypeVar("E", bound=_Described)
-
-
-def spatial_encoders(encoders: Sequence[E]) -> list[E]:
-    """Those that run at each resolution, because a field of theirs is laid out like the pictures."""
-    fields = {field for encoder in encoders for field in encoder.fields}
-
-    def is_spatial(field: str) -> bool:
-        has_mirror = f"{field}_flip" in fields or (field.endswith("_flip") and field.removesuffix("_flip") in fields)
-        return has_mirror or (field in KNOWN_FIELDS and KNOWN_FIELDS[field].spatial)
-
-    return [
-        encoder
-        for encoder in encoders
-        if encoder.reads != "captions"
-        and (isinstance(encoder.identity.get("spatial"), list) or any(map(is_spatial, encoder.fields)))
-    ]
 
 
 class ResolutionsRenderer:
@@ -71,7 +40,7 @@ class ResolutionsRenderer:
         *smaller, largest = self._resolutions_of(given)
         # They go from the largest down, so that the image is decoded at a scale that serves them all.
         given.picture.keeps_pixels = True
-        whole = self._for_largest[largest](_given_at(given, largest))
+        whole = self._for_largest[largest](self._given_at(given, largest))
         repeated_facts = [*SIZE_FACTS, *whole.more_facts]
         whole.more_facts[RESOLUTION] = largest
 
@@ -80,7 +49,7 @@ class ResolutionsRenderer:
             if resolution not in smaller:
                 whole.more_facts |= {prefix + name: 0 for name in repeated_facts}
                 continue
-            rendition = self._for_smaller[resolution](_given_at(given, resolution))
+            rendition = self._for_smaller[resolution](self._given_at(given, resolution))
             facts = rendition.facts._asdict() | rendition.more_facts
             whole.more_facts |= {prefix + name: facts[name] for name in repeated_facts}
             members = {prefix + member: data for member, data in rendition.members.items()}
@@ -97,14 +66,16 @@ class ResolutionsRenderer:
             return sorted(stored)
         return self._geometry.resolutions_for(given.picture.size, stored)
 
-
-def _given_at(given: Given, resolution: int) -> Given:
-    finished = given.content.finished
-    if finished and (content := finished.by_resolution.get(resolution)):
-        assert content.finished
-        facts = content.finished.facts
-        given = replace(given, content=content, picture=Picture(content.image, (facts.width, facts.height)))
-    return given
+    def _given_at(self, given: Given, resolution: int) -> Given:
+        """Such a sample's own pictures of this resolution serve if they fit as they are, and otherwise its largest."""
+        finished = given.content.finished
+        content = finished.by_resolution.get(resolution) if finished else None
+        if content is None or content.finished is None:
+            return given
+        size = content.finished.facts.width, content.finished.facts.height
+        if not self._geometry.at(resolution).keeps(size):
+            return given
+        return replace(given, content=content, picture=Picture(content.image, size))
 
 
 def placeholders(members: Mapping[str, bytes], repeated_members: Sequence[str]) -> dict[str, bytes]:

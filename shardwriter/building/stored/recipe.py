@@ -14,6 +14,7 @@ from typing import Any
 
 from shardwriter.building.stored.revision import FIRST
 from shardwriter.encoders import Encoder
+from shardwriter.encoders.spatial import spatial_encoders
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.references import REFERENCES, reads_references
@@ -48,6 +49,8 @@ def recipe_of(
         steps[encoder.name] = [identity, list(encoder.fields), geometry if encoder.reads == "pixels" else None]
         if reads_references(encoder.reads, encoder.identity):
             steps[encoder.name].append(steps.get(REFERENCES))
+    if resolutions:
+        steps["repeated encoders"] = [encoder.name for encoder in spatial_encoders(encoders)]
     recipe = {step: fingerprint(settings) for step, settings in steps.items()}
     for resolution in resolutions:
         alone = replace(options, resolutions=None, buckets=(resolution, resolution)) if options.resolutions else options
