@@ -271,11 +271,14 @@ def test_the_other_commands_keep_them(built, out, vae):
 
 def test_each_resolution_has_its_own(edits, out, tiny_vae, vae):
     sizes = {"size": None, "resolutions": [32, 64, 128], "bucket_step": 16, "no_upscale": True}
+    build_edits(edits, edits / "added", **sizes)
+    shardwriter.add(edits / "added", vae=tiny_vae, quiet=True)
     build_edits(edits, out, vae=tiny_vae, encoders=[Sees()], **sizes)
     write(edits / "refs", {"1_0.png": picture(50, (48, 32))})
     build(edits / "images", out, update=True, encoders=[Sees()], flip=True)
     build(out, edits / "copy")
     for resolution, tall in ((32, (3, 64, 16)), (64, (3, 128, 32))):
+        assert_latents_fit(edits / "added", vae, resolutions=[resolution])
         assert_latents_fit(edits / "copy", vae, RandomFlip(), resolutions=[resolution])
         for sample in samples_of(out, LATENTS, resolutions=[resolution]):
             assert [one.shape for one in sample["references"]] == [sample["image"].shape, tall][
@@ -327,3 +330,11 @@ def test_a_real_edit_pipeline_encodes_each_caption_with_the_stored_references(ed
         (expected,) = encode(encoder, [CaptionsAndReferences([sample["caption"]], references)])
         delivered = sample["text_hidden"][sample["text_mask"]].float()
         np.testing.assert_allclose(delivered, expected["text_hidden"][0], atol=0.03)
+
+
+def test_a_dataset_without_references_mixes_in_with_none(built, out, tiny_vae):
+    build(built.parent / "images", out, size=64, vae=tiny_vae, flip=True)
+    for datasets in ([built, out], [out, built]):
+        batches = list(Loader(datasets, batch_size=4, transforms=[RandomFlip()]))
+        assert sorted(len(batch["references"]) for batch in batches) == [0, 0, 0, 0, 1, 2]
+        assert all(len(batch["reference_latents"]) == len(batch["references"]) for batch in batches)

@@ -147,15 +147,14 @@ class Assembler:
 
     def _column(self, batch: Batch, field: Field, raw: Raw, parsed: list[_Json]) -> Column:
         name = field.name
-        if field.encoder is not None and field.origin is Origin.MEMBER:
-            columns.require_encoded(batch, name, raw.members[name])
         if field.per_reference:
             return decode_references(field, raw.members[name], raw.rows)
+        if field.encoder is not None and field.origin is Origin.MEMBER:
+            columns.require_encoded(batch, name, raw.members[name])
         if field.sees_references:
             batch.own_empty_caption[name] = [from_npy(file)[-1, ...] for file in raw.members[name]]
-            raw = raw._replace(
-                choices=Choices(raw.choices.flipped, raw.choices.caption, raw.choices.caption_counts + 1)
-            )
+            row_counts = raw.choices.caption_counts + 1
+            raw = raw._replace(choices=Choices(raw.choices.flipped, raw.choices.caption, row_counts))
         if field.padding:
             return columns.unpadded_rows(field, raw.members[name], raw.choices)
         if field.per_caption:

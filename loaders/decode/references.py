@@ -13,14 +13,22 @@ from shardwriter.format.npy import from_npy
 from shardwriter.format.references import sizes_in_row, split_latents, unpack_files
 from shardwriter.imaging import codec
 from shardwriter.imaging.buckets import Size
+from shardwriter.loaders.decode.damage import DamagedSample
 
 
 def decode_references(field: Field, files: Sequence[bytes], rows: np.ndarray) -> list[list[np.ndarray]]:
     """A build has checked all of these, so they need only decoding."""
-    samples = []
-    for file, row in zip(files, rows):
+    samples: list[list[np.ndarray]] = []
+    for at, (file, row) in enumerate(zip(files, rows)):
         sizes = sizes_in_row(row)
-        if field.kind is Kind.ARRAY:
+        if not sizes:  # It may be from a dataset of a mix that has no such member.
+            samples.append([])
+        elif not file:
+            key = row["key"].decode()
+            raise DamagedSample(
+                f"the {field.name} of sample {key} are not there, since `add` could not encode them", at, key
+            )
+        elif field.kind is Kind.ARRAY:
             samples.append([latent.copy() for latent in split_latents(from_npy(file), sizes)])
         else:
             samples.append(list(map(_pixels, unpack_files(file).values(), sizes)))

@@ -26,6 +26,7 @@ from shardwriter.format.fields import (
 )
 from shardwriter.format.manifest import Manifest, meaning_of
 from shardwriter.format.metadata_keys import type_of_key
+from shardwriter.format.needs import has_references
 from shardwriter.format.sample import REGULARISATION
 from shardwriter.imaging.formats import EXTENSIONS
 
@@ -92,6 +93,7 @@ class Schema:
         if any(dataset.manifest.has_regularisation for dataset in datasets) or REGULARISATION in (fields or ()):
             for of_dataset in self._fields_by_dataset:
                 of_dataset.setdefault(REGULARISATION, REGULARISATION_FIELD)  # It is false in one that has none.
+        _share_reference_fields(datasets, self._fields_by_dataset)
         self._stored = _common_fields(self._fields_by_dataset)
         if pads_to_longest:
             self._stored = {name: _padded_to_longest(field) for name, field in self._stored.items()}
@@ -320,11 +322,12 @@ class Schema:
 
     def _refuse_unlike_meanings(self, name: str) -> None:
         """The datasets of a mix must mean the same by a field: the same classes, or the same encoder."""
-        first, *others = self._datasets
-        expected, *meanings = (
-            _meaning(fields[name], dataset.manifest) for fields, dataset in zip(self._fields_by_dataset, self._datasets)
+        (first, expected), *others = (
+            (dataset, _meaning(fields[name], dataset.manifest))
+            for fields, dataset in zip(self._fields_by_dataset, self._datasets)
+            if has_references(dataset.manifest) or not fields[name].per_reference
         )
-        for other, found in zip(others, meanings):
+        for other, found in others:
             if found != expected:
                 differing = ", ".join(key for key in expected | found if expected.get(key) != found.get(key))
                 raise OptionError(
@@ -345,6 +348,17 @@ def _has_key(dataset: StoredDataset, key: str) -> bool:
     return True
 
 
+def _share_reference_fields(datasets: Sequence[StoredDataset], fields_by_dataset: Sequence[dict[str, Field]]) -> None:
+    """In a mix, a dataset without references has their fields too, with none for each of its samples."""
+    shared = {name: field for fields in fields_by_dataset for name, field in fields.items() if field.per_reference}
+    for dataset, fields in zip(datasets, fields_by_dataset):
+        if has_references(dataset.manifest):
+            continue
+        for name, field in shared.items():
+            if name not in fields:
+                fields[name] = replace(field, column=None, encoder=None)
+
+
 def _common_fields(fields_by_dataset: Sequence[Mapping[str, Field]]) -> dict[str, Field]:
     """The fields that every dataset has. One is spatial if any dataset says so, and has a mirror if all store it."""
     common = {}
@@ -362,6 +376,8 @@ def _meaning(field: Field, manifest: Manifest) -> dict[str, object]:
     if field.name == "label":
         return {"class names": manifest.class_names}
     meaning: dict[str, object] = {"member": "picture" if field.extension in EXTENSIONS else field.extension}
+    if field.per_reference:  # Another dataset's own member may have the same name.
+        meaning["member"] = "references"
     if field.encoder is not None:
         meaning |= meaning_of(manifest.encoders[field.encoder])
     if field.column is not None:  # Datasets of any sizes may be mixed, and `will_fit` refuses what would not match.

@@ -20,6 +20,7 @@ from shardwriter.format.checksum import checksum
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import Field
 from shardwriter.format.index import Index, member_columns, row_type
+from shardwriter.format.needs import has_references
 from shardwriter.format.packing import narrowed
 from shardwriter.format.parts import part_index_from_bytes, part_index_name
 from shardwriter.format.references import SIZE_FACTS
@@ -120,8 +121,9 @@ class RowMaker:
         self.columns = sorted({field.column for field in in_columns if field.column})
         longest_key = max(dataset.manifest.longest_key for dataset in datasets)
         decodes_references = any(field.per_reference for field in members[0].values())
-        self._reference_facts = [name for pair in SIZE_FACTS for name in pair] if decodes_references else []
-        plain = row_type(list(members[0]), longest_key, (), self._reference_facts)
+        facts = [name for pair in SIZE_FACTS for name in pair] if decodes_references else []
+        self._reference_facts = [facts if has_references(dataset.manifest) else [] for dataset in datasets]
+        plain = row_type(list(members[0]), longest_key, (), facts)
         places = sorted({place_column(field.name) for field in in_columns})
         has_resolutions = any(selection.resolutions_of(dataset.manifest) for dataset in datasets)
         resolution = [(RESOLUTION, "<i4")] if has_resolutions else []
@@ -153,7 +155,7 @@ class RowMaker:
             rows[RESOLUTION] = resolutions
             stored = self._at_resolutions(stored, resolutions)
         in_shard = stored[IN_SHARD]
-        for column in ("key", *Facts._fields, *map(fact_column, self._reference_facts)):
+        for column in ("key", *Facts._fields, *map(fact_column, self._reference_facts[dataset_number])):
             rows[column] = in_shard[column]
         for name, field in self._members[dataset_number].items():
             ours, theirs = member_columns(name), member_columns(field.member or name)

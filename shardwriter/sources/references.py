@@ -6,13 +6,11 @@ where --optional-references allows it. In every other case it is rejected.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from shardwriter.errors import Rejected
-from shardwriter.sources.source import Content
 from shardwriter.storage import redact
 
 T = TypeVar("T")
@@ -64,14 +62,3 @@ def members_named(given: str, suffixes: Iterable[str]) -> dict[int, str]:
         if match:
             named[int(match[1]) if match[1] else UNNUMBERED] = suffix
     return named
-
-
-def with_references(load: Callable[[], Content], references: Sequence[tuple[str, Callable[[], bytes]]]) -> Content:
-    """Loads a record, and then its references. Each has a name for messages, and a function that reads it."""
-    content, files = load(), []
-    for name, read in references:
-        try:
-            files.append(read())
-        except Rejected as rejected:
-            raise Rejected(BAD_REFERENCE, f"{name}: {rejected}") from rejected
-    return replace(content, references=files)

@@ -5,6 +5,9 @@ may be the second reference of a.jpg or the only one of a_1.jpg. The other files
 """
 
 import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +17,8 @@ from shardwriter.options import SourceOptions
 from shardwriter.sources.files.companions import CompanionFolder
 from shardwriter.sources.files.sidecars import NO_FILE, ByName
 from shardwriter.sources.references import BAD_REFERENCE, UNNUMBERED, in_numeric_order, shown
-from shardwriter.sources.trees.tree import Tree, stem_of
+from shardwriter.sources.source import Content, Record
+from shardwriter.sources.trees.tree import Read, Tree, stem_of
 
 # Larger numbers are part of a name, as in IMG_1234.png. Each would cost a column.
 _NUMBERED = re.compile(r"(.+)_0*([12]?[0-9])")
@@ -74,3 +78,22 @@ class ReferenceFolder(CompanionFolder):
                 f"{stem.rpartition('_')[0]}: number the references of {stem} too, from {stem}_{self._first_number}",
             )
         return in_numeric_order(by_number, self._first_number, self.location)
+
+
+def with_reference_files(record: Record, files: Sequence[tuple[Tree, int]]) -> Record:
+    """The record of an image with these references, which may come from folders and from tables."""
+    # Two files may have the same size and time, so their names are a part of the stamp.
+    stamps = [(tree.path(file), tree.stamps[file]) for tree, file in files]
+    reads = [(tree.path(file), tree.reader(file)) for tree, file in files]
+    size = record.size + sum(tree.sizes[file] for tree, file in files)
+    return replace(record, stamp=f"{record.stamp} {stamps!a}", load=partial(_load, record.load, reads), size=size)
+
+
+def _load(load_image: Callable[[], Content], reads: Sequence[tuple[str, Read]]) -> Content:
+    content, references = load_image(), []
+    for path, read in reads:
+        try:
+            references.append(read())
+        except Rejected as rejected:
+            raise Rejected(BAD_REFERENCE, f"{path}: {rejected}") from rejected
+    return replace(content, references=references)

@@ -14,17 +14,17 @@ import numpy as np
 from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.captions import check_caption_size, read_sidecar
 from shardwriter.format.foreign import Reading
-from shardwriter.format.sample import COMPANIONS, string_code
+from shardwriter.format.sample import COMPANIONS
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import SourceOptions, flag_of
 from shardwriter.sources.files import json_sidecars
 from shardwriter.sources.files.choose import Chooser
 from shardwriter.sources.files.companions import PLURALS, CompanionFolder
 from shardwriter.sources.files.labels import FileLabels, synset_of
-from shardwriter.sources.files.references import ReferenceFolder
+from shardwriter.sources.files.references import ReferenceFolder, with_reference_files
 from shardwriter.sources.files.sidecars import NO_FILE, ByName, Sidecar, Sidecars, name_codes, pair
 from shardwriter.sources.files.sorting import sort_files
-from shardwriter.sources.references import none_found, with_references
+from shardwriter.sources.references import none_found
 from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
 from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
 from shardwriter.sources.tables.image_rows import RowContent
@@ -338,23 +338,16 @@ class FilesSource(Source):
             stamps.append(its_tree.stamps[companion])
             members[f"{option}.bin"] = its_tree.reader(companion)
 
-        references = None
-        if self.has_references:
-            try:
-                reference_files = self._reference_files(at)
-            except Rejected as rejected:
-                return Record.rejected(path, rejected)
-            stamps += [its_tree.stamps[one] for its_tree, one in reference_files]
-            # Two references may swap their names, and keep their sizes and times.
-            stamps += [string_code(its_tree.path(one).rpartition("/")[2]) for its_tree, one in reference_files]
-            references = [(its_tree.path(one), its_tree.reader(one)) for its_tree, one in reference_files]
-
         read = read or tree.reader(file)
         load = partial(_load, read, sidecars, members, row.text, folder.caption, self._labels.reading)
-        if references is not None:
-            load = partial(with_references, load, references)
         label = self._labels.of(at, folder_path, name) if row.label is None else row.label
-        return Record(path, f"{stamps} {row.stamp} {folder.caption}", load, tree.sizes[file], label, folder.repeats)
+        record = Record(path, f"{stamps} {row.stamp} {folder.caption}", load, tree.sizes[file], label, folder.repeats)
+        if not self.has_references:
+            return record
+        try:
+            return with_reference_files(record, self._reference_files(at))
+        except Rejected as rejected:
+            return Record.rejected(path, rejected)
 
     def _reference_files(self, at: int) -> list[tuple[Tree, int]]:
         """Raises Rejected if the image lacks one."""
