@@ -67,7 +67,7 @@ class Selection:
     split: str | None
     val_share: float
     geometry: Geometry | None  # how images are fitted as they load
-    resolutions: Sequence[int] | None  # those that are wanted, or None for all
+    resolutions: Sequence[int] | None = None  # those that are wanted, or None for all
     _filters: dict[int, Filter] = field(default_factory=dict)  # `where` compiled, by the id of each dataset's manifest
 
     def __getstate__(self) -> dict[str, Any]:
