@@ -1,5 +1,7 @@
 """Datasets with several resolutions: building, changing and loading them."""
 
+from collections import Counter
+
 import datasets
 import numpy as np
 import pytest
@@ -181,6 +183,23 @@ def test_the_summary_counts_by_resolution_and_a_removal_leaves_nothing(source, o
     (index := min(out.glob("shard-*.index"))).unlink()
     shardwriter.index(out)
     assert (index.exists(), is_whole(out)) == (True, True)
+
+
+def test_a_bucket_that_is_all_removed_is_filled_from_its_own_resolution(source, out):
+    made(source, out)
+    shardwriter.remove(out, where="aspect > 1.5", quiet=True)  # The widest bucket is the last of its resolution.
+    sizes = {32: 3, 48: 2, 64: 1}
+    for batch in Loader(out, batch_size=sizes, version=1):
+        assert len(batch["key"]) <= sizes[int(batch["resolution"][0])]
+    counts = Counter(int(one["resolution"]) for one in map(Dataset(out, version=1).__getitem__, range(24)))
+    assert counts == dict.fromkeys(RESOLUTIONS, len(SIZES))
+
+
+def test_in_a_bucket_with_a_cache_and_processes(source, out, s3, tmp_path):
+    whole = occurrences(Loader(made(source, out, no_upscale=True), batch_size=2))
+    made(source, s3.url, no_upscale=True, resolutions=[32, 64])
+    build(source, s3.url, update=True, resolutions=RESOLUTIONS, encoders=encoders())
+    assert occurrences(Loader(s3.url, batch_size=2, cache_dir=tmp_path / "cache", processes=1)) == whole
 
 
 def test_copies_and_merges_keep_the_resolutions_or_take_some(source, out, tmp_path):
