@@ -14,6 +14,7 @@ from helpers import Counting, build, is_whole, jpeg, members, photo_folder, pict
 
 import shardwriter
 from shardwriter.building.inputs.regularisation import SURPLUS, balanced
+from shardwriter.building.inputs.repeats import matching_rules
 from shardwriter.errors import BuildError, OptionError
 from shardwriter.format.caption_edits import CaptionEdit
 from shardwriter.loaders import Affix, Dataset, DropCaption, Loader, RandomCaption, ShuffleTags
@@ -189,6 +190,21 @@ def test_repeats_by_glob(subject, out, cli):
     build(subject, out, update=True, prune=True)  # A stored glob may have nothing left to match.
     cli("build", out, "--update", "--repeats", "none")
     assert set(repeats(out).values()) == {1}
+
+
+@pytest.mark.parametrize(
+    "glob, expected",
+    [
+        ("dog*", ["dog/b.jpg", "dog/old/c.jpg"]),
+        ("dog/**/*.jpg", ["dog/b.jpg", "dog/old/c.jpg"]),
+        ("**/a.jpg", ["a.jpg"]),
+        ("./dogs_and_cats/dog/old/", ["dog/old/c.jpg"]),
+        ("dogs_and_cats/*.jpg", ["a.jpg", "dog/b.jpg", "dog/old/c.jpg"]),
+    ],
+)
+def test_what_a_glob_matches(glob, expected):
+    paths = ["a.jpg", "dog/b.jpg", "dog/old/c.jpg"]
+    assert [path for path in paths if matching_rules([f"{glob}=2"], "dogs_and_cats", path)] == expected
 
 
 def test_repeats_overrule_kohyas_folders_and_may_name_a_source(tmp_path, out):

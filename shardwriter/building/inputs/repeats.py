@@ -10,9 +10,7 @@ from shardwriter.values import glob_and_count
 
 def matching_rules(rules: Sequence[str], source: str, path: str) -> list[str]:
     """A glob may match the file's name, its path or one of its folders, with or without the source's name in front."""
-    parts = path.split("/")
-    names = [parts[-1], *_paths_along(parts), *_paths_along([source, *parts])]
-    return [rule for rule in rules if any(_matches(name, glob_and_count(rule)[0]) for name in names)]
+    return [rule for rule in rules if _matches(glob_and_count(rule)[0], source, path)]
 
 
 def refuse_unmatched(rules: Iterable[str]) -> None:
@@ -23,10 +21,17 @@ def refuse_unmatched(rules: Iterable[str]) -> None:
         )
 
 
-def _paths_along(parts: Sequence[str]) -> list[str]:
-    return list(accumulate(parts, lambda folder, part: f"{folder}/{part}"))
-
-
-def _matches(name: str, glob: str) -> bool:
+def _matches(glob: str, source: str, path: str) -> bool:
+    """No wildcard stands for the source's name, or `dog*` would take the cats in dogs_and_cats/ too."""
     glob = glob.removeprefix("./").rstrip("/")
-    return name == glob or fnmatchcase(name, glob)  # A name may have brackets in it.
+    if glob == source:
+        return True
+    parts = path.split("/")
+    paths = list(accumulate(parts, lambda folder, part: f"{folder}/{part}"))
+    return _fits(glob, [parts[-1], *paths]) or _fits(glob.removeprefix(f"{source}/"), paths)
+
+
+def _fits(glob: str, names: Sequence[str]) -> bool:
+    """A name may have brackets in it, and `**/` may stand for no folder at all."""
+    patterns = {glob, glob.replace("**/", "")}
+    return glob in names or any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
