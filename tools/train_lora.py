@@ -31,7 +31,7 @@ def settings() -> argparse.Namespace:
     parser.add_argument("data")
     parser.add_argument("--model", required=True, help="the pipeline that the dataset was encoded with")
     parser.add_argument("--work", default="run", help="a path or an fsspec URL for the checkpoint and the LoRA")
-    parser.add_argument("--batch-size", type=batch_sizes, default="512=4,768=2,1024=1", help="N, or RESOLUTION=N,...")
+    parser.add_argument("--batch-size", type=batch_sizes, default=1, help="N, or RESOLUTION=N,...")
     parser.add_argument("--accumulate", type=int, default=1)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--checkpoint-steps", type=int, default=100)
