@@ -146,6 +146,8 @@ def test_a_copy_keeps_the_edits_and_never_has_them_twice(subject, reg, out):
         assert epoch(out.parent / name) == (4, 4)
     with pytest.raises(OptionError, match="have the prefix 'ohwx' already"):
         build(out, out.parent / "other", caption_prefix="sks")
+    with pytest.raises(OptionError, match="has regularisation images of its own"):
+        build(out, out.parent / "other", regularisation=reg)
 
 
 def test_a_copy_that_edits_captions_has_no_stale_text(subject, reg, out, caplog):
@@ -269,6 +271,8 @@ def test_surplus_regularisation_images_are_counted(subject, reg, out):
     assert build(subject, out, size=32, regularisation=reg, limit=2).notes[SURPLUS] == 1
     assert epoch(out) == (2, 2)
     assert SURPLUS not in build(subject, out, update=True, repeats="*=2").notes
+    with pytest.raises(BuildError, match="--prune to allow it.*more of them than training images"):
+        build(subject, out, update=True, repeats="none")
 
 
 def test_regularisation_matches_a_stream(reg, out):
@@ -305,6 +309,9 @@ def test_the_exports_keep_regularisation_images_apart(subject, reg, out, tmp_pat
         images = [name for name in os.listdir(subset["image_dir"]) if name.endswith(".jpg")]
         counts[subset.get("is_reg", False)] += len(images) * subset["num_repeats"]
     assert counts == {False: 4, True: 4}
+    build(tmp_path / "kohya", tmp_path / "back", size=32, source_type="kohya", caption_prefix="ohwx")
+    assert epoch(tmp_path / "back") == (4, 4)
+    assert sorted(captions(tmp_path / "back").values()) == sorted(captions(out).values())
 
     shardwriter.export(out, tmp_path / "images", to="images")
     build(tmp_path / "images", tmp_path / "again", size=32, caption_prefix="ohwx")

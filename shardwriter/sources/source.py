@@ -16,7 +16,7 @@ import xxhash
 from PIL import Image
 
 from shardwriter.errors import Rejected
-from shardwriter.format.sample import Facts
+from shardwriter.format.sample import REGULARISATION, Facts, is_regularisation
 from shardwriter.storage import File, Location, Store
 
 MapFiles = Callable[[Callable[[File], Iterable[Any]], Sequence[File]], Iterable[Iterable[Any]]]
@@ -279,3 +279,9 @@ def in_order(class_ids: Iterable[str]) -> list[str]:
     """Sorted, and by value if all are numbers, so that the folder 10 is not class 2."""
     ids = sorted(set(class_ids))
     return sorted(ids, key=int) if all(map(str.isdecimal, ids)) else ids
+
+
+def load_flagged(load: Callable[[], Content], flag: bool) -> Content:
+    """With metadata that says whether it is a regularisation image. A sample that is one already stays one."""
+    content = load()
+    return replace(content, metadata={**content.metadata, REGULARISATION: flag or is_regularisation(content.metadata)})

@@ -14,6 +14,7 @@ from shardwriter.building.inputs.inherited_fields import with_stored_sizes
 from shardwriter.building.inputs.input_files import unchanged_files
 from shardwriter.building.inputs.listing import Listing, Records, list_inputs
 from shardwriter.building.inputs.opening import FoundSources, SourceOpener
+from shardwriter.building.inputs.regularisation import refuse_second_set
 from shardwriter.building.inputs.removed import removals_for
 from shardwriter.building.inputs.selection import Selector, no_images_in
 from shardwriter.building.inputs.source_tables import with_tables_checked
@@ -141,6 +142,8 @@ def _list(request: Request, sources: GivenSources, settings: Mapping[str, Any], 
         _refuse_if_empty(given, some)
         if isinstance(given.source, FileByFileSource):
             given.source.check_file_names()
+    if "regularisation" in request.flags and request.options.regularisation:
+        refuse_second_set(sources.given)
     has_streams = not all(isinstance(some, Sequence) for some in records)
     classes = _classes(request, sources, stored_classes, has_streams)
     if not _keeps_classes(request, classes):

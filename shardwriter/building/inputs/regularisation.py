@@ -6,7 +6,7 @@ others. Every sample says in its metadata whether it is from there, so filters, 
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from shardwriter.building.inputs.given_sources import GivenSource
@@ -15,9 +15,9 @@ from shardwriter.building.settings.request import Request
 from shardwriter.building.stored.revision import DEFAULT_SETTINGS
 from shardwriter.building.stored.source_records import PER_SOURCE, REGULARISATION_SOURCE, SourceRecord, place_of
 from shardwriter.errors import OptionError
-from shardwriter.format.sample import COMPANIONS, REGULARISATION, is_regularisation
+from shardwriter.format.sample import COMPANIONS, REGULARISATION
 from shardwriter.options import BuildOptions, flag_of
-from shardwriter.sources import Content, Source, find_sources
+from shardwriter.sources import Source, find_sources
 from shardwriter.sources.files import FilesSource
 from shardwriter.storage import redact
 
@@ -77,6 +77,16 @@ def _refuse_overlap(folder: Source, training: Sequence[GivenSource]) -> None:
             )
 
 
+def refuse_second_set(sources: Sequence[GivenSource]) -> None:
+    """Once the sources are listed. The balance would take a source's own regularisation images for training images."""
+    for given in sources:
+        if not given.is_regularisation and given.source.metadata_types.get(REGULARISATION) == "boolean":
+            raise OptionError(
+                f"{given.name} has regularisation images of its own: leave out --regularisation, or build from the "
+                "training images alone"
+            )
+
+
 def balanced(own_repeats: Sequence[int], training: int) -> list[int]:
     """The repeats of each regularisation image, so that they match `training` occurrences. 0 leaves an image out.
 
@@ -89,9 +99,3 @@ def balanced(own_repeats: Sequence[int], training: int) -> list[int]:
         missing -= repeats[-1]
     rounds, rest = divmod(missing, len(repeats) or 1)
     return [count + rounds + (at < rest) for at, count in enumerate(repeats)]
-
-
-def load_flagged(load: Callable[[], Content], flag: bool) -> Content:
-    """A sample that is copied from another dataset keeps the flag that it has."""
-    content = load()
-    return replace(content, metadata={**content.metadata, REGULARISATION: flag or is_regularisation(content.metadata)})

@@ -11,7 +11,7 @@ from shardwriter.building.inputs.filters import Filters
 from shardwriter.building.inputs.given_sources import GivenSource
 from shardwriter.building.inputs.job import Job
 from shardwriter.building.inputs.namesakes import Namesakes
-from shardwriter.building.inputs.regularisation import SURPLUS, balanced, load_flagged
+from shardwriter.building.inputs.regularisation import SURPLUS, balanced
 from shardwriter.building.inputs.removed import REMOVED, is_removed, with_free_key
 from shardwriter.building.inputs.repeats import matching_rules, refuse_unmatched
 from shardwriter.building.stored.file_counts import SourceFiles
@@ -21,6 +21,7 @@ from shardwriter.format.names import sample_key
 from shardwriter.format.removals import Removals
 from shardwriter.format.sample import NO_LABEL, string_code
 from shardwriter.sources import Record, Source
+from shardwriter.sources.source import load_flagged
 from shardwriter.values import glob_and_count
 
 

@@ -107,6 +107,8 @@ def refuse_removals(context: Context, rows: np.ndarray, after_work: bool) -> Non
         remedy += ", or --append to keep the samples of other sources"
     if "limit" in sources.inherited:
         remedy += ", or --limit none if the stored --limit leaves them out"
+    if stored.is_from([REGULARISATION_SOURCE])[rows].any() and options.regularisation:
+        remedy += " (regularisation images also go when there are more of them than training images)"
     if after_work:
         remedy += "; the shards written so far are kept for that run"
     raise BuildError(

@@ -29,6 +29,7 @@ class Folder(NamedTuple):
 
     repeats: int = 1
     caption: str = ""  # for those that have none
+    is_regularisation: bool = False
 
 
 def parts_of(folders: Iterable[str]) -> Parts:
@@ -162,11 +163,12 @@ def kohya_folders(parts: Parts, source: str) -> dict[str, Folder]:
 
 
 def _kohya_folder(path: list[str]) -> Folder:
-    """The innermost name that gives repeats counts."""
+    """The innermost name that gives repeats counts. kohya's projects and our export have regularisation in reg/."""
     matches = list(filter(None, map(_KOHYA_FOLDER.fullmatch, reversed(path))))
     for match in matches:
         if float(match["repeats"]) <= MAX_REPEATS:  # Unlike `int`, `float` takes any number of digits.
-            return Folder(int(match["repeats"]), match["caption"].strip())
+            is_regularisation = "reg" in path[: path.index(match.string)]
+            return Folder(int(match["repeats"]), match["caption"].strip(), is_regularisation)
     if matches:
         name = matches[0].string
         raise OptionError(

@@ -14,7 +14,7 @@ import numpy as np
 from shardwriter.errors import OptionError, Rejected
 from shardwriter.format.captions import check_caption_size, read_sidecar
 from shardwriter.format.foreign import Reading
-from shardwriter.format.sample import COMPANIONS
+from shardwriter.format.sample import COMPANIONS, REGULARISATION
 from shardwriter.imaging.formats import is_image_name
 from shardwriter.options import SourceOptions, flag_of
 from shardwriter.sources.files import json_sidecars
@@ -25,7 +25,7 @@ from shardwriter.sources.files.references import ReferenceFolder, with_reference
 from shardwriter.sources.files.sidecars import NO_FILE, ByName, Sidecar, Sidecars, name_codes, pair
 from shardwriter.sources.files.sorting import sort_files
 from shardwriter.sources.references import none_found
-from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order
+from shardwriter.sources.source import Content, LazyRecords, Record, Source, in_order, load_flagged
 from shardwriter.sources.tables.find import FoundTable, named_tables, own_table, tables_beside
 from shardwriter.sources.tables.image_rows import RowContent
 from shardwriter.sources.tables.join import Joined, TableUse
@@ -63,6 +63,7 @@ class FilesSource(Source):
         self._options = options
         self._own_name = name  # A build may give the source another `name`.
         self._is_listed = False
+        self._has_regularisation = False
         self._images: np.ndarray = np.empty(0, np.int32)  # the file of each image
         self._taken: np.ndarray = np.empty(0, np.int32)  # the positions of the images that become records
         self._companion_folders: list[CompanionFolder] = []
@@ -154,6 +155,7 @@ class FilesSource(Source):
         self.classes = {name: name for name in in_order(label for label in labels if isinstance(label, str))}
         self._refuse_garbled("become classes", self._labels.by_folder.values())
         self._refuse_garbled("become captions", (folder.caption for folder in self._choice.folders.values()))
+        self._find_regularisation()
         self._describe()
 
     def _open_image_folders(self) -> None:
@@ -290,6 +292,12 @@ class FilesSource(Source):
     def _images_without(self, has: Callable[[int], bool]) -> Iterator[str]:
         return (self._tree.path(file) for at, file in enumerate(self._images) if not has(at))
 
+    def _find_regularisation(self) -> None:
+        if count := sum(folder.is_regularisation for folder in self._choice.folders.values()):
+            self._has_regularisation = True
+            self.metadata_types = {**self.metadata_types, REGULARISATION: "boolean"}
+            self.notes["folders in reg/ taken for regularisation images, with the repeats in their names"] = count
+
     def _describe(self) -> None:
         """Says in `kind` what the tree was taken for."""
         is_kohya = self._options.source_type == "kohya"
@@ -340,6 +348,9 @@ class FilesSource(Source):
 
         read = read or tree.reader(file)
         load = partial(_load, read, sidecars, members, row.text, folder.caption, self._labels.reading)
+        if self._has_regularisation:
+            load = partial(load_flagged, load, folder.is_regularisation)
+            stamps.append("flagged")
         label = self._labels.of(at, folder_path, name) if row.label is None else row.label
         record = Record(path, f"{stamps} {row.stamp} {folder.caption}", load, tree.sizes[file], label, folder.repeats)
         if not self.has_references:
