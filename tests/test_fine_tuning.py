@@ -164,7 +164,9 @@ def test_a_copy_that_edits_captions_has_no_stale_text(subject, reg, out, caplog)
 def test_a_tables_captions_get_their_samples_prefix_and_follow_a_new_one(subject, reg, out, tmp_path):
     build(subject, out, size=32, caption_prefix="ohwx", caption_variants=2, regularisation=reg)
     build(photo_folder(tmp_path / "cats", 1), out, append=True, caption_prefix="sks")
-    rows = 'source,caption\na.jpg,"x, y"\n000.jpg,a cat\n1_dog/r1.jpg,a collie\nfaces/c.jpg,a smile\n'
+    rows = (
+        'source,caption\na.jpg,"x, y"\n000.jpg,a cat\n1_dog/r1.jpg,a collie\nfaces/c.jpg,a smile\nb.jpg,ohwx asleep\n'
+    )
     table = write(tmp_path, {"better.csv": rows}) / "better.csv"
     build(out, tmp_path / "copy")
     for dataset in (out, tmp_path / "copy"):
@@ -178,6 +180,7 @@ def test_a_tables_captions_get_their_samples_prefix_and_follow_a_new_one(subject
     found = captions(out)
     assert (found["a.jpg"], found["000.jpg"], found["1_dog/r1.jpg"]) == (["zwx, x, y"], ["zwx, a cat"], ["a collie"])
     assert found["faces/c.jpg"] == ["zwx, edited since"]
+    assert found["b.jpg"] == ["zwx, ohwx asleep"]  # as a sidecar's would be
 
 
 def test_repeats_by_glob(subject, out, cli):

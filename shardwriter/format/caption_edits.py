@@ -53,10 +53,11 @@ class CaptionEdit:
         return edited
 
     def undo(self, captions: Sequence[str]) -> list[str]:
-        """The captions without their variants and their prefix."""
+        """The captions without their variants and their prefix. "ohwx woman" stays, since no edit wrote that."""
         firsts = [orders[0] for orders in self._by_tags(captions)] if self.variants > 1 else captions
-        bare = [one[len(self._word) :].lstrip(", ") if self.starts(one) else one for one in firsts]
-        return [caption for caption in bare if caption]
+        if not self.prefix:
+            return [caption for caption in firsts if caption]
+        return [caption.removeprefix(self._lead) for caption in firsts if caption != self._word]
 
     def starts(self, caption: str) -> bool:
         """Whether the caption has the prefix. "ohwx woman" has the prefix "ohwx", and "cattle" has not "cat"."""
