@@ -1,6 +1,7 @@
 """References from the build to the batch: their sizes, their latents, and text that has seen them."""
 
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -57,6 +58,16 @@ def built(tmp_path_factory, tiny_vae):
 def vae(tiny_vae):
     (encoder,) = load_vae(VaeOptions(vae=str(tiny_vae)))
     return encoder
+
+
+class Own(Encoder):
+    reads = "pixels"
+
+    def __init__(self, name):
+        self.name, self.fields, self.identity = name, (name,), {}
+
+    def encode(self, prepared):
+        return [{self.name: np.arange(3)} for _ in prepared]
 
 
 class Sees(Encoder):
@@ -338,3 +349,21 @@ def test_a_dataset_without_references_mixes_in_with_none(built, out, tiny_vae):
         batches = list(Loader(datasets, batch_size=4, transforms=[RandomFlip()]))
         assert sorted(len(batch["references"]) for batch in batches) == [0, 0, 0, 0, 1, 2]
         assert all(len(batch["reference_latents"]) == len(batch["references"]) for batch in batches)
+
+
+@pytest.mark.parametrize("name", ["references", "reference_latents", "reference_latents_flip"])
+def test_a_users_own_encoder_may_have_the_name_of_a_field_of_references(edits, out, name):
+    assert not build(edits / "images", out, size=64, encoders=[Own(name)]).needs
+    assert not build(out, out.with_name("copy")).needs
+    batch = next(iter(Loader(out.with_name("copy"), batch_size=2, transforms=[RandomFlip(), RandomCrop(32)])))
+    assert batch[name].tolist() == [[0, 1, 2]] * 2
+
+
+def test_a_users_own_member_may_be_called_as_that_of_references(tmp_path, out):
+    write(tmp_path / "files", {"a.png": picture(0, (64, 64)), "a.references.zip": b"my own"})
+    with tarfile.open(tmp_path / "own.tar", "w") as tar:
+        for name in ("a.png", "a.references.zip"):
+            tar.add(tmp_path / "files" / name, name)
+    assert not build(tmp_path / "own.tar", out, source_type="webdataset").needs
+    assert not build(out, out.with_name("copy"), size=32).needs
+    assert Dataset(out.with_name("copy"))[0]["references"] == b"my own"

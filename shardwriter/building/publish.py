@@ -34,6 +34,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import fields_of
 from shardwriter.format.manifest import Change, Changes, Manifest
 from shardwriter.format.publishing import dataset_files
+from shardwriter.format.references import REFERENCES
 from shardwriter.format.rejects import Reject, rejects_file
 from shardwriter.format.resolutions import ordinary
 from shardwriter.format.sample import string_code
@@ -207,6 +208,7 @@ def _describe(
         encoders={one.name: {**one.identity, "fields": list(one.fields), "reads": one.reads} for one in encoders},
         next_shard=context.destination.next_shard_after(written),
         repeats=notes[REPEATS] > 0,
+        needs=[REFERENCES] if inputs.has_references else [],
         resolutions=resolutions,
         caption_edits=edits_to_record(context.request, inputs.sources.given),
     )

@@ -18,7 +18,7 @@ from shardwriter.format.columns import CAPTIONS, Column, columns_of
 from shardwriter.format.columns import array_member as array_member
 from shardwriter.format.manifest import Manifest
 from shardwriter.format.needs import has_references
-from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES, sees_references
+from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES, REFERENCES_MEMBER, sees_references
 from shardwriter.format.sample import IMAGE_MEMBERS, JSON_CAPTIONS, REGULARISATION
 
 
@@ -215,9 +215,6 @@ def stored_fields(manifest: Manifest) -> dict[str, Field]:
         fields |= _column_fields(column, manifest)
         if column.kind == "values" and column.name != CAPTIONS:
             fields.setdefault("metadata", KNOWN_FIELDS["metadata"])  # It has the added values, if nothing else.
-    if has_references(manifest):
-        for name in fields.keys() & {REFERENCES, *REFERENCE_LATENTS}:
-            fields[name] = replace(fields[name], per_reference=True)
     return {name: _with_stored_partners(field, fields) for name, field in fields.items()}
 
 
@@ -230,7 +227,7 @@ def _stored_field(name: str, member: str | None, manifest: Manifest) -> Field:
     if member is None:
         kind = Kind.TEXT if manifest.metadata.get(name) == "string" else Kind.NUMBER
         return Field(name, kind, Origin.METADATA, on_request=True)
-    return _with_encoder(_member_field(name, member), manifest)
+    return _with_encoder(_member_field(name, member, manifest), manifest)
 
 
 def _column_fields(column: Column, manifest: Manifest) -> dict[str, Field]:
@@ -240,17 +237,21 @@ def _column_fields(column: Column, manifest: Manifest) -> dict[str, Field]:
     fields = {}
     for name, stored_type in column.fields.items():
         if column.kind == "arrays":
-            field = _with_encoder(_member_field(name, array_member(name)), manifest)
+            field = _with_encoder(_member_field(name, array_member(name), manifest), manifest)
         else:
             field = Field(name, _KIND_OF_TYPE.get(stored_type, Kind.JSON), Origin.METADATA, on_request=True)
         fields[name] = replace(field, column=column.name)
     return fields
 
 
-def _member_field(name: str, member: str) -> Field:
+def _member_field(name: str, member: str, manifest: Manifest) -> Field:
     kind = _KIND_OF_EXTENSION.get(_extension(member), Kind.BYTES)
     known = KNOWN_FIELDS.get(name)
-    if known is None:
+    if member == REFERENCES_MEMBER and has_references(manifest):
+        return Field(name, kind, member=member, per_reference=True)
+    if known and manifest.encoders.get(name, {}).get("reads") == REFERENCES:
+        return replace(known, member=member, per_reference=True)
+    if known is None or name in REFERENCE_LATENTS:  # A user's own field may have such a name.
         return Field(name, kind, member=member)
     if not known.is_picture:
         return replace(known, kind=kind, origin=Origin.MEMBER, member=member)

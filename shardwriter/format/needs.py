@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 from shardwriter.format.array_storage import is_bfloat16, padding_of
-from shardwriter.format.references import REFERENCE_LATENTS, REFERENCES, REFERENCES_MEMBER, sees_references
+from shardwriter.format.references import REFERENCES, REFERENCES_MEMBER, sees_references
 
 
 class Manifest(Protocol):
@@ -21,7 +21,7 @@ class Manifest(Protocol):
     def resolutions(self) -> list[int]: ...
 
     @property
-    def foreign(self) -> bool: ...
+    def needs(self) -> list[str]: ...
 
     @property
     def settings(self) -> dict[str, Any]: ...
@@ -55,9 +55,12 @@ def _has_resolutions(manifest: Manifest) -> bool:
 
 
 def has_references(manifest: Manifest) -> bool:
-    """Whether it holds their pictures or their latents. Other people's shards may use these names for anything."""
-    has_latents = any(name in manifest.encoders for name in REFERENCE_LATENTS)
-    return not manifest.foreign and (REFERENCES_MEMBER in manifest.members or has_latents)
+    """Whether it holds their pictures or their latents.
+
+    A user's own member may have the same name. So a build with references puts them in `needs`, and commits keep that.
+    """
+    has_pictures = REFERENCES in manifest.needs and REFERENCES_MEMBER in manifest.members
+    return has_pictures or any(identity["reads"] == REFERENCES for identity in manifest.encoders.values())
 
 
 def _uses_references(manifest: Manifest) -> bool:

@@ -87,7 +87,7 @@ def commit(old: StoredDataset | Store, manifest: Manifest, files: Mapping[str, b
 def is_same_dataset(old: Manifest, new: Manifest) -> bool:
     """Whether the two differ in nothing but the record of how they came about."""
     record = ("format_version", "dataset_version", "change", "inputs", "previous_table", "next_shard")
-    # `needs` follows from the rest, and a manifest has it only once it is committed.
+    # `needs` follows from the rest, and is complete only once a manifest is committed.
     return replace(new, needs=old.needs, **{name: getattr(old, name) for name in record}) == old
 
 

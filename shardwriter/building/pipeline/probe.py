@@ -63,7 +63,7 @@ def layout_for(
     commonest = max(member_sets, key=member_sets.__getitem__, default=frozenset())
     asked_for = {f"{name}.png" for name in COMPANIONS if getattr(options, name)}
     own = sorted(asked_for | commonest.difference(encoded))
-    if REFERENCES_MEMBER in own:
+    if has_references and REFERENCES_MEMBER in own:
         raise OptionError(
             f"the name {REFERENCES_MEMBER} is taken: rename that member, or pass --drop {REFERENCES_MEMBER}"
         )
@@ -85,7 +85,8 @@ def layout_for(
             _check_dropped(options.drop or (), contents)
 
     image_member = None if image_format == "none" else image_format
-    spatial = [member for member in own if member in (*FITTED_MEMBERS, REFERENCES_MEMBER)]
+    fitted = (*FITTED_MEMBERS, REFERENCES_MEMBER) if has_references else FITTED_MEMBERS
+    spatial = [member for member in own if member in fitted]
     spatial += [image_member] if image_member else []
     spatial += [f"{name}.npy" for encoder in spatial_encoders(encoders) for name in encoder.fields]
     if clashing := set(own).difference(ordinary(own, resolutions)):

@@ -19,7 +19,7 @@ from shardwriter.building.pipeline import companions
 from shardwriter.building.pipeline.companions import OwnMembers
 from shardwriter.building.pipeline.references import FittedReferences
 from shardwriter.building.stored.ledger import Layout
-from shardwriter.building.stored.recipe import Recipe, revision_of
+from shardwriter.building.stored.recipe import REFERENCES_STEP, Recipe, revision_of
 from shardwriter.building.stored.revision import PRESENT, may_decode_differently
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
@@ -89,7 +89,7 @@ class Renderer:
         for encoder in waiting:
             assert pixels is not None
             rendition.unencoded[encoder.name] = {"": pixels}
-        if REFERENCES in self.recipe:
+        if REFERENCES_STEP in self.recipe:
             self._add_references(rendition, given, placement)
         return rendition
 
@@ -136,7 +136,9 @@ class Renderer:
             members["mask.png"] = companions.alpha_mask(picture, placement, self.geometry)
 
         own = members.keys() - self.layout.encoded_members
-        expected = set(self.layout.own_members) - {REFERENCES_MEMBER}
+        expected = set(self.layout.own_members)
+        if REFERENCES_STEP in self.recipe:
+            expected.discard(REFERENCES_MEMBER)
         if missing := expected - own:
             name = min(missing)
             stem = name.rpartition(".")[0] or name

@@ -17,13 +17,14 @@ from shardwriter.encoders import Encoder
 from shardwriter.encoders.spatial import spatial_encoders
 from shardwriter.format.checksum import fingerprint
 from shardwriter.format.manifest import meaning_of
-from shardwriter.format.references import REFERENCES, reads_references
+from shardwriter.format.references import reads_references
 from shardwriter.format.resolutions import prefix_of, without_prefix
 from shardwriter.options import GEOMETRY, SHARDS, BuildOptions, settings_to_store
 
 Recipe = Mapping[str, str]
 
 _REVISION = "revision of the readers"
+REFERENCES_STEP = "fitting of the references"  # A user's encoder, which is a step too, may be called "references".
 
 
 def recipe_of(
@@ -43,12 +44,12 @@ def recipe_of(
         "order": options.settings(SHARDS),
     }
     if has_references:
-        steps[REFERENCES] = [geometry, options.reference_size]
+        steps[REFERENCES_STEP] = [geometry, options.reference_size]
     for encoder in encoders:
         identity = [meaning_of(encoder.identity), encoder.identity.get("precision")]
         steps[encoder.name] = [identity, list(encoder.fields), geometry if encoder.reads == "pixels" else None]
         if reads_references(encoder.reads, encoder.identity):
-            steps[encoder.name].append(steps.get(REFERENCES))
+            steps[encoder.name].append(steps.get(REFERENCES_STEP))
     if resolutions:
         steps["repeated encoders"] = [encoder.name for encoder in spatial_encoders(encoders)]
     recipe = {step: fingerprint(settings) for step, settings in steps.items()}

@@ -83,7 +83,7 @@ class OwnSource(Source):
             yield Record(
                 path=_first_path(store, row.shard.index) if self.needs_paths else keys[at],
                 stamp=str(checksum((repr(checksums[at]) + row.added_stamp()).encode())),
-                load=partial(_load, store, self.dataset.indexes, row, members, resolutions),
+                load=partial(_load, store, self.dataset.indexes, row, members, resolutions, self.has_references),
                 size=mean_size,
                 label=self._class_of(int(rows["label"][at])),
                 repeats=int(rows["repeats"][at]),
@@ -141,7 +141,9 @@ def _first_path(store: Store, index: Index) -> str:
     return str(json.loads(index.read_sample(store, 0, ["json"]).members["json"])["source"])
 
 
-def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str], resolutions: Sequence[int]) -> Content:
+def _load(
+    shards: Store, parts: Store, row: Row, wanted: Collection[str], resolutions: Sequence[int], has_references: bool
+) -> Content:
     """`row` is alone. The caption and the label are not read, since the JSON and the index have them too."""
     index = row.shard.index
     sample = read_members(shards, parts, row, [member for member in wanted if member not in ("txt", "cls")])
@@ -153,9 +155,9 @@ def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str], resolu
     described = with_added(describe_ours(json.loads(members.pop("json"))), row.added_values())
     digest = digest_of_row(index, 0)
     if not resolutions:
-        return _content(sample, described, digest)
+        return _content(sample, described, digest, has_references)
     by_resolution = {
-        resolution: _content(sample_at(sample, resolution, resolutions), described, digest)
+        resolution: _content(sample_at(sample, resolution, resolutions), described, digest, has_references)
         for resolution in resolutions_in(sample.more_facts)
     }
     largest = by_resolution[max(by_resolution)]
@@ -163,9 +165,10 @@ def _load(shards: Store, parts: Store, row: Row, wanted: Collection[str], resolu
     return replace(largest, finished=largest.finished._replace(by_resolution=by_resolution))
 
 
-def _content(sample: Sample, described: Described, digest: bytes) -> Content:
+def _content(sample: Sample, described: Described, digest: bytes, has_references: bool) -> Content:
     members = sample.members
     image = next((members.pop(member) for member in IMAGE_MEMBERS if member in members), b"")
     finished = Finished(sample.facts, digest, described.source, more_facts=sample.more_facts)
-    references = list(unpack_files(members.pop(REFERENCES_MEMBER)).values()) if REFERENCES_MEMBER in members else None
+    packed = members.pop(REFERENCES_MEMBER, None) if has_references else None
+    references = None if packed is None else list(unpack_files(packed).values())
     return Content(image, described.captions, members, described.metadata, finished=finished, references=references)
