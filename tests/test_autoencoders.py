@@ -261,6 +261,21 @@ def test_a_file_that_does_not_fit_its_family_is_refused(one, tmp_path, out, fami
         build(one, out, size=32, vae=file, vae_family=family)
 
 
+def test_a_file_with_diffusers_former_names_is_read_and_a_missing_layer_is_named(one, tmp_path, out):
+    vae = random_vae("AutoencoderKL", FILES["flux2"][1])
+    vae.save_pretrained(folder := tmp_path / "folder")
+    weights = vae.state_dict()
+    for present, former in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        weights = {name.replace(present, former): tensor for name, tensor in weights.items()}
+    save_file(weights, file := tmp_path / "former.safetensors")
+    expected = build(one, tmp_path / "expected", size=32, vae=folder).encoders["latent"]
+    assert build(one, out, size=32, vae=file, vae_family="sd").encoders["latent"] | {"model": "folder"} == expected
+
+    save_file({name: tensor for name, tensor in flux2_names(vae).items() if "mid.block_2" not in name}, file)
+    with pytest.raises(OptionError, match="lacks some of its weights, such as encoder.mid_block.resnets.1"):
+        build(one, tmp_path / "other", size=32, vae=file, vae_family="sd")
+
+
 # A hub
 
 

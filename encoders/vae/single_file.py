@@ -29,7 +29,10 @@ FAMILIES: dict[str, tuple[str, int, Config]] = {
     "wan": ("AutoencoderKLWan", 16, {}),
 }
 _BUILT_LIKE_WAN = ("AutoencoderKLQwenImage", "AutoencoderKLWan")
+_BUILT_LIKE_SD = ("AutoencoderKL", "AutoencoderKLFlux2")
 _CHECKPOINT_PREFIXES = ("first_stage_model.", "vae.")
+# What diffusers called the layers of attention before 0.17. Stability's own VAEs on the hub still have these names.
+_FORMER_LAYERS = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 def read_weights(path: str) -> Weights:
@@ -41,7 +44,13 @@ def read_weights(path: str) -> Weights:
     for prefix in _CHECKPOINT_PREFIXES:
         if any(name.startswith(prefix) for name in weights):  # a whole pipeline's checkpoint
             weights = {name.removeprefix(prefix): one for name, one in weights.items() if name.startswith(prefix)}
-    return weights
+    return {_present_name(name): one for name, one in weights.items()}
+
+
+def _present_name(name: str) -> str:
+    for former, present in _FORMER_LAYERS.items():
+        name = name.replace(f".attentions.0.{former}.", f".attentions.0.{present}.")
+    return name
 
 
 def config_of(weights: Weights, family: str) -> tuple[str, Config]:
@@ -95,8 +104,8 @@ def with_weights(kind: Any, config: Config, weights: Weights, decoder: bool, pat
     if any(name.startswith("encoder.") and name not in weights for name in wanted):  # not diffusers' own names
         if kind.__name__ in _BUILT_LIKE_WAN:
             weights = _from_wan_names(weights)
-        elif kind.__name__ == "AutoencoderKLFlux2":
-            weights = _from_flux2_names(weights, vae.config)
+        elif kind.__name__ in _BUILT_LIKE_SD:
+            weights = _from_ldm_names(weights, vae.config)
         elif hasattr(kind, "from_single_file"):
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "config.json").write_text(json.dumps(config))
@@ -119,8 +128,8 @@ def _from_wan_names(weights: Weights) -> Weights:
     return dict(convert_wan_vae_to_diffusers(weights))
 
 
-def _from_flux2_names(weights: Weights, config: Config) -> Weights:
-    """They are Stable Diffusion's names, but for the place of two layers, and the batch norm."""
+def _from_ldm_names(weights: Weights, config: Config) -> Weights:
+    """Stable Diffusion's names. FLUX.2's differ only in the place of two layers, and in its batch norm."""
     from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 
     batch_norm = {name: tensor for name, tensor in weights.items() if name.startswith("bn.")}
