@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import shutil
+from collections import Counter
 
 import diffusers
 import numpy as np
@@ -393,3 +394,37 @@ def test_an_edit_dataset_delivers_each_samples_own_unconditional_text(saved_pipe
 def test_captions_are_counted_once_at_several_resolutions(saved_pipeline, source, out):
     manifest = build(source, out, resolutions="32,48", bucket_step=16, text_encoder=saved_pipeline("WanPipeline"))
     assert manifest.notes[TRUNCATED] == 1
+
+
+def with_tokenizer(saved, folder, **settings):
+    """A copy of a pipeline whose tokenizer has these settings."""
+    config = json.loads((saved / "tokenizer" / "tokenizer_config.json").read_text())
+    return write(shutil.copytree(saved, folder), {"tokenizer/tokenizer_config.json": json.dumps(config | settings)})
+
+
+def test_a_tokenizer_that_pads_on_the_left_loses_no_token(saved_pipeline, tmp_path):
+    saved = saved_pipeline("PixArtSigmaPipeline")
+    left = encoder_of(with_tokenizer(saved, tmp_path / "left", padding_side="left"))
+    samples = [[caption] for caption in CAPTIONS]
+    for ours, theirs in zip(encode(left, samples), encode(encoder_of(saved), samples)):
+        assert close(ours["text_hidden"], theirs["text_hidden"])
+
+
+def test_another_padding_token_is_another_model(saved_pipeline, tmp_path):
+    saved = saved_pipeline("StableDiffusion3Pipeline")
+    changed = with_tokenizer(saved, tmp_path / saved.name, pad_token="<|startoftext|>")
+    assert encoder_of(changed).identity != encoder_of(saved).identity
+
+
+def test_a_pipeline_that_lacks_a_text_encoder_is_told_which(saved_pipeline, tmp_path):
+    name = "StableDiffusion3Pipeline"
+    parts = {part: ["transformers", "CLIPTextModelWithProjection"] for part in ("text_encoder", "text_encoder_2")}
+    folder = renamed(saved_pipeline(name), tmp_path / "without-t5", name, text_encoder_3=[None, None], **parts)
+    with pytest.raises(OptionError, match="it has text_encoder, text_encoder_2 and sd3 takes .*text_encoder_3"):
+        encoder_of(folder)
+
+
+def test_a_caption_with_the_placeholder_of_a_video_rejects_only_its_sample(saved_pipeline):
+    encoder = encoder_of(saved_pipeline("QwenImageEditPlusPipeline"))
+    with pytest.raises(Rejected, match="video_pad"):
+        encoder.prepare(CaptionsAndReferences(["a <|video_pad|>", ""], []), Counter())

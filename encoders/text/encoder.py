@@ -24,6 +24,7 @@ from shardwriter.options import TextEncoderOptions
 _TRUNCATED = "captions truncated by the text encoder"
 _BATCHES_SORTED_TOGETHER = 4  # so that captions of about one length share a batch, which is padded to its longest
 _MOST_ASPECT_RATIO = 200  # that Qwen's processor takes
+_PLACEHOLDERS = ("<|image_pad|>", "<|video_pad|>")  # for each of which it wants an image or a video
 
 
 def load(model: str, options: TextEncoderOptions) -> list[Encoder]:
@@ -147,8 +148,9 @@ class HiddenStateEncoder(QueueingEncoder):
             raise Rejected("wrong number of references", detail)
         if any(max(one.shape[:2]) >= _MOST_ASPECT_RATIO * min(one.shape[:2]) for one in item.references):
             raise Rejected("reference too narrow", f"the text encoder takes aspect ratios below {_MOST_ASPECT_RATIO}")
-        if any("<|image_pad|>" in caption for caption in item.captions):
-            raise Rejected("unusable caption", "the text encoder takes its <|image_pad|> for the place of a reference")
+        for token in _PLACEHOLDERS:
+            if any(token in caption for caption in item.captions):
+                raise Rejected("unusable caption", f"the text encoder takes its {token} for the place of a reference")
 
     def start(self, samples: Sequence[_Sample]) -> Callable[[], Sequence[Fields]]:
         """The captions of all the samples are numbered, and a batch is a tensor of such numbers."""

@@ -172,8 +172,15 @@ def _preset_of(pipeline: Pipeline, given: str | None, model: str) -> str:
             f"{described}, which is not one of diffusers' own. If it encodes prompts exactly as a preset such as sdxl, "
             f"flux or qwen-image does, put that and a colon in front; if not, {_WRITE_YOUR_OWN}"
         )
-    if preset is None or (encoders and encoders != set(FAMILIES[preset].parts("text_encoder"))):
-        raise OptionError(f"{described}, whose prompts shardwriter cannot encode: {_WRITE_YOUR_OWN}")
+    refusal = f"{described}, whose prompts shardwriter cannot encode"
+    if preset is None:
+        raise OptionError(f"{refusal}: {_WRITE_YOUR_OWN}")
+    needed = FAMILIES[preset].parts("text_encoder")
+    if encoders and encoders != set(needed):
+        raise OptionError(
+            f"{refusal}, since it has {', '.join(sorted(encoders))} and {preset} takes {', '.join(needed)}: "
+            f"name a pipeline that has those, or {_WRITE_YOUR_OWN}"
+        )
     return preset
 
 

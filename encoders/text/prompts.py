@@ -48,7 +48,7 @@ class Prompts:
             self._pipeline.tokenizer_max_length = length
         if self._preset in ("flux", "sd3"):
             self._pipeline.tokenizer_max_length = tokenizers.each[0].model_max_length
-        if self._preset in ("sana", "lumina2"):  # They set this themselves, but not on a stand-in.
+        if self._family.skips_padding:  # The tokens that are stored are those at the start.
             tokenizers.each[0].padding_side = "right"
         if self._preset == "hidream":  # as its constructor does
             tokenizers.each[3].pad_token = tokenizers.each[3].eos_token
@@ -61,7 +61,8 @@ class Prompts:
         arguments = [self._arguments.get(name) for name in _ARGUMENTS]
         templates = [vars(self._pipeline).get(name) for name in _TEMPLATES]
         chat = getattr(self._tokenizers.processor or self._tokenizers.each[-1], "chat_template", None)
-        return [arguments, templates, chat, self._tokenizers.each[-1].padding_side]
+        padding = [(tokenizer.padding_side, tokenizer.pad_token_id) for tokenizer in self._tokenizers.each]
+        return [arguments, templates, chat, padding]
 
     def resized(self, reference: np.ndarray) -> Image.Image:
         """A reference as an edit pipeline shows it to the text encoder."""
