@@ -162,6 +162,22 @@ def test_a_copy_without_images_keeps_each_resolutions_fields(source, out, tmp_pa
     assert occurrences(Loader(tmp_path / "copy", batch_size=2), SPATIAL[1:]) == whole
 
 
+def test_a_copy_never_gives_a_field_to_a_picture_of_another_size(tmp_path, out):
+    sizes = {"square.png": (70, 70), "narrow.png": (130, 34)}
+    source = write(tmp_path / "photos", {name: picture(1, size) for name, size in sizes.items()})
+    options = {"bucket_step": 16, "no_upscale": True, "max_rejects": 1}
+    build(source, out, resolutions=[32, 64], encoders=[Shrinking()], **options)
+    whole = occurrences(Loader(out), ["image", "small"])
+    assert sorted(resolution for _, resolution in whole) == [32, 64, 64]
+
+    build(out, tmp_path / "same", resolutions=[32, 64], **options)
+    assert occurrences(Loader(tmp_path / "same"), ["image", "small"]) == whole
+    build(out, tmp_path / "some", resolutions=[32], **options)
+    expected = {at: one for at, one in whole.items() if at[1] == 32}
+    assert occurrences(Loader(tmp_path / "some"), ["image", "small"]) == expected
+    assert "it has one only at 64" in "".join(path.read_text() for path in (tmp_path / "some").glob("rejects*"))
+
+
 def test_the_summary_counts_by_resolution_and_a_removal_leaves_nothing(source, out, cli):
     made(source, out, no_upscale=True)
     assert "Resolutions:\n        8  32\n        6  48\n        5  64\n" in cli("info", out).out

@@ -13,6 +13,7 @@ import numpy as np
 from shardwriter.building.pipeline.rendition import Given, Renderer, Rendition
 from shardwriter.building.stored.recipe import recipe_at
 from shardwriter.encoders.spatial import spatial_encoders
+from shardwriter.errors import Rejected
 from shardwriter.format.npy import from_npy, to_npy
 from shardwriter.format.references import pack_files
 from shardwriter.format.resolutions import RESOLUTION, SIZE_FACTS, prefix_of, without_prefix
@@ -34,6 +35,7 @@ class ResolutionsRenderer:
             for resolution, geometry in renderer.geometry.by_resolution
         }
         spatial = spatial_encoders(renderer.encoders)
+        self._spatial_fields = [field for encoder in spatial for field in encoder.fields]
         self._for_smaller = {at: replace(one, encoders=spatial) for at, one in self._for_largest.items()}
 
     def __call__(self, given: Given) -> Rendition:
@@ -64,7 +66,18 @@ class ResolutionsRenderer:
         stored = finished.by_resolution if finished else {}
         if not self._geometry.buckets:
             return sorted(stored)
-        return self._geometry.resolutions_for(given.picture.size, stored)
+        resolutions = self._geometry.resolutions_for(given.picture.size, stored)
+        inherited = [field for field in self._spatial_fields if f"{field}.npy" in given.content.members]
+        if not stored or not inherited:
+            return resolutions
+
+        # Such a field fits only the picture that it was made from. So a sample gains no resolution, unless it has none
+        # of those that are wanted and its picture can stay as it is.
+        wanted = [at for at in resolutions if at in stored] or resolutions[:1]
+        if fitting := [at for at in wanted if self._geometry.at(at).keeps(self._given_at(given, at).picture.size)]:
+            return fitting
+        has = ",".join(map(str, stored))
+        raise Rejected(f"no {inherited[0]}", f"it has one only at {has}; add that to --resolutions to keep the sample")
 
     def _given_at(self, given: Given, resolution: int) -> Given:
         """Such a sample's own pictures of this resolution serve if they fit as they are, and otherwise its largest."""
