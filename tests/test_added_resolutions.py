@@ -1,5 +1,7 @@
 """`add` at several resolutions: those that a dataset stores, and those that a loader fits its images to."""
 
+import shutil
+
 import numpy as np
 import pytest
 from added import Describing, add, img2dataset
@@ -107,6 +109,28 @@ def test_add_refuses_resolutions_that_the_stored_images_cannot_give(source, out,
         add(tmp_path / "several", resolutions=[32, 48], **options)
     with pytest.raises(OptionError, match="needs --vae"):
         add(out, resolutions=32, encoders=[Counting("length", "captions")])
+
+
+@pytest.mark.parametrize("sizes", [{"resolutions": [24, 64]}, {"buckets": 32}])
+def test_added_resolutions_give_way_to_an_update_of_the_sizes(source, out, tmp_path, sizes):
+    build(source, out, mask="alpha")
+    add(out, encoders=encoders(), resolutions=[32, 48], bucket_step=8)
+    build(source, out, update=True, encoders=encoders(), bucket_step=8, **sizes)
+    assert delivered(out) == delivered(made(source, tmp_path / "fresh", **{"resolutions": None, **sizes}))
+    assert is_whole(out)
+
+
+def test_added_resolutions_outlast_an_update_to_large_buckets_and_refuse_references(source, out):
+    build(source, out)
+    add(out, encoders=[Shrinking()], resolutions=[32, 48], bucket_step=8)
+    build(source, out, update=True, encoders=[Shrinking()], buckets=64, bucket_step=8)
+    assert {resolution for _, resolution in delivered(out, ["small"])} == {32, 48}
+
+    references = shutil.copytree(source, source.parent / "references")
+    with pytest.raises(OptionError, match="references cannot be fitted as they load: pass --resolutions"):
+        build(source, out, update=True, encoders=[Shrinking()], reference=references)
+    build(source, out, update=True, encoders=[Shrinking()], reference=references, resolutions=[32, 48])
+    assert len(delivered(out, ["small"])) == 16
 
 
 def test_numbers_of_a_spatial_encoder_come_from_the_largest_resolution(source, out):

@@ -280,7 +280,7 @@ class Schema:
 
     def will_fit(self, matching: Collection[str], by_keyword: bool) -> None:
         """Announces that images are fitted as they load, and refuses the spatial fields but the `matching` ones."""
-        cause = "size= or buckets=" if by_keyword else "the --size or --buckets that a field was added with"
+        cause = "size= or buckets=" if by_keyword else "the sizes that a field was added with"
         why = "which was made from images of another size"
         self._rule_out(lambda field: field.spatial and field.name not in matching, cause, why)
         self._refuse_references(cause)

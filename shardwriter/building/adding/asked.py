@@ -14,6 +14,7 @@ from shardwriter.building.adding.encoders import (
     maker_of,
     option_of,
     options_for,
+    too_small_for,
 )
 from shardwriter.building.adding.pipeline import Trial
 from shardwriter.building.engines.local import Engine
@@ -155,9 +156,7 @@ def _stores_as_asked(manifest: Manifest, options: AddOptions) -> bool:
 
 
 def _check_resolutions(dataset: StoredDataset, keywords: Mapping[str, Any]) -> None:
-    manifest, geometry = dataset.manifest, sizes_for(dataset, keywords)
-    assert geometry
-    assert geometry.buckets
+    manifest = dataset.manifest
     update = "give --resolutions to `shardwriter build --update`"
     if manifest.resolutions:
         stored = ",".join(map(str, manifest.resolutions))
@@ -167,14 +166,12 @@ def _check_resolutions(dataset: StoredDataset, keywords: Mapping[str, Any]) -> N
         )
     if has_references(manifest):
         raise OptionError(f"the references of {dataset.shards} cannot be fitted as they load: {update}")
-    if manifest.foreign or "any" in manifest.buckets:
-        return
-    for width, height in dataset.table.buckets.tolist():
-        if not geometry.buckets.is_filled_by((width, height)):
-            raise OptionError(
-                f"{dataset.shards} stores images of {width}x{height}, which would be enlarged for the resolution "
-                f"{geometry.resolutions[-1]}: leave that one out, or {update}, which reads the originals"
-            )
+    if too_small := too_small_for(dataset, keywords):
+        width, height = too_small[0]
+        raise OptionError(
+            f"{dataset.shards} stores images of {width}x{height}, which would be enlarged for the resolution "
+            f"{keywords['resolutions'][-1]}: leave that one out, or {update}, which reads the originals"
+        )
 
 
 def _check_fields(dataset: StoredDataset, encoder: AddedEncoder, also_added: Collection[str]) -> None:

@@ -12,11 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwriter.building.inputs.inherited_fields import can_stand_for
+from shardwriter.building.inputs.inherited_fields import can_stand_for, sizes_for
 from shardwriter.encoders import ENCODERS_OF, Encoder
 from shardwriter.encoders.spatial import spatial_encoders
 from shardwriter.format.columns import CAPTIONS, IN_SHARDS, SMALLER_RESOLUTIONS, Column
 from shardwriter.format.dataset import StoredDataset
+from shardwriter.imaging.buckets import Size
+from shardwriter.options import GeometryOptions
 
 ARRAY = "array"  # the type of a field that is no number or text
 
@@ -118,6 +120,27 @@ def at_resolutions_of(dataset: StoredDataset, encoders: Sequence[AddedEncoder]) 
         repeats = encoder.name in spatial and ARRAY in encoder.types.values()
         adjusted.append(replace(encoder, smaller_resolutions=tuple(resolutions[:-1]) if repeats else ()))
     return adjusted
+
+
+def too_small_for(dataset: StoredDataset, keywords: Mapping[str, Any]) -> list[Size]:
+    """The sizes that a build gave the images, and that these resolutions would enlarge."""
+    if dataset.manifest.foreign or "any" in dataset.manifest.buckets:
+        return []
+    geometry = sizes_for(dataset, keywords)
+    assert geometry
+    assert geometry.buckets
+    sizes = [(width, height) for width, height in dataset.table.buckets.tolist()]
+    return [size for size in sizes if not geometry.buckets.is_filled_by(size)]
+
+
+def after_resizing(old: StoredDataset, new: StoredDataset, encoder: AddedEncoder) -> AddedEncoder:
+    """It loses its own resolutions if an update stores others, or makes the images too small for them."""
+    before, after = old.manifest.settings, new.manifest.settings
+    is_resized = any(before.get(name) != after.get(name) for name in GeometryOptions.declarations())
+    if encoder.geometry and is_resized and (new.manifest.resolutions or too_small_for(new, encoder.geometry)):
+        identity = {key: value for key, value in encoder.identity.items() if key != "geometry"}
+        return replace(encoder, identity=identity, geometry=None)
+    return encoder
 
 
 def encoders_to_keep(dataset: StoredDataset) -> dict[str, AddedEncoder]:

@@ -17,6 +17,7 @@ from shardwriter.building.adding.asked import Asked
 from shardwriter.building.adding.carry import with_values_carried
 from shardwriter.building.adding.encoders import (
     added_encoders,
+    after_resizing,
     at_resolutions_of,
     encoders_to_keep,
     every_kept_encoder,
@@ -90,6 +91,7 @@ def refreshed(
         return Refreshed(new, [], Counter())
     new = with_values_carried(old, new)
     to_keep = [one for name, one in encoders_to_keep(new).items() if not asked or name not in asked.names]
+    to_keep = [after_resizing(old, new, encoder) for encoder in to_keep]
     plans = [plan_parts(old, new, encoder) for encoder in at_resolutions_of(new, to_keep)]
     needed = [plan.encoder for plan in plans if plan.needs_model]
     models = [*([asked.models] if asked else []), *models_for(new, needed, options, at_hand or {})]

@@ -124,6 +124,11 @@ def check_columns(context: Context, plan: BuildPlan) -> None:
         remedy = f"or first take it away with `shardwriter add {old.shards} --drop {name}`"
         if request.options.image_format == "none":
             raise OptionError(f"the added {name} is made from the stored images: keep those, {remedy}")
+        if encoder.geometry and context.inputs.has_references and not context.inputs.geometry.resolutions:
+            raise OptionError(
+                f"the added {name} has resolutions of its own, to which references cannot be fitted as they load: "
+                f"pass --resolutions, {remedy}"
+            )
         if encoder.model_option == "vae" and not encoder.geometry and not context.inputs.geometry.bucketed:
             raise OptionError(f"the added {name} needs images that batch: pass --size or --buckets, {remedy}")
 
