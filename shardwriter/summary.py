@@ -27,7 +27,7 @@ _WITHOUT_CAPTION = ("images without a caption", "samples without a caption")
 # A note is a phrase in the plural, whose noun is among its first three words: "broken colour profiles ignored".
 _NOUN_OF_A_NOTE = re.compile(
     r"(?:\S+ ){0,2}?(archives|captions|classes|entries|files|folders|images|inputs|masks|members|names|occurrences"
-    r"|profiles|rows|samples|shards|sidecars|tables|tars)\b"
+    r"|profiles|references|rows|samples|shards|sidecars|tables|tars)\b"
 )
 _IRREGULAR_SINGULARS = {"classes": "class", "entries": "entry"}
 _SINGULAR_PHRASES = {
@@ -224,6 +224,8 @@ def _fields_to_train_on(manifest: Manifest) -> list[Field]:
         pictures = [field for field in pictures if field.name != "image"]
     if "any" in manifest.buckets and any(field.spatial for field in cached):  # It could not follow a crop to one size.
         pictures = []
+    if "any" not in manifest.buckets and not any(field.per_reference for field in cached):
+        pictures += [field for field in stored.values() if field.has_reference_pictures]
     fields = pictures + cached
     if _has_captions(manifest):
         fields.append(stored["caption"])

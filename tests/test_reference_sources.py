@@ -15,6 +15,8 @@ from pyarrow import parquet
 import shardwriter
 from shardwriter.errors import OptionError
 from shardwriter.sources import Content, Record, Source
+from shardwriter.storage import open_store
+from shardwriter.summary import summarise
 
 OPTIONS = {"size": 32, "image_format": "png", "max_rejects": 1}
 
@@ -94,7 +96,30 @@ def test_folders_inside_the_source_and_patterns_give_no_samples(tmp_path, out):
     manifest = build(source, out, reference=[source / "first", "*_style.png"], **OPTIONS)
     assert levels(out) == {"target/a.png": [1, 2, 3]}
     assert not manifest.rejects
-    assert manifest.notes["references without an image"] == 1
+    assert manifest.notes["references without an image, such as first/old.png"] == 1
+
+
+def test_the_summary_names_a_misspelt_last_reference(tmp_path, out):
+    images, references = folders(tmp_path, ["a"], {"a_0.png": 1, "a-1.png": 2})
+    manifest = build(images, out, reference=references, **OPTIONS)
+    assert "1  reference without an image in images, such as a-1.png" in summarise(open_store(out), manifest)
+
+
+def test_the_summarys_loader_has_the_references(tmp_path, out):
+    images, references = folders(tmp_path, ["a"], {"a.png": 1})
+    manifest = build(images, out, reference=references, **OPTIONS)
+    assert 'fields=["image", "references"]' in summarise(open_store(out), manifest)
+
+
+@pytest.mark.parametrize("sizes", [{"size": 128}, {"buckets": 128, "bucket_step": 32}])
+def test_no_upscale_enlarges_no_reference_of_another_aspect(tmp_path, out, sizes):
+    given = {"small": (70, 40), "large": (1000, 250), "tiny": (70, 20)}
+    write(tmp_path / "images", {f"{name}.png": grey(200, (128, 128)) for name in given})
+    write(tmp_path / "refs", {f"{name}.png": grey(1, size) for name, size in given.items()})
+    build(tmp_path / "images", out, reference=tmp_path / "refs", no_upscale=True, **sizes)
+    found = {path: pictures_of(sample)[0].size for path, sample in stored(out).items()}
+    assert found == {"small.png": (64, 32), "large.png": (256, 64)}
+    assert details(out)["tiny.png"].startswith("bad reference: reference 0")
 
 
 def test_a_table_names_one_a_list_or_none(tmp_path, out):

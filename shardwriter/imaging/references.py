@@ -5,7 +5,7 @@ goes into an aspect bucket of its own. Buckets are few, so that enough samples a
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from shardwriter.imaging.buckets import Buckets, Size
@@ -16,6 +16,7 @@ from shardwriter.imaging.picture import has_same_aspect
 @dataclass(frozen=True)
 class ReferenceGeometry:
     buckets: Buckets | None  # for those of another aspect. Without any, they keep their sizes as the images do.
+    upscale: bool = True  # Otherwise one that would not fill its bucket is not enlarged, but cut to the buckets' step.
 
     @classmethod
     def of(cls, geometry: Geometry, side: int | None) -> Self:
@@ -27,12 +28,16 @@ class ReferenceGeometry:
         if side is None:
             return cls(None)
         step = geometry.buckets.step if geometry.buckets else _step_for(side)
-        return cls(Buckets.around((side, side), step, None, None, upscale=True))
+        return cls(Buckets.around((side, side), step, None, None, upscale=True), geometry.upscale)
 
     def place(self, size: Size, image_size: Size, of_image: Placement) -> Placement:
+        """Raises Rejected if a reference of this size is too small."""
         if has_same_aspect(size, image_size):
             return of_image
-        return Geometry(buckets=self.buckets).place(size)
+        buckets = self.buckets
+        if buckets and not self.upscale and not buckets.is_filled_by(size):
+            buckets = replace(buckets, upscale=False)
+        return Geometry(buckets=buckets).place(size)
 
 
 def _step_for(side: int) -> int:

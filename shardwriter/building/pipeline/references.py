@@ -54,7 +54,10 @@ class FittedReferences:
             self.facts = size_facts(sizes_from(earlier.__getitem__)) | {CHECKSUM_FACT: earlier[CHECKSUM_FACT]}
             return
         fitting = ReferenceGeometry.of(geometry, options.reference_size)
-        self._placements = [fitting.place(picture.size, image.size, placement) for picture in self._pictures]
+        self._placements = []
+        for number, picture in enumerate(self._pictures):
+            with _blaming(number):
+                self._placements.append(fitting.place(picture.size, image.size, placement))
         of_inputs = checksum(b"".join(map(digest_of_image, self._inputs))) % 2**_FACT_BITS
         self.facts = size_facts([one.size for one in self._placements]) | {CHECKSUM_FACT: of_inputs}
 

@@ -87,6 +87,10 @@ class CompanionFolder:
     def has_file_for(self, at: int) -> bool:
         return bool((self.found[at] != NO_FILE).any())
 
+    def example_of(self, unused: np.ndarray) -> str:
+        """The end of the note that counts these files. None is needed where a misspelt name rejects its image."""
+        return ""
+
     def refuse_doubtful_pairs(self, images: np.ndarray, taken: np.ndarray, split: str | None) -> None:
         """A file must not fit an image of another split too, unless the folder's name says which split it is for."""
         own_split = split_named_in(self.location.rstrip("/"))

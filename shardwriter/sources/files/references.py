@@ -67,6 +67,10 @@ class ReferenceFolder(CompanionFolder):
         self._disputed = set(numbered[is_rival & has_own].tolist())
         numbered[is_rival & ~has_own] = NO_FILE
 
+    def example_of(self, unused: np.ndarray) -> str:
+        """Nothing else shows that a-1.png was meant to follow a_0.png."""
+        return f", such as {min(map(self.tree.path, unused.tolist()))}" if len(unused) else ""
+
     def files_of(self, at: int) -> list[int]:
         """Those of one image, in order. Raises Rejected if one is missing among them, or may be another image's."""
         by_number = {number: file for number, file in zip(self._numbers, self.found[at].tolist()) if file != NO_FILE}

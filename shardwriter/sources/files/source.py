@@ -258,10 +258,12 @@ class FilesSource(Source):
         for folder in self._folders:
             note = f"{PLURALS[folder.option]} without an image"
             if folder.is_inside:
-                count.skip(count.unsettled(folder.files), note)
+                unused = count.unsettled(folder.files)
+                count.skip(unused, note + folder.example_of(unused))
             else:  # They may be for another source.
                 self.claimed[folder.location] = np.setdiff1d(folder.found[self._taken], [NO_FILE])
-                self.notes[f"{note} in {self.name}"] += len(np.setdiff1d(folder.files, folder.found))
+                unused = np.setdiff1d(folder.files, folder.found)
+                self.notes[f"{note} in {self.name}{folder.example_of(unused)}"] += len(unused)
             if folder.option == "captions":
                 self._use_as_sidecars(folder)
         self._companion_folders = [one for one in self._companion_folders if one.option != "captions"]
