@@ -367,3 +367,9 @@ def test_a_users_own_member_may_be_called_as_that_of_references(tmp_path, out):
     assert not build(tmp_path / "own.tar", out, source_type="webdataset").needs
     assert not build(out, out.with_name("copy"), size=32).needs
     assert Dataset(out.with_name("copy"))[0]["references"] == b"my own"
+
+
+def test_a_copy_drops_references_of_which_only_the_latents_are_stored(edits, out, tiny_vae):
+    build_edits(edits, out, vae=tiny_vae, image_format="none")
+    manifest = build(out, edits / "copy", drop="references")
+    assert (manifest.needs, list(manifest.encoders)) == ([], ["latent"])

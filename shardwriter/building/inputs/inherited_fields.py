@@ -19,6 +19,7 @@ from shardwriter.format.columns import array_member
 from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.manifest import meaning_of
+from shardwriter.format.needs import has_references
 from shardwriter.format.references import REFERENCES, reads_references
 from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import IMAGE_MEMBERS
@@ -96,6 +97,8 @@ def settle_fields(
         manifest = dataset.manifest
         unknown = dropped - {*manifest.fields, *manifest.members, *dataset.added_members, *manifest.metadata}
         unknown -= {*manifest.encoders, *models, "metadata"}
+        if has_references(manifest):  # It may hold only their latents.
+            unknown.discard(REFERENCES)
         if unknown and len(sources) == 1 and not update:
             raise OptionError(f"--drop {min(unknown)}: {source.name} has no such field")
 
