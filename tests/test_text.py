@@ -277,6 +277,9 @@ def test_sdxl_drops_a_caption_to_zeros_only_where_its_config_says_so(saved_pipel
         dropped, uncaptioned = text_batch(out, transforms=[DropCaption(1)]), stored(out)["3.png"]
         for field in ("text_hidden", "text_pooled"):
             assert close(dropped[field][0], uncaptioned[field][0] * (not zeros))
+    both = [tmp_path / "out-False", tmp_path / "out-True"]
+    for mix in (both, both[::-1]):
+        assert not next(iter(Loader(mix, 8, transforms=[DropCaption(1)])))["text_hidden"].any()
 
 
 def test_a_preset_vouches_for_a_pipeline_with_code_of_its_own(saved_pipeline, tmp_path):

@@ -97,7 +97,7 @@ class Schema:
         self._stored = _common_fields(self._fields_by_dataset)
         if pads_to_longest:
             self._stored = {name: _padded_to_longest(field) for name, field in self._stored.items()}
-        self.empty_caption = datasets[0].table.empty_caption
+        self.empty_caption = _empty_caption_of(datasets)
 
         self.default_fields = fields is None
         if fields is None:
@@ -334,6 +334,16 @@ class Schema:
                     f"cannot mix the {name} of {first.shards} and of {other.shards}, which differ in {differing}: "
                     "build both the same way, or leave it out of fields="
                 )
+
+
+def _empty_caption_of(datasets: Sequence[StoredDataset]) -> dict[str, np.ndarray]:
+    """The datasets of a mix agree on it, except that an older one of SDXL lacks the pipeline's zeros. Those win."""
+    values: dict[str, np.ndarray] = {}
+    for dataset in datasets:
+        for name, value in dataset.table.empty_caption.items():
+            if name not in values or not value.any():
+                values[name] = value
+    return values
 
 
 def _padded_to_longest(field: Field) -> Field:
