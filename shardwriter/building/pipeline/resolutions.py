@@ -73,7 +73,7 @@ class ResolutionsRenderer:
 
         # Such a field fits only the picture that it was made from. So a sample gains no resolution, unless it has none
         # of those that are wanted and its picture can stay as it is.
-        wanted = [at for at in resolutions if at in stored] or resolutions[:1]
+        wanted = [at for at in self._geometry.resolutions if at in stored] or resolutions[:1]
         if fitting := [at for at in wanted if self._geometry.at(at).keeps(self._given_at(given, at).picture.size)]:
             return fitting
         has = ",".join(map(str, stored))
