@@ -346,6 +346,24 @@ def test_flips_states_and_random_access(source, out, monkeypatch):
     assert {(one["key"], int(one["resolution"])): [one[name].tolist() for name in SPATIAL] for one in samples} == whole
 
 
+@pytest.mark.parametrize("alike", [1, 2])
+def test_a_bucket_of_only_damaged_samples_is_filled_from_another(tmp_path, out, alike):
+    sizes = [(130, 66)] * alike + [(64, 64)]
+    build(write(tmp_path / "photos", {f"{n}.png": picture(n, size) for n, size in enumerate(sizes)}), out, **OPTIONS)
+    whole = occurrences(Loader(out, batch_size=2), ["image"])
+    keys = [stored(out)[f"{n}.png"]["key"] for n in range(alike)]
+    for key in keys:
+        damage(out, key, "48.png")
+        del whole[key, 48]
+
+    loader = Loader(out, batch_size=2, on_damage="substitute")
+    with pytest.warns(UserWarning, match="another sample takes its place"):
+        batches = list(loader)
+    assert occurrences(batches, ["image"]) == whole
+    assert sorted(loader.substituted) == sorted(keys)
+    assert [batch["resolution"].tolist() for batch in batches if batch["padding"].any()] == [[48] * alike]
+
+
 def test_a_batch_reads_only_its_own_resolution(source, out):
     whole = occurrences(Loader(made(source, out), batch_size=2))
     key = stored(out)["2.png"]["key"]

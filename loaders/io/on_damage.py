@@ -13,6 +13,7 @@ from shardwriter.errors import DamagedError
 from shardwriter.loaders.decode.assemble import Raw
 from shardwriter.loaders.decode.damage import DamagedSample
 from shardwriter.loaders.io.reader import OpenChunk
+from shardwriter.loaders.io.removed import buckets_in_turn
 from shardwriter.loaders.plan.arithmetic import part_holding, running_totals
 from shardwriter.loaders.rng import Draws
 
@@ -42,24 +43,37 @@ def _with_substitutes(
     shards, positions = planned.shards.copy(), planned.positions.copy()
     draws = Draws(opened.located.seeds[opened.located.samples_of(step)])
 
-    counts = opened.session.reader.mix.counts
-    bucket = int(planned.buckets[0])
-    shard_starts = running_totals(counts[:, bucket])  # if the bucket's samples are numbered shard after shard
-    bucket_samples = int(shard_starts[-1])
+    mix = opened.session.reader.mix
+    in_turn = buckets_in_turn(mix.resolutions, int(planned.buckets[0]))
+    bucket, *other_buckets = (one for one in in_turn if mix.totals[one])
+    damaged: dict[tuple[int, int], DamagedSample] = {}  # of that bucket, by shard and position
 
     tries = np.zeros(len(shards), int)  # for each place in the batch
     while tries[damage.place] < MOST_SUBSTITUTES:
-        place = damage.place
-        if not tries[place]:
-            on_substitute(damage)
-        tries[place] += 1
-        drawn = draws.fork("substitute", int(tries[place])).below(bucket_samples)[place]
-        shard = part_holding(shard_starts, drawn)
-        shards[place] = shard
-        positions[place] = int(counts[shard, :bucket].sum()) + drawn - shard_starts[shard]
+        places = [damage.place]
+        damaged[shards[damage.place], positions[damage.place]] = damage
+        is_exhausted = len(damaged) == mix.totals[bucket] and bool(other_buckets)
+        if is_exhausted:  # Then all of the batch is damaged, and it can take another bucket's shape.
+            places, bucket = list(range(len(shards))), other_buckets.pop(0)
+        for place in places:
+            if not tries[place]:
+                on_substitute(damaged[shards[place], positions[place]])
+            tries[place] += 1
+            drawn = draws.fork("substitute", int(tries[place])).below(int(mix.totals[bucket]))[place]
+            shards[place], positions[place] = _located(mix.counts, bucket, drawn)
+        if is_exhausted:
+            damaged.clear()
         try:
-            raw = opened.session.open(planned._replace(shards=shards, positions=positions)).read(0)
+            chunk = planned._replace(shards=shards, positions=positions, buckets=np.array([bucket]))
+            raw = opened.session.open(chunk).read(0)
             return assemble(raw._replace(padding=raw.padding | (tries > 0)))
         except DamagedSample as further_damage:  # The substitute, or another sample of the step, is damaged too.
             damage = further_damage
-    raise DamagedError(f"{damage}, and so are the {MOST_SUBSTITUTES} samples that were tried before it")
+    raise DamagedError(f"{damage}, and {MOST_SUBSTITUTES} tries found no sound sample to take its place")
+
+
+def _located(counts: np.ndarray, bucket: int, number: int) -> tuple[int, int]:
+    """The shard and the position of a bucket's sample, if those are numbered shard after shard."""
+    shard_starts = running_totals(counts[:, bucket])
+    shard = int(part_holding(shard_starts, number))
+    return shard, int(counts[shard, :bucket].sum()) + number - int(shard_starts[shard])

@@ -17,6 +17,16 @@ from shardwriter.loaders.plan.mix import Mix
 from shardwriter.loaders.rng import Draws
 
 
+def buckets_in_turn(resolutions: np.ndarray, wanted: int) -> list[int]:
+    """The wanted bucket, and then those that can fill its batches. `resolutions` has that of each bucket.
+
+    A higher resolution is the last resort, since the batch's size may be too large for it.
+    """
+    in_turn = np.roll(np.arange(len(resolutions)), -wanted)
+    above = resolutions[in_turn] - resolutions[wanted]
+    return list(in_turn[np.lexsort((abs(above), above > 0))].tolist())
+
+
 class Substitutes:
     def __init__(self, mix: Mix, index_cache: IndexCache) -> None:
         self._counts = mix.stored_counts
@@ -53,11 +63,8 @@ class Substitutes:
         """The first shard from this one on that has samples of the wanted bucket left, and their positions.
 
         If all of that bucket is removed, so is all of each of its batches. Those can then take another bucket's shape.
-        A higher resolution is the last resort, since the batch's size may be too large for it.
         """
-        in_turn = np.roll(np.arange(len(self._resolutions)), -wanted)
-        above = self._resolutions[in_turn] - self._resolutions[wanted]
-        for bucket in in_turn[np.lexsort((abs(above), above > 0))].tolist():
+        for bucket in buckets_in_turn(self._resolutions, wanted):
             shards = np.flatnonzero((self._counts[:, bucket] > 0) & ~self._exhausted[:, bucket])
             for shard in np.roll(shards, -shards.searchsorted(first)).tolist():
                 start = int(self._counts[shard, :bucket].sum())
