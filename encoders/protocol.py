@@ -24,6 +24,9 @@ class _DroppedCaption(str):
 # for no prompt than for an empty one.
 DROPPED_CAPTION: str = _DroppedCaption()
 
+# A note for the summary. Unlike the others it is counted while encoding, since only the pipeline tokenizes a caption.
+TRUNCATED = "captions truncated by the text encoder"
+
 
 class CaptionsAndReferences(NamedTuple):
     """One sample, for an encoder of captions that has `"sees_references": True` in its identity.

@@ -397,6 +397,7 @@ def test_an_edit_dataset_delivers_each_samples_own_unconditional_text(saved_pipe
 def test_captions_are_counted_once_at_several_resolutions(saved_pipeline, source, out):
     manifest = build(source, out, resolutions="32,48", bucket_step=16, text_encoder=saved_pipeline("WanPipeline"))
     assert manifest.notes[TRUNCATED] == 1
+    assert build(source, out, update=True, resolutions="32,64").notes[TRUNCATED] == 1  # which reuses the text
 
 
 def with_tokenizer(saved, folder, **settings):

@@ -11,7 +11,14 @@ from PIL import Image
 
 from shardwriter.encoders.locate import public_name
 from shardwriter.encoders.model import Model
-from shardwriter.encoders.protocol import DROPPED_CAPTION, CaptionsAndReferences, Encoder, Fields, QueueingEncoder
+from shardwriter.encoders.protocol import (
+    DROPPED_CAPTION,
+    TRUNCATED,
+    CaptionsAndReferences,
+    Encoder,
+    Fields,
+    QueueingEncoder,
+)
 from shardwriter.encoders.runtime import Runtime, cast, loading, to_numpy, weights_hash
 from shardwriter.encoders.text.families import HIDDEN, MASK, Family, is_clip
 from shardwriter.encoders.text.files import TextModel, Tokenizers
@@ -21,7 +28,6 @@ from shardwriter.format.checksum import fingerprint
 from shardwriter.messages import counted
 from shardwriter.options import TextEncoderOptions
 
-_TRUNCATED = "captions truncated by the text encoder"
 _BATCHES_SORTED_TOGETHER = 4  # so that captions of about one length share a batch, which is padded to its longest
 _MOST_ASPECT_RATIO = 200  # that Qwen's processor takes
 _PLACEHOLDERS = ("<|image_pad|>", "<|video_pad|>")  # for each of which it wants an image or a video
@@ -166,7 +172,7 @@ class HiddenStateEncoder(QueueingEncoder):
             for numbers, (truncated, *fields) in zip(batches, outputs()):
                 rows.update(zip(numbers.tolist(), zip(*self._rows(fields))))
                 for number in numbers[truncated].tolist():
-                    captions[number][1].notes[_TRUNCATED] += 1
+                    captions[number][1].notes[TRUNCATED] += 1
             in_order = (rows[number] for number in range(len(captions)))
             return [self._fields([next(in_order) for _ in sample.captions]) for sample in samples]
 

@@ -1,6 +1,6 @@
 """--repeats: how often an epoch delivers the inputs that a glob matches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
@@ -13,10 +13,10 @@ def matching_rules(rules: Sequence[str], source: str, path: str) -> list[str]:
     return [rule for rule in rules if _matches(glob_and_count(rule)[0], source, path)]
 
 
-def refuse_unmatched(rules: Iterable[str]) -> None:
-    for rule in sorted(rules):
+def refuse_unmatched(rules: Collection[str]) -> None:
+    if rules:
         raise OptionError(
-            f"--repeats {rule} matches no input: a glob is for a file's name, or for its path or folder from the "
+            f"--repeats {min(rules)} matches no input: a glob is for a file's name, or for its path or folder from the "
             "source, as in 'faces/*=3'. Correct it, or leave it out"
         )
 

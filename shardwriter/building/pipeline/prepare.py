@@ -22,7 +22,7 @@ from shardwriter.building.stored.ledger import Layout, Origin
 from shardwriter.building.stored.recipe import Recipe
 from shardwriter.building.stored.samples import StoredSample
 from shardwriter.encoders import Encoder
-from shardwriter.encoders.protocol import DROPPED_CAPTION, CaptionsAndReferences, Fields, why_not_finite
+from shardwriter.encoders.protocol import DROPPED_CAPTION, TRUNCATED, CaptionsAndReferences, Fields, why_not_finite
 from shardwriter.errors import DamagedError, Rejected
 from shardwriter.format.caption_edits import edit_for
 from shardwriter.format.npy import to_npy
@@ -130,14 +130,17 @@ class Preparer:
         rendition = self._renderer(Given(job, content, picture, captions, options))
         facts, members = rendition.facts, rendition.members
 
-        if job.reusable:
-            # What the input brings goes before what is stored.
-            members = self._reused_text_features(job.reusable, captions or [""], rendition.references) | members
+        reused = (
+            self._reused_text_features(job.reusable, captions or [""], rendition.references) if job.reusable else {}
+        )
+        members = reused | members  # What the input brings goes before what is stored.
         path = finished.path if finished else job.record.path
         metadata = kept_metadata(content, options.drop)
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys, rendition.more_facts)
 
         notes = _notes(picture, facts, bool(captions), bool(metadata))
+        if job.reusable and "text_hidden.npy" in reused and job.reusable.notes.get(TRUNCATED):
+            notes[TRUNCATED] = job.reusable.notes[TRUNCATED]
         for resolution in resolutions_in(rendition.more_facts):
             notes[note_of(resolution)] = 1
         if rendition.references and not rendition.references.count:
@@ -155,7 +158,7 @@ class Preparer:
                     prepared = self._prepared_for(encoder, rendition.references.pixels, captions, notes)
                     draft.unencoded[encoder.name] = {"": prepared}
             elif encoder.reads == "captions":
-                # Even if its fields are there, preparing is what counts the long captions.
+                # Even if its fields are there, preparing is what counts the captions that are too long for CLIP.
                 prepared = self._prepared_for(encoder, None, captions, notes)
                 if f"{encoder.fields[0]}.npy" not in members:
                     draft.unencoded[encoder.name] = {"": prepared}
