@@ -40,6 +40,12 @@ from shardwriter.storage import open_store
 CHOSEN_SEEDS = range(*map(int, os.environ.get("SHARDWRITER_HISTORIES", "0-0").split("-")))
 STEPS = 10
 FILE_NAMES = [f"{number}.jpg" for number in range(40)]
+SQUARES = [{"size": 8}, {"size": 12}]
+RESOLUTIONS = [
+    {"resolutions": [8, 12], "bucket_step": 4},
+    {"resolutions": [8, 12, 16], "bucket_step": 4},
+    {"buckets": 12, "bucket_step": 4},
+]
 
 
 def published(dest):
@@ -68,7 +74,8 @@ def strays(dest):
 
 
 class History:
-    def __init__(self, root, seed):
+    def __init__(self, root, seed, geometries):
+        self.geometries = geometries  # the options for the sizes, among which updates choose
         self.root, self.dest, self.chance, self.serial = root, root / "out", random.Random(seed), count(1)
         self.names = {root / "a/images": "images", root / "b/images": "second", root / "c": "c"}
         self.folders = list(self.names)
@@ -77,7 +84,7 @@ class History:
             root / "b/images": {"captions": root / "b.csv", "labels": root / "b.txt", "source_name": "second"},
             root / "c": {"captions": ["none"], "labels": root / "c.txt"},
         }
-        self.size, self.excluded = 8, {self.folders[0]: set()}  # what the user has asked for so far
+        self.geometry, self.excluded = geometries[0], {self.folders[0]: set()}  # what the user has asked for so far
         for folder in self.folders:
             self.put(folder / "stays.jpg", jpeg(next(self.serial), (16, 16)))
             for _ in range(self.chance.randint(1, 5)):
@@ -130,7 +137,7 @@ class History:
             self.put(image, b"junk")
 
     def first_build(self):
-        options = {"size": self.size, "shard_samples": 3, "max_rejects": 1, **self.flags[self.folders[0]]}
+        options = {**self.geometry, "shard_samples": 3, "max_rejects": 1, **self.flags[self.folders[0]]}
         while self.chance.random() < 0.4 and not (self.dest / names.version_name(1)).exists():
             self.edit()
             attempt(self.folders[0], self.dest, self.chance.randrange(20), {}, options)
@@ -150,7 +157,7 @@ class History:
         if kind != "update" and (sources[0] not in self.held_sources() or chance.random() < 0.2):
             options |= self.flags[sources[0]]
         if kind == "update" and chance.random() < 0.3:
-            options |= chance.choice([{"size": chance.choice([8, 12])}, {"shard_samples": chance.randint(1, 4)}])
+            options |= chance.choice([chance.choice(self.geometries), {"shard_samples": chance.randint(1, 4)}])
         if options["prune"] and self.images(sources[0]) and chance.random() < 0.3:
             options["exclude"] = self.root / f"list-{next(self.serial)}.txt"
             options["exclude"].write_text(chance.choice(self.images(sources[0])).name)
@@ -195,7 +202,7 @@ class History:
 
     def check_samples(self, before, sources, options):
         """After a command that has published."""
-        self.size = options.get("size", self.size)
+        self.geometry = next((one for one in self.geometries if one.items() <= options.items()), self.geometry)
         for source in sources:  # a new one starts with the lists of all the others
             excluded = self.excluded.setdefault(source, set().union(*self.excluded.values()))
             if "exclude" in options:
@@ -217,15 +224,16 @@ class History:
         folder, samples = self.root / "fresh", {}
         for source in sources:
             shutil.rmtree(folder, ignore_errors=True)
-            build(source, folder, size=self.size, max_rejects=1, encoders=[Counting()], **self.flags[source])
+            build(source, folder, max_rejects=1, encoders=[Counting()], **self.geometry, **self.flags[source])
             excluded = self.excluded.get(source, ())
             samples |= {key: one for key, one in published(folder).items() if one["json"]["source"] not in excluded}
         return samples
 
 
 @pytest.mark.parametrize("seed", CHOSEN_SEEDS or range(8))
-def test_any_history_ends_with_the_samples_of_a_fresh_build(tmp_path, seed):
-    history = History(tmp_path, seed)
+@pytest.mark.parametrize("geometries", [SQUARES, RESOLUTIONS], ids=["squares", "resolutions"])
+def test_any_history_ends_with_the_samples_of_a_fresh_build(tmp_path, seed, geometries):
+    history = History(tmp_path, seed, geometries)
     history.first_build()
     for _ in range(STEPS):
         history.step()
