@@ -184,8 +184,7 @@ class Trial(_Stages):
         dataset, reads_all, rng = self.dataset, replace(encoder, in_shards=None), random.Random(0)
         samples = dataset.manifest.samples
         numbers = np.sort(rng.sample(range(samples), min(samples, MEASURED_SAMPLES)))
-        counts = dataset.table.counts.sum(axis=1, dtype=np.int64)
-        starts = counts.cumsum() - counts
+        starts = dataset.table.shard_starts()
         shards = starts.searchsorted(numbers, side="right") - 1
 
         def jobs_in(shard: int) -> list[RowJob]:

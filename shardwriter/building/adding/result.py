@@ -85,9 +85,7 @@ class Addition:
         columns = columns_of(self.manifest)
         geometries = [columns[name].made_from.get("geometry") for name in self.added]
         geometry: dict[str, Any] = next(filter(None, geometries), {})
-        if (
-            "resolutions" in geometry
-        ):  # A loader has no keywords that fit images to those, and takes them from the field.
+        if "resolutions" in geometry:  # A loader takes those from the field, and has no keywords for them.
             geometry = {}
         for keyword, value in geometry.items():
             arguments.append(f"{keyword}={tuple(value) if isinstance(value, list) else value}")

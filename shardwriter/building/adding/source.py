@@ -52,9 +52,7 @@ class RowJob(NamedTuple):
     image: bytes  # empty if none of them reads it
     captions: list[str]
     references: bytes = b""  # their member, if any of them reads it
-    smaller: Mapping[
-        int, "RowJob"
-    ] = {}  # the same at each smaller resolution that it has, if any of them runs at those
+    smaller: Mapping[int, "RowJob"] = {}  # the same at its smaller resolutions, if any of them runs there
 
 
 class ShardInputs:

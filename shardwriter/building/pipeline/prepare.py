@@ -129,18 +129,17 @@ class Preparer:
             captions = edit_for(edits, captions, is_regularisation(content.metadata)).apply(captions, job.key)
         rendition = self._renderer(Given(job, content, picture, captions, options))
         facts, members = rendition.facts, rendition.members
-
-        reused = (
-            self._reused_text_features(job.reusable, captions or [""], rendition.references) if job.reusable else {}
-        )
-        members = reused | members  # What the input brings goes before what is stored.
-        path = finished.path if finished else job.record.path
         metadata = kept_metadata(content, options.drop)
+        notes = _notes(picture, facts, bool(captions), bool(metadata))
+
+        if stored := job.reusable:
+            reused = self._reused_text_features(stored, captions or [""], rendition.references)
+            members = reused | members  # What the input brings goes before what is stored.
+            if "text_hidden.npy" in reused and stored.notes.get(TRUNCATED):
+                notes[TRUNCATED] = stored.notes[TRUNCATED]
+        path = finished.path if finished else job.record.path
         members |= text_members(facts, path, captions, metadata, self.layout.even_keys, rendition.more_facts)
 
-        notes = _notes(picture, facts, bool(captions), bool(metadata))
-        if job.reusable and "text_hidden.npy" in reused and job.reusable.notes.get(TRUNCATED):
-            notes[TRUNCATED] = job.reusable.notes[TRUNCATED]
         for resolution in resolutions_in(rendition.more_facts):
             notes[note_of(resolution)] = 1
         if rendition.references and not rendition.references.count:
