@@ -373,3 +373,8 @@ def test_a_copy_drops_references_of_which_only_the_latents_are_stored(edits, out
     build_edits(edits, out, vae=tiny_vae, image_format="none")
     manifest = build(out, edits / "copy", drop="references")
     assert (manifest.needs, list(manifest.encoders)) == ([], ["latent"])
+
+
+def test_a_copy_refuses_to_drop_only_the_member_of_the_references(built, out):
+    with pytest.raises(OptionError, match=r"pass --drop references$"):
+        build(built, out, drop="references.zip")

@@ -20,7 +20,7 @@ from shardwriter.format.dataset import StoredDataset
 from shardwriter.format.fields import field_of, stored_fields
 from shardwriter.format.manifest import meaning_of
 from shardwriter.format.needs import has_references
-from shardwriter.format.references import REFERENCES, reads_references
+from shardwriter.format.references import REFERENCES, REFERENCES_MEMBER, reads_references
 from shardwriter.format.resolutions import ordinary, repeated
 from shardwriter.format.sample import IMAGE_MEMBERS
 from shardwriter.imaging.geometry import Geometry
@@ -101,6 +101,8 @@ def settle_fields(
             unknown.discard(REFERENCES)
         if unknown and len(sources) == 1 and not update:
             raise OptionError(f"--drop {min(unknown)}: {source.name} has no such field")
+        if has_references(manifest) and REFERENCES_MEMBER in dropped and len(sources) == 1 and not update:
+            raise OptionError(f"--drop {REFERENCES_MEMBER} is only a part of the references: pass --drop {REFERENCES}")
 
         copied: list[str] = []
         unwanted = set(dropped)
