@@ -7,13 +7,13 @@ from importlib.resources import files
 from pathlib import Path
 
 from harness import Bench
-from races import cloud, core, gpu, growth, sources, training, wide
+from races import cloud, core, fine_tuning, gpu, growth, sources, training, wide
 
 RACES = {
     race.__name__.replace("_", "-"): race
     for race in (
         *(core.build, core.images, core.latents, core.vae, core.clip, core.text, core.scaling),
-        training.accuracy,
+        *(training.accuracy, fine_tuning.fine_tuning),
         *(sources.sources, sources.small, sources.growth, cloud.s3, cloud.s3_commands, cloud.billion, cloud.shuffle),
         *(growth.growth_table, training.recipes, training.transforms, training.trainer),
         *(wide.wide_builds, wide.wide_models, wide.wide_loads, wide.commands),

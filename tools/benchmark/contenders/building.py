@@ -15,6 +15,14 @@ def command_line(arguments):
         assert not ended.code
 
 
+def from_python(source, each):
+    """One build for each of these sets of options."""
+    import shardwriter
+
+    for number, options in enumerate(each):
+        shardwriter.build(source, f"out{number}", quiet=True, **options)
+
+
 def img2dataset(photos, size):
     from img2dataset import download
 

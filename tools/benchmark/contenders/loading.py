@@ -12,6 +12,7 @@ from contend import cold_epoch, epochs
 
 BATCH = 64
 FIELDS = {"images": ["image", "caption"], "latents": ["latent", "clip_text", "caption"]}
+FIELDS["edits"] = [*FIELDS["images"], "references"]  # which only our loader reads
 warnings.simplefilter("ignore")
 
 
