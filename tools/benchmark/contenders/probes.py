@@ -29,8 +29,10 @@ def simulate_billion(dataset, out):
     about = {
         name: value for name, value in asdict(StoredDataset.open(dataset).manifest).items() if name not in computed
     }
-    for name, data in dataset_files(ShardTable.of(entries, True, {}), [], {}, **about)[1].items():
+    manifest, files = dataset_files(ShardTable.of(entries, True, {}), [], **about)
+    for name, data in files.items():
         Path(out, name).write_bytes(data)
+    Path(out, "manifest.json").write_text(manifest.to_text())
 
 
 def billion(dataset):
