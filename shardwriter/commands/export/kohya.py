@@ -149,7 +149,8 @@ class Kohya:
         yield _CONFIG, [config.toml(controlnet=False).encode()]
         if self._conditioning_member:
             yield _CONTROLNET_CONFIG, [config.toml(controlnet=True).encode()]
-        yield "metadata.json", [json.dumps(self._metadata, indent=1, sort_keys=True).encode()]
+        # With `indent`, json would encode in Python, which is several times slower.
+        yield "metadata.json", [json.dumps(self._metadata, separators=(",\n", ": "), sort_keys=True).encode()]
 
     def left_out(self) -> Counter[str]:
         return Counter()

@@ -176,10 +176,11 @@ class _Exporter:
         """What the sample has besides the fields that the layout reads."""
         if len(resolutions_in(sample.more_facts)) > 1 and not self._layout.takes_resolutions:
             yield "smaller resolutions"
-        has_references = bool(sizes_from(lambda name: sample.more_facts.get(name, 0)))
         for member in ordinary(row.shard.members, self._dataset.manifest.resolutions):
-            is_placeholder = member in self._reference_members and not has_references
-            if member not in self._accounted_for and row.has(member) and not is_placeholder:
+            if member in self._accounted_for or not row.has(member):
+                continue
+            # A sample without references has their members all the same.
+            if member not in self._reference_members or sizes_from(lambda name: sample.more_facts.get(name, 0)):
                 yield field_of(member)
 
     def _run_task(self, task: _Task) -> list[Converted | str]:
