@@ -43,9 +43,7 @@ class SourceRecord:
     paths: Ways  # for those settings
     list_marks: list[list[str]] = field(default_factory=list)  # for each --exclude, what it is known by if it moves
     borrowed: list[str] = field(default_factory=list)  # the options that nobody has given for this source in particular
-    in_use: list[str] = field(
-        default_factory=list
-    )  # the options whose tables, folders, column or filter have served it
+    in_use: list[str] = field(default_factory=list)  # the options whose table, folder, column or filter has served it
     limit_group: str = ""  # Sources that one command added share its --limit.
     former_places: list[Place] = field(default_factory=list)  # The entries of its lists may still lead there.
     archives: int = 0  # how many tars or other archives hold it
