@@ -8,12 +8,13 @@ which are shuffled too. A bucket's *stream* is its samples, group after group. `
 the samples of a few blocks at a time, and cut the streams into batches.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from shardwriter.loaders.plan.arithmetic import ceil_div, numbered_within, running_totals
+from shardwriter.loaders.plan.arithmetic import ceil_div, joined_ranges, numbered_within, running_totals
 from shardwriter.loaders.rng import Draws, permutation
 
 BLOCK_BYTES = 1 << 20  # large enough for a request to be worth making
@@ -119,3 +120,20 @@ class Groups:
             positions=run_positions[runs] + start_in_run,
             sizes=np.minimum(block_sizes[runs], run_sizes[runs] - start_in_run),  # A run's last block may be short.
         )
+
+
+def samples_in_streams(
+    buckets: np.ndarray, starts: np.ndarray, sizes: np.ndarray, find: Callable[[int, np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The shard and the position of every sample in these parts of the buckets' streams.
+
+    `find` takes a bucket and some numbers in its stream, and gives a row of shards and a row of positions.
+    """
+    in_stream = joined_ranges(starts, sizes)
+    bucket_of_sample = np.repeat(buckets, sizes)
+    found = np.empty((2, len(in_stream)), np.int64)
+    for bucket in np.unique(buckets).tolist():
+        of_this_bucket = bucket_of_sample == bucket
+        found[:, of_this_bucket] = find(bucket, in_stream[of_this_bucket])
+    shards, positions = found
+    return shards, positions

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwriter.loaders.plan.arithmetic import ceil_div, joined_ranges, part_holding, running_totals
-from shardwriter.loaders.plan.blocks import Blocks, Groups, Shuffle, ShuffleSizes
+from shardwriter.loaders.plan.blocks import Blocks, Groups, Shuffle, ShuffleSizes, samples_in_streams
 
 BatchSizes = int | np.ndarray
 """The number of samples in a full batch: one for all buckets, or one for each."""
@@ -107,16 +107,11 @@ class EpochOrder:
 
     def samples(self, buckets: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard and the position of every sample in these parts of the buckets' streams."""
-        in_stream = joined_ranges(starts, sizes)
-        bucket_of_sample = np.repeat(buckets, sizes)
-        found = np.empty((2, len(in_stream)), np.int64)
-        for bucket in np.unique(buckets).tolist():
-            of_this_bucket = bucket_of_sample == bucket
-            wanted = in_stream[of_this_bucket]
-            first, last = int(wanted.min()), int(wanted.max())
-            found[:, of_this_bucket] = self._stream(bucket, first, last + 1)[:, wanted - first]
-        shards, positions = found
-        return shards, positions
+        return samples_in_streams(buckets, starts, sizes, self._find)
+
+    def _find(self, bucket: int, in_stream: np.ndarray) -> np.ndarray:
+        first, last = int(in_stream.min()), int(in_stream.max())
+        return self._stream(bucket, first, last + 1)[:, in_stream - first]
 
     def _stream(self, bucket: int, start: int, stop: int) -> np.ndarray:
         """A part of a bucket's stream, as a row of shards and a row of positions."""

@@ -12,8 +12,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardwriter.loaders.plan.arithmetic import ceil_div, joined_ranges, parts_holding, running_totals
-from shardwriter.loaders.plan.blocks import Blocks, Groups, Shuffle, ShuffleSizes
+from shardwriter.loaders.plan.arithmetic import ceil_div, parts_holding, running_totals
+from shardwriter.loaders.plan.blocks import Blocks, Groups, Shuffle, ShuffleSizes, samples_in_streams
 from shardwriter.loaders.plan.order import BatchSizes
 
 GROUPS_HELD = 2  # for each bucket
@@ -45,14 +45,10 @@ class AlignedOrder:
 
     def samples(self, buckets: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The shard and the position of every sample in these parts of the buckets' streams."""
-        in_stream = joined_ranges(starts, sizes)
-        bucket_of_sample = np.repeat(buckets, sizes)
-        found = np.empty((2, len(in_stream)), np.int64)
-        for bucket in np.unique(buckets).tolist():
-            of_this_bucket = bucket_of_sample == bucket
-            found[:, of_this_bucket] = self._in_blocks(bucket, self._unshuffled(bucket, in_stream[of_this_bucket]))
-        shards, positions = found
-        return shards, positions
+        return samples_in_streams(buckets, starts, sizes, self._find)
+
+    def _find(self, bucket: int, in_stream: np.ndarray) -> np.ndarray:
+        return self._in_blocks(bucket, self._unshuffled(bucket, in_stream))
 
     def _unshuffled(self, bucket: int, in_stream: np.ndarray) -> np.ndarray:
         """Where these samples of a stream stood before each cell was shuffled."""
