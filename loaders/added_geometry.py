@@ -75,5 +75,5 @@ def _leaves_as_stored(geometry: Geometry, dataset: StoredDataset) -> bool:
     """Whether a dataset of a mix was built with the sizes that this geometry gives."""
     if "any" in dataset.manifest.buckets or len(geometry.resolutions) > 1:
         return False
-    sizes = [(width, height) for width, height in dataset.table.buckets.tolist()]
+    sizes = dataset.table.sizes()
     return all(geometry.place(size) == Placement.whole(size) for size in sizes)

@@ -216,6 +216,15 @@ def test_kohya_gets_added_latents_only_of_the_images_that_it_gets(tiny_vae, tmp_
     assert not list((tmp_path / "fitted").rglob("*.npz"))
 
 
+@pytest.mark.parametrize(("size", "caches"), [(64, 1), (32, 0)])
+def test_kohya_gets_latents_that_were_added_with_the_size_of_all_images(tiny_vae, tmp_path, size, caches):
+    theirs = write(tmp_path / "theirs", {"0.tar": tarred({"a.jpg": jpeg(0, (64, 64)), "a.txt": "a fox"})})
+    shardwriter.index(theirs)
+    shardwriter.add(theirs, vae=tiny_vae, size=size, quiet=True)
+    shardwriter.export(theirs, tmp_path / "kohya", to="kohya")
+    assert len(list((tmp_path / "kohya").glob("*.npz"))) == caches
+
+
 class Latents:
     """Stands for a VAE with this normalisation."""
 

@@ -234,7 +234,7 @@ def _at_one_size(selected: _Selected, size: Size) -> _Selected:
 
 def _count_in_shard_table(dataset: StoredDataset, selection: Selection) -> _Selected:
     table = dataset.table
-    buckets = [Bucket(NO_RESOLUTION, (), (width, height)) for width, height in table.buckets.tolist()]
+    buckets = [Bucket(NO_RESOLUTION, (), size) for size in table.sizes()]
     selected = _Selected(buckets, table.counts, np.zeros(len(table.counts), np.uint64))
     if selection.geometry and selection.geometry.size:
         return _at_one_size(selected, selection.geometry.size)

@@ -183,7 +183,7 @@ def _size_codes(geometry: Geometry | None, table: ShardTable, shard: int, values
     if geometry and geometry.size:
         return np.full(len(values), size_code(geometry.size), np.int64)
     # A shard's rows are grouped by their stored bucket, so the shard table tells it without any read.
-    stored = np.repeat([size_code(size) for size in table.buckets.tolist()], table.counts[shard])
+    stored = np.repeat([size_code(size) for size in table.sizes()], table.counts[shard])
     if geometry is None:
         return stored
     if ANY_SIZE_CODE in stored:

@@ -65,7 +65,7 @@ class ShardTable:
         after: "ShardTable | None" = None,
     ) -> Self:
         """With `after`, the shards of that table come first. That is far quicker than making entries of them."""
-        earlier_sizes = [(width, height) for width, height in after.buckets.tolist()] if after else []
+        earlier_sizes = after.sizes() if after else []
         sizes = sorted({*earlier_sizes, *((width, height) for entry in entries for width, height, _ in entry.counts)})
         any_size = ANY_SIZE in sizes or (not bucketed and len(sizes) > 1)
         buckets = [ANY_SIZE] if any_size else sizes
@@ -105,6 +105,10 @@ class ShardTable:
     def from_bytes(cls, data: bytes) -> Self:
         stored = unpack(data)
         return cls(stored["shards"], stored["buckets"], stored["counts"], stored["empty_caption"])
+
+    def sizes(self) -> list[tuple[int, int]]:
+        """The width and the height of each bucket."""
+        return [(width, height) for width, height in self.buckets.tolist()]
 
     def shard_starts(self) -> np.ndarray:
         """The number of each shard's first sample, and then the number of samples."""

@@ -129,8 +129,7 @@ def too_small_for(dataset: StoredDataset, keywords: Mapping[str, Any]) -> list[S
     geometry = sizes_for(dataset, keywords)
     assert geometry
     assert geometry.buckets
-    sizes = [(width, height) for width, height in dataset.table.buckets.tolist()]
-    return [size for size in sizes if not geometry.buckets.is_filled_by(size)]
+    return [size for size in dataset.table.sizes() if not geometry.buckets.is_filled_by(size)]
 
 
 def after_resizing(old: StoredDataset, new: StoredDataset, encoder: AddedEncoder) -> AddedEncoder:

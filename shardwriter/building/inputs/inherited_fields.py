@@ -64,7 +64,7 @@ def with_stored_sizes(geometry: Geometry, sources: Sequence[Source]) -> Geometry
     bucketed = [one for one in sources if isinstance(one, OwnSource) and "any" not in one.dataset.manifest.buckets]
     if len(bucketed) < len(sources):
         return geometry
-    geometry = replace(geometry, given=tuple({size for source in bucketed for size in _sizes_of(source.dataset)}))
+    geometry = replace(geometry, given=tuple({size for source in bucketed for size in source.dataset.table.sizes()}))
     return Geometry.of_resolutions(dict.fromkeys(resolutions, geometry)) if resolutions else geometry
 
 
@@ -244,7 +244,7 @@ def sizes_for(dataset: StoredDataset, geometry: Mapping[str, Any] | None) -> Geo
         return geometry_of(GeometryOptions(**{name: _as_option(value) for name, value in geometry.items()}))
     if "any" in dataset.manifest.buckets:
         return None
-    return Geometry(given=tuple(map(tuple, dataset.table.buckets.tolist())))
+    return Geometry(given=tuple(dataset.table.sizes()))
 
 
 def _as_option(value: Any) -> Any:
@@ -258,7 +258,7 @@ def _keeps_pixels(dataset: StoredDataset, geometry: Geometry) -> bool:
         return _has_resolutions_of(dataset, geometry)
     if "any" in dataset.manifest.buckets:
         return False
-    return all(map(geometry.keeps, _sizes_of(dataset)))
+    return all(map(geometry.keeps, dataset.table.sizes()))
 
 
 def _has_resolutions_of(dataset: StoredDataset, geometry: Geometry) -> bool:
@@ -269,7 +269,3 @@ def _has_resolutions_of(dataset: StoredDataset, geometry: Geometry) -> bool:
     built_with = sizes_for(dataset, {name: settings[name] for name in GeometryOptions.declarations()})
     assert built_with
     return set(geometry.by_resolution) <= set(built_with.by_resolution)
-
-
-def _sizes_of(dataset: StoredDataset) -> list[tuple[int, int]]:
-    return [(width, height) for width, height in dataset.table.buckets.tolist()]

@@ -44,10 +44,10 @@ class Kohya:
     def __init__(self, selected: Selected, dest: Store) -> None:
         manifest = selected.dataset.manifest
         self._vae_identity = manifest.encoders.get("latent", {})
-        sizes = selected.dataset.table.buckets.tolist()
+        sizes = selected.dataset.table.sizes()
         fitting = self._vae_identity.get("geometry")
-        if fitting and [fitting.get("size")] != sizes:  # Those latents are of resized images, unlike the files.
-            self._vae_identity = {}
+        if fitting and [tuple(fitting.get("size", ()))] != sizes:
+            self._vae_identity = {}  # Those latents are of resized images, unlike the files.
         self._foreign = manifest.foreign
         self._resolutions = manifest.resolutions
         self._has_regularisation = manifest.has_regularisation
@@ -55,7 +55,7 @@ class Kohya:
         # The buckets at each resolution. The table has only those of each sample's largest, so `convert` finds them.
         self._sizes: dict[int, set[tuple[int, int]]] = {resolution: set() for resolution in self._resolutions}
         if not self._resolutions:
-            self._sizes[0] = {(width, height) for width, height in sizes}
+            self._sizes[0] = set(sizes)
         # kohya would take a relative path from the folder where it is run.
         self._root = dest.name if dest.remote else os.path.abspath(dest.root)
 

@@ -118,7 +118,7 @@ class StyleGan:
 
 def _sizes(selected: Selected) -> list[tuple[Any, Any]]:
     if selected.takes_all:
-        return [(width, height) for width, height in selected.dataset.table.buckets.tolist()]
+        return selected.dataset.table.sizes()
     return list(set().union(*selected.map(lambda rows: set(zip(rows.of("width"), rows.of("height"))))))
 
 
