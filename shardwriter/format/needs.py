@@ -24,9 +24,6 @@ class Manifest(Protocol):
     def needs(self) -> list[str]: ...
 
     @property
-    def settings(self) -> dict[str, Any]: ...
-
-    @property
     def encoders(self) -> dict[str, dict[str, Any]]: ...
 
     @property

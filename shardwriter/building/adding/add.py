@@ -13,6 +13,7 @@ from shardwriter.building.engines.local import LocalEngine
 from shardwriter.building.inputs.inherited_fields import can_stand_for
 from shardwriter.building.joining.join import matched_table
 from shardwriter.encoders import ENCODERS_OF, Models
+from shardwriter.encoders.text.families import FAMILIES
 from shardwriter.errors import OptionError
 from shardwriter.format import versions
 from shardwriter.format.dataset import StoredDataset
@@ -53,7 +54,7 @@ def _without_dropped(dataset: StoredDataset, options: AddOptions) -> StoredDatas
     """--drop also leaves out a field that one of the encoders would bring, as it does in a build."""
     brought = [name for option, names in ENCODERS_OF.items() if getattr(options, option) for name in names]
     if options.text_encoder:
-        brought += ["text_mask", "text_pooled", "text_llama"]
+        brought += [field for family in FAMILIES.values() for field in family.fields]
     brought += [name for encoder in options.encoders for name in (encoder.name, *encoder.fields)]
     return without_fields(dataset, options.drop or (), brought)
 

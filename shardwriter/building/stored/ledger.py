@@ -50,7 +50,7 @@ class Layout:
         return ["json", "cls", *self.own_members, *image, "txt", *self.encoded_members, *self.repeated_members]
 
     def to_stored(self) -> dict[str, Any]:
-        """A dataset without resolutions stays one that earlier releases can update."""
+        """Without resolutions it has no key for them, so the ledgers of such a dataset keep their bytes."""
         return {name: value for name, value in vars(self).items() if value or name != "repeated_members"}
 
 
